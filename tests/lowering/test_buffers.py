@@ -7,8 +7,9 @@ import pytest
 from jax import lax
 
 from hlod_compiler.hlo.parser import parse
+from hlod_compiler.lowering.memory.plan import plan_memory
 from hlod_compiler.lowering.to_lmhlo import to_lmhlo
-from hlod_compiler.options import Limits, Options
+from hlod_compiler.options import Limits
 from hlod_ir.parser import parse_module
 from hlod_ir.printer import print_module
 from tests.support import assert_same, compile_bundle, hlo_of, lower, normal, run
@@ -149,4 +150,6 @@ def test_a_weight_is_prepared_just_before_its_layer():
 
 def test_a_copy_of_a_dynamic_array_takes_its_sizes_along():
     text = "ENTRY main { ROOT x = s8[<=3,5] parameter(0) }"
-    assert ": (memref<24xi8>, memref<24xi8>) -> ()" in print_module(to_lmhlo(parse(text, Limits()), Options("host")))
+    assert ": (memref<24xi8>, memref<24xi8>) -> ()" in print_module(
+        to_lmhlo(module := parse(text, Limits()), plan_memory(module))
+    )

@@ -14,10 +14,10 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Module
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.buffers_of import extent
+from hlod_compiler.lowering.memory.plan import plan_memory
 from hlod_compiler.lowering.regions import is_kernel, read_kernel
 from hlod_compiler.lowering.signature import read_signature
 from hlod_compiler.lowering.to_lmhlo import to_lmhlo
-from hlod_compiler.options import Options
 from hlod_ir.diagnostics import Location
 
 SIZES = (3, 40, 100)
@@ -169,7 +169,7 @@ def test_buffers_keep_their_values_while_they_are_live(batch):
     for seed in range(60 * batch, 60 * batch + 60):
         module = Generator(seed).module()
         expected = evaluate(module.entry, *range(4))
-        function = to_lmhlo(module, Options("host")).body.ops[-1]
+        function = to_lmhlo(module, plan_memory(module)).body.ops[-1]
         machine = Machine(function.body.arguments)
         roles = list(zip(function.body.arguments, read_signature(function).arguments, strict=True))
         for value, argument in roles:

@@ -4,10 +4,11 @@ import pytest
 
 from hlod_compiler.hlo.parser import parse
 from hlod_compiler.hlo.shapes import Shape
+from hlod_compiler.lowering.memory.plan import plan_memory
 from hlod_compiler.lowering.regions import is_kernel, read_kernel
 from hlod_compiler.lowering.signature import read_signature
 from hlod_compiler.lowering.to_lmhlo import to_lmhlo
-from hlod_compiler.options import Limits, Options
+from hlod_compiler.options import Limits
 from hlod_ir.diagnostics import InvalidModule
 from hlod_ir.parser import parse_module
 from hlod_ir.printer import print_module
@@ -73,7 +74,7 @@ def described(op):
 )
 def test_an_instruction_survives_printing_and_reading(instruction):
     module = parse(f"{OPERANDS} ROOT y = {instruction} }}", Limits())
-    kernel = kernel_of(print_module(to_lmhlo(module, Options("host"))))
+    kernel = kernel_of(print_module(to_lmhlo(module, plan_memory(module))))
     assert described(kernel.computation.root) == described(module.entry.root)
 
 
@@ -156,7 +157,9 @@ def test_our_signature_survives_printing():
       c = f32[7] negate(b)
       ROOT r = (s8[3,5]{0,1}, token[], f32[7]) tuple(a, t, c)
     }"""
-    signature = read_signature(function_of(print_module(to_lmhlo(parse(text, Limits()), Options("host")))))
+    signature = read_signature(
+        function_of(print_module(to_lmhlo(module := parse(text, Limits()), plan_memory(module))))
+    )
     assert signature.arguments == (Argument(15, 0), Argument(28, 1, 1), Argument(15, None, 0))
     assert (
         signature.parameters == signature.results == (TensorSpec("s8", (3, 5), (0, 1)), TensorSpec("f32", (7,), (0,)))

@@ -13,6 +13,7 @@ class Options:
     entry: str | None = None
     optimize: bool = True
     precision: str = "default"  # or highest
+    elided_constants: str = "refuse"  # or parameters
     verify: bool = True  # only `lower` can do without the shape checks
 
 

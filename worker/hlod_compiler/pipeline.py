@@ -4,7 +4,7 @@ import gc
 import hashlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,14 +14,16 @@ from typing import NamedTuple
 import hlod_ir
 from hlod_compiler import backends
 from hlod_compiler.hlo.printer import canonicalize
+from hlod_compiler.hlo.source_map import SourceMap
 from hlod_compiler.kernel_cache import KernelCache, compiled_kernels
 from hlod_compiler.options import HOST, Limits, Options
 from hlod_compiler.stages import STAGES, Work, read_module
-from hlod_ir.diagnostics import InvalidModule
+from hlod_ir.diagnostics import Diagnostic, InvalidModule
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
 
 _USUAL_LIMITS = Limits()
+_OPTIONS_IN_KEY = ("language", "optimize", "precision", "elided_constants")
 _DEEPEST_FUSION = 200_000  # frames; the emitter recurses along operands, in Python frames that take no C stack
 
 
@@ -32,6 +34,8 @@ class Prepared(NamedTuple):
     name: str
     work: Work
     parse_ms: float
+    warnings: Sequence[Diagnostic]
+    source_map: SourceMap | None  # None for LMHLO
 
     @property
     def id(self) -> str:
@@ -65,10 +69,11 @@ def prepare(source: str, options: Options, limits: Limits = _USUAL_LIMITS) -> Pr
     with _compiling():
         work = read_module(source, replace(options, verify=True), limits, canonical=False, must_run=True)
         digest = canonicalize(work.hlo) if work.hlo else hashlib.sha256(print_module(work.mlir).encode()).hexdigest()
-    chosen = {"language": options.language, "optimize": str(options.optimize).lower(), "precision": options.precision}
+        warnings, source_map = (work.hlo.warnings, SourceMap(work.hlo)) if work.hlo else ([], None)
+    chosen = {name: str(getattr(options, name)).lower() for name in _OPTIONS_IN_KEY}
     key = {"module": digest, "entry": work.entry or "", **chosen, **fingerprint(options.target)}
     name = work.hlo.name if work.hlo else str(work.mlir.attrs.get("sym_name", work.entry))
-    return Prepared(key, name, work, (time.perf_counter() - start) * 1e3)
+    return Prepared(key, name, work, (time.perf_counter() - start) * 1e3, warnings, source_map)
 
 
 def build(
@@ -118,6 +123,7 @@ def _bundle(prepared: Prepared, kernels: list[backends.CompiledKernel]) -> Bundl
         launches=work.program.launches,
         library_calls=work.program.library_calls,
         convolutions=work.program.convolutions,
+        peak=work.peak,
         host_features=backends.host_features() if target == HOST else (),
         **work.signature._asdict(),
     )

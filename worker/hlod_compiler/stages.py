@@ -9,6 +9,8 @@ from hlod_compiler.hlo.graph import Module
 from hlod_compiler.hlo.parser import parse
 from hlod_compiler.hlo.printer import canonicalize, print_hlo
 from hlod_compiler.kernels import Kernel, add_gpu_module, launch_kernels
+from hlod_compiler.lowering.memory.peak import peak_of
+from hlod_compiler.lowering.memory.plan import plan_memory
 from hlod_compiler.lowering.signature import Signature, read_signature
 from hlod_compiler.lowering.to_lmhlo import to_lmhlo
 from hlod_compiler.lowering.to_tfrt import Program, to_tfrt
@@ -21,6 +23,7 @@ from hlod_ir.diagnostics import Diagnostic, InvalidModule, Location
 from hlod_ir.parser import parse_module
 from hlod_ir.printer import print_module
 from hlod_ir.verifier import verify_forms
+from hlod_runtime.bundle import Peak
 
 
 @dataclass
@@ -35,12 +38,14 @@ class Work:
     signature: Signature | None = None
     kernels: list[Kernel] = field(default_factory=list)
     program: Program | None = None
+    peak: Peak | None = None  # None for LMHLO that a user wrote
 
 
 def read_module(source: str, options: Options, limits: Limits, canonical: bool, must_run: bool) -> Work:
     work = Work(options, limits)
     if options.language == "hlo":
-        work.hlo = parse(source, limits, check_shapes=options.verify, must_run=must_run)
+        allow_elided = options.elided_constants == "parameters"
+        work.hlo = parse(source, limits, check_shapes=options.verify, must_run=must_run, allow_elided=allow_elided)
         if canonical:
             canonicalize(work.hlo)
         return work
@@ -67,7 +72,8 @@ def _show_hlo(work: Work) -> str:
 
 def _assign_buffers(work: Work) -> None:
     if work.hlo:
-        work.mlir = to_lmhlo(work.hlo, work.options)
+        plan = plan_memory(work.hlo, reduce_parameters_in_place=not work.options.optimize)
+        work.mlir, work.peak = to_lmhlo(work.hlo, plan), peak_of(plan)
         (work.entry,) = core.symbols(work.mlir)
         if work.options.verify:
             verify_lmhlo(work.mlir)

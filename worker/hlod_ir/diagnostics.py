@@ -10,6 +10,7 @@ class Location(NamedTuple):
     column: int | None = None
     instruction: str | None = None
     source: str | None = None  # `file:line` in the program that produced the module
+    path: tuple[int, ...] = ()  # its place in the module's structure, which no renaming changes
 
 
 NOWHERE = Location()
@@ -20,7 +21,7 @@ class Diagnostic(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        line, column, instruction, _ = self.location
+        line, column, instruction, *_ = self.location
         return f"{line}:{column}: {instruction}: {self.message}" if instruction else f"{line}:{column}: {self.message}"
 
 
@@ -32,7 +33,9 @@ class InvalidModule(Exception):
     """Every fault that was found in a module, in the order of its lines."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
-        self.diagnostics = sorted(dict.fromkeys(diagnostics), key=lambda found: found.location.line or 0)
+        # A line that was inlined in several places is reported once.
+        distinct = dict.fromkeys(Diagnostic(location._replace(path=()), message) for location, message in diagnostics)
+        self.diagnostics = sorted(distinct, key=lambda found: found.location.line or 0)
         super().__init__(self.diagnostics)
 
     def __str__(self) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 
 from hlod_ir.core import Op
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 PROGRAM = "program.mlir"
 CONSTANTS = "constants.bin"
@@ -101,6 +101,23 @@ class KernelInfo:
 
 
 @dataclass(frozen=True)
+class PeakBuffer:
+    nbytes: int
+    shape: str  # as HLO writes it
+    op: str  # the op, or the library call, that writes it
+    path: tuple[int, ...]  # to that op in the module; empty for one that the compiler added
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The temporaries that are live at the moment when they take the most memory."""
+
+    nbytes: int
+    count: int
+    largest: tuple[PeakBuffer, ...]
+
+
+@dataclass(frozen=True)
 class Manifest:
     key: dict[str, str]  # the named parts that the id is a hash of
     name: str
@@ -117,6 +134,7 @@ class Manifest:
     replicas: int | None = None  # None where the module does not say
     plan_device: str | None = None  # the one device on which the plans written into the program hold
     host_features: tuple[str, ...] = ()  # what a CPU must have to run the objects of a `host` bundle
+    peak: Peak | None = None
 
     @property
     def id(self) -> str:
@@ -181,9 +199,12 @@ def convolution_problem(build: Op) -> dict[str, Any]:
 
 
 def _read_manifest(fields: dict[str, Any]) -> Manifest:
-    if (version := fields["format_version"]) != FORMAT_VERSION:
-        raise BadBundle(f"the bundle has format version {version}, and this release opens version {FORMAT_VERSION}")
-    known = {name: value for name, value in fields.items() if name not in ("format_version", "id")}
+    if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise BadBundle(f"the bundle has format version {version}, and this release opens 1 to {FORMAT_VERSION}")
+    known = {name: value for name, value in fields.items() if name in Manifest.__dataclass_fields__}
+    if peak := known.get("peak"):
+        largest = (PeakBuffer(**buffer | {"path": tuple(buffer["path"])}) for buffer in peak["largest"])
+        known["peak"] = Peak(peak["nbytes"], peak["count"], tuple(largest))
     for name in ("parameters", "results"):
         known[name] = [
             TensorSpec(spec["dtype"], tuple(spec["shape"]), tuple(spec["layout"]), tuple(spec["dynamic"]))

@@ -101,11 +101,15 @@ def element(x: Instruction, index: int) -> Instruction:
     return Instruction("get-tuple-element", x.shape.elements[index], (x,), {"index": index})
 
 
+def elements(x: Instruction) -> list[Instruction]:
+    return [element(x, index) for index in range(len(x.shape.elements))]
+
+
 def leaves(x: Instruction) -> list[Instruction]:
     """The arrays and tokens in a value, depth first."""
     if not x.shape.is_tuple:
         return [x]
-    return [leaf for index in range(len(x.shape.elements)) for leaf in leaves(element(x, index))]
+    return [leaf for part in elements(x) for leaf in leaves(part)]
 
 
 def assemble(shape: Shape, parts: Iterable[Instruction]) -> Instruction:

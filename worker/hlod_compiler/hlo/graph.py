@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hlod_compiler.hlo.shapes import Shape
-from hlod_ir.diagnostics import NOWHERE, Location
+from hlod_ir.diagnostics import NOWHERE, Diagnostic, Location
 
 COLLECTIVES = frozenset(
     ("all-reduce", "all-reduce-start", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -20,6 +20,7 @@ _EFFECTS = COLLECTIVES | {
     "rng",
     "rng-get-and-update-state",
 }
+ELIDED = "elided-constant"  # printed as `constant({...})`; its `number` is that of the entry's parameter that gives it
 CONTROL_FLOW = frozenset(("while", "conditional"))
 _CALLERS = CONTROL_FLOW | {
     *("call", "fusion", "custom-call", "map", "scan", "sort", "scatter", "select-and-scatter"),
@@ -140,6 +141,8 @@ class Module:
     result_shape: Shape
     aliases: dict[int, int] = field(default_factory=dict)  # result leaf -> parameter leaf, each counted depth first
     replicas: int | None = None
+    elided_constants: int = 0  # how many of the last parameters stand for them
+    warnings: list[Diagnostic] = field(default_factory=list)
 
     def computations(self) -> list[Computation]:
         """Callees before their callers."""

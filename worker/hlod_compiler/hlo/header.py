@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
+from hlod_compiler.hlo import partitions
 from hlod_compiler.hlo.attribute_syntax import integers
 from hlod_compiler.hlo.graph import Computation, Module
 from hlod_compiler.hlo.reader import Reader
 from hlod_compiler.hlo.shapes import Shape, tuple_of
-from hlod_ir.diagnostics import Fault, require
+from hlod_ir.diagnostics import NOWHERE, Diagnostic, Fault, InvalidModule, Location, require
 from hlod_ir.scanner import token
 
 ATTRIBUTE_NAME = token(r",\s*([\w\-]+)\s*=")
@@ -26,6 +27,9 @@ class Header:
     signature: tuple[list[Shape], Shape] | None = None
     aliases: str = ""
     replicas: int | None = None
+    partitions: int = 1
+    partitions_location: Location = NOWHERE
+    is_scheduled: bool = False
     tables: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def read(self, reader: Reader) -> None:
@@ -39,6 +43,8 @@ class Header:
             self.name = module[1]
             while attribute := reader.match(ATTRIBUTE_NAME):
                 self._attribute(attribute[1], reader)
+            if self.is_scheduled and self.partitions > 1:  # XLA schedules a module only after it has split it
+                raise self._already_split()
         while table := reader.match(_TABLE):
             while row := reader.match(_ROW):
                 self.tables[table[1], row[1]] = row[2].strip()
@@ -58,11 +64,10 @@ class Header:
             require(re.fullmatch(r"[1-9]\d{0,4}", value), "replica_count must be from 1 to 99999")
             self.replicas = int(value)
         elif name == "num_partitions" and value != "1":
-            reader.position = start
-            raise Fault(
-                f"this is one partition of a module that was split for several devices (num_partitions={value[:9]}). "
-                'Send it as it was before XLA compiled it: jax.jit(f).lower(*args).as_text("hlo"), without .compile()'
-            )
+            require(re.fullmatch(r"[1-9]\d{0,4}", value), "num_partitions must be from 1 to 99999")
+            self.partitions, self.partitions_location = int(value), reader.location(None, start)
+        elif name == "is_scheduled":
+            self.is_scheduled = value == "true"
 
     def source_of(self, metadata: str) -> str | None:
         """`file:line` in the user's program, from an instruction's metadata."""
@@ -83,7 +88,17 @@ class Header:
         module = Module(self.name or entry.name, entry, tuple(parameters), result, replicas=self.replicas)
         if self.aliases:
             module.aliases = _aliases(self.aliases, tuple_of(parameters), result)
+        if self.partitions > 1:
+            if partitions.talks_across_partitions(module):
+                raise self._already_split()
+            message = partitions.NOT_SPLIT.format(count=self.partitions)
+            module.warnings.append(Diagnostic(self.partitions_location, message))
         return module
+
+    def _already_split(self) -> InvalidModule:
+        return InvalidModule(
+            [Diagnostic(self.partitions_location, partitions.ALREADY_SPLIT.format(count=self.partitions))]
+        )
 
 
 def _aliases(text: str, parameters: Shape, result: Shape) -> dict[int, int]:

@@ -17,6 +17,12 @@ _PAIR = re.compile(r"\(([^(),{}]*),([^(),{}]*)\)")
 _ONLY_PUNCTUATION = {code: None for code in range(128) if chr(code) not in "{},"}
 _MOST_EMPTY_ROWS = 1 << 16  # XLA wants each of them written out; we also read a lone {}
 _STRETCH = 1 << 16  # characters
+WHY_ELIDED = (
+    "the values of this constant were left out when the module was printed. With the option "
+    "elided_constants=parameters, each such constant becomes one more parameter. To keep the values, dump the module "
+    'with XLA_FLAGS=--xla_dump_large_constants=true, use lowered.as_text("hlo") of a recent JAX, or print it with '
+    "print_large_constants=True (xla_client HloPrintOptions)"
+)
 _NO_BRACKETS = str.maketrans("{}()", "    ")
 
 
@@ -36,10 +42,7 @@ def literal_of(values: Any, dtype: str) -> bytes:
 def parse_literal(text: str, shape: Shape) -> bytes:
     """Works on long stretches of the text at once, since a constant may have millions of elements."""
     if "..." in text:
-        raise Fault(
-            "the values of this constant were left out when the module was printed. Print it with "
-            'print_large_constants=True (xla_client HloPrintOptions), or use lowered.as_text("hlo") of a recent JAX'
-        )
+        raise Fault(WHY_ELIDED)
     text = _NAN_PAYLOAD.sub(r"nan:\1", text) if "nan(" in text else text
     is_complex = shape.kind == "complex"
     punctuation = (_PAIR.sub("", text) if is_complex else text).translate(_ONLY_PUNCTUATION)

@@ -7,9 +7,9 @@ from typing import Any
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attribute_syntax import CALLEE_ATTRS, CALLEE_LIST_ATTRS, IGNORED_ATTRS, SYNTAX, items_of
 from hlod_compiler.hlo.custom_calls import CUSTOM_CALLS, read_config, why_unknown
-from hlod_compiler.hlo.graph import Computation, Instruction, Module, postorder
+from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.header import ATTRIBUTE_NAME, Header
-from hlod_compiler.hlo.literals import parse_literal
+from hlod_compiler.hlo.literals import WHY_ELIDED, parse_literal
 from hlod_compiler.hlo.ops import OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
@@ -27,12 +27,18 @@ _PLAIN_OPERANDS = token(r"\(([\w%.\-,\s]*+)\)")
 _OPERAND = token(r"%?([\w.\-]+)((?:#\d{1,9})*)")
 _NUMBER = token(r"\(\s*(\d{1,9})\s*\)")
 _SCALAR = token(r"((?:[\w.+\-]|\((?:[\w.+\-,\s]|\(\w*\))*+\))++)")
+_NO_VALUES = token(r"\{\s*\.\.\.\s*\}")
 _BROKEN = "broken"  # the opcode of an instruction with a fault, which its users are not blamed for
 
 
-def parse(text: str, limits: Limits, *, check_shapes: bool = True, must_run: bool = False) -> Module:
-    """With `must_run`, a custom call that hlod cannot run is a fault too."""
-    parser = _Parser(text.removeprefix("\ufeff"), limits, check_shapes, must_run)
+def parse(
+    text: str, limits: Limits, *, check_shapes: bool = True, must_run: bool = False, allow_elided: bool = False
+) -> Module:
+    """With `must_run`, a custom call that hlod cannot run is a fault too.
+
+    With `allow_elided`, each constant that was printed without its values becomes one more parameter of the entry.
+    """
+    parser = _Parser(text.removeprefix("\ufeff"), limits, check_shapes, must_run, allow_elided)
     try:
         module = parser.module()
     except Fault as fault:
@@ -42,9 +48,11 @@ def parse(text: str, limits: Limits, *, check_shapes: bool = True, must_run: boo
 
 
 class _Parser(Reader):
-    def __init__(self, text: str, limits: Limits, check_shapes: bool, must_run: bool) -> None:
+    def __init__(self, text: str, limits: Limits, check_shapes: bool, must_run: bool, allow_elided: bool) -> None:
         super().__init__(text, limits.nesting)
         self.limits, self.check_shapes, self.must_run = limits, check_shapes, must_run
+        self.allow_elided = allow_elided
+        self.elided: list[tuple[dict[str, Any], Instruction]] = []  # each one's attributes, and its parameter
         self.faults = Faults()
         self.header = Header()
         self.computations: dict[str, Computation] = {}
@@ -73,7 +81,15 @@ class _Parser(Reader):
                 self.raw_value()
         self.faults.raise_any()
         self.position = start
-        return self.header.module(entry or [*self.computations.values()][-1])
+        return self.with_elided_constants(self.header.module(entry or [*self.computations.values()][-1]))
+
+    def with_elided_constants(self, module: Module) -> Module:
+        for attrs, parameter in self.elided:
+            attrs["number"] = parameter.attrs["number"] = len(module.entry.parameters)
+            module.entry.parameters.append(parameter)
+        module.parameter_shapes += tuple(parameter.shape for _, parameter in self.elided)
+        module.elided_constants = len(self.elided)
+        return module
 
     def check_size(self, instructions: int) -> None:
         if instructions > self.limits.instructions:
@@ -141,7 +157,8 @@ class _Parser(Reader):
         op.location = self.current
         for part in postorder([op]) if opcode == "constant" and op.operands else ():
             part.location = self.current
-        self.complete(op, written)
+        if op.opcode != ELIDED:
+            self.complete(op, written)
         if name in self.values:
             self.problems.append(f"{name} is defined twice")
         for problem in self.problems:
@@ -206,6 +223,8 @@ class _Parser(Reader):
         return Instruction(_BROKEN, UNKNOWN, (), {})
 
     def literal(self, shape: Shape) -> Instruction:
+        if self.match(_NO_VALUES):
+            return self.elided_constant(shape)
         if shape.is_tuple:
             shapes = iter(shape.elements)
             parts = self.delimited("(", lambda: self.literal(self.literal_shape(next(shapes, UNKNOWN))), ")")
@@ -223,6 +242,15 @@ class _Parser(Reader):
             self.problems.append(str(fault))
             literal = b""
         return Instruction("constant", shape, (), {"literal": literal})
+
+    def elided_constant(self, shape: Shape) -> Instruction:
+        if not self.allow_elided:
+            self.problems.append(WHY_ELIDED)
+        elif not all(leaf.is_array and not leaf.dynamic for leaf in shape.leaves()):
+            self.problems.append("a constant needs an array's shape")
+        op = Instruction(ELIDED, shape, (), {})
+        self.elided.append((op.attrs, Instruction("parameter", shape, (), {}, self.current, self.current.instruction)))
+        return op
 
     def literal_shape(self, declared: Shape) -> Shape:
         """Older printers repeat the shape before each element of a tuple."""

@@ -4,21 +4,19 @@ from collections.abc import Sequence
 
 from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.lowering.memory.plan import MemoryPlan, plan_memory
+from hlod_compiler.lowering.memory.plan import MemoryPlan
 from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Step
 from hlod_compiler.lowering.signature import REPLICAS, argument_attributes
 from hlod_compiler.lowering.value_types import memref_of, tensor_of
 from hlod_compiler.lowering.write_calls import CALLS, Call
 from hlod_compiler.lowering.write_kernels import kernel_op
-from hlod_compiler.options import Options
 from hlod_ir import core
 from hlod_ir.attributes import Dense, Symbol
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.types import INDEX, Type
 
 
-def to_lmhlo(module: Module, options: Options) -> Op:
-    plan = plan_memory(module, reduce_parameters_in_place=not options.optimize)
+def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
     attributes = argument_attributes(plan)
     body = Region([memref_of(_bytes(buffer)) for buffer in attributes])
     function = core.function(module.entry.name, body)

@@ -3,17 +3,22 @@
 It copies from the entry down, so its work is the size of its result, which the parser has held to the limit.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL
+from hlod_ir.diagnostics import Location
 
 _SOLE_CALLERS = CONTROL_FLOW | {"fusion"}
 
 
+Path = tuple[int, ...] | None  # that leads to a callee; None for one that several callers share
+
+
 def flattened(computation: Computation, keep_fusions: bool = False) -> Computation:
     """A copy that holds no call, and shares no loop or branch with the original or within itself."""
-    return _Inliner(keep_fusions).flattened(computation)
+    return _Inliner(keep_fusions).flattened(computation, ())
 
 
 class _Inliner:
@@ -21,17 +26,19 @@ class _Inliner:
         self.keep_fusions = keep_fusions
         self.combiners: dict[Computation, Computation] = {}
 
-    def flattened(self, computation: Computation) -> Computation:
-        parameters = [parameter.copy(()) for parameter in computation.parameters]
+    def flattened(self, computation: Computation, path: Path) -> Computation:
+        parameters = [_copy(parameter, (), path) for parameter in computation.parameters]
         effects: list[Instruction] = []
-        return Computation(computation.name, parameters, self.spliced(computation, parameters, effects), effects)
+        return Computation(computation.name, parameters, self.spliced(computation, parameters, effects, path), effects)
 
     def shared(self, combiner: Computation) -> Computation:
         if combiner not in self.combiners:
-            self.combiners[combiner] = (_Inliner(False) if self.keep_fusions else self).flattened(combiner)
+            self.combiners[combiner] = (_Inliner(False) if self.keep_fusions else self).flattened(combiner, None)
         return self.combiners[combiner]
 
-    def spliced(self, callee: Computation, arguments: Sequence[Instruction], effects: list[Instruction]) -> Instruction:
+    def spliced(
+        self, callee: Computation, arguments: Sequence[Instruction], effects: list[Instruction], path: Path
+    ) -> Instruction:
         """A copy of the callee's root over `arguments`. Its effects are added to `effects`."""
         copies = dict(zip(callee.parameters, arguments, strict=True))
         for op in callee.instructions()[len(copies) :]:
@@ -39,13 +46,17 @@ class _Inliner:
             if op.opcode == "get-tuple-element" and operands[0].opcode == "tuple":
                 copies[op] = operands[0].operands[op.attrs["index"]]
             elif op.opcode == "call" or (op.opcode == "fusion" and not self.keeps(op)):
-                copies[op] = self.spliced(op.callees[0], operands, effects)
+                copies[op] = self.spliced(op.callees[0], operands, effects, _into(op, 0, path))
             else:
-                copy = copies[op] = op.copy(operands)
-                copy.map_callees(self.flattened if op.opcode in _SOLE_CALLERS else self.shared)
+                copy = copies[op] = _copy(op, operands, path)
+                copy.map_callees(self.own_callees(op, path) if op.opcode in _SOLE_CALLERS else self.shared)
                 if callee.effects and copy.has_effect:
                     effects.append(copy)
         return copies[callee.root]
+
+    def own_callees(self, caller: Instruction, path: Path) -> Callable[[Computation], Computation]:
+        numbers = itertools.count()
+        return lambda callee: self.flattened(callee, _into(caller, next(numbers), path))
 
     def keeps(self, fusion: Instruction) -> bool:
         """Whether it can be one kernel as it stands."""
@@ -60,3 +71,14 @@ class _Inliner:
                 for op in body.instructions()
             )
         )
+
+
+def _copy(op: Instruction, operands: Sequence[Instruction], path: Path) -> Instruction:
+    copy = op.copy(operands)
+    if path != () and op.location.path:
+        copy.location = Location(*op.location[:-1], path + op.location.path if path else ())
+    return copy
+
+
+def _into(caller: Instruction, callee: int, path: Path) -> Path:
+    return None if path is None or not caller.location.path else (*path, *caller.location.path, callee)

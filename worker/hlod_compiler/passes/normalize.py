@@ -3,6 +3,7 @@
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Module
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.options import Limits, Options
+from hlod_compiler.passes.elided_constants import pass_elided_constants
 from hlod_compiler.passes.expand import batch_norm, collectives, empty, forms, linalg, rng, scans, sorts
 from hlod_compiler.passes.expand.dynamic_shapes import make_static
 from hlod_compiler.passes.expand.given_layouts import spell_out_layouts
@@ -26,6 +27,7 @@ def normalize(module: Module, options: Options, limits: Limits) -> None:
     expander = _Expander(module, options, limits)
     expander.expand(module.entry)
     expander.faults.raise_any()
+    pass_elided_constants(module)
 
 
 def _has_dynamic_shapes(computation: Computation) -> bool:

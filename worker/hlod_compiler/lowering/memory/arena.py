@@ -101,7 +101,7 @@ class _Hosts:
     def take(self, spans: Sequence[Span], nbytes: int) -> Buffer | None:
         while self.too_small and self.too_small[-1].owner.nbytes >= nbytes:
             group = self.too_small.pop()
-            self.large_enough.appendleft((group.owner, _with_spans(_Ranges(), _spans(group))))
+            self.large_enough.appendleft((group.owner, _with_spans(_Ranges(), group.spans)))
         for _ in range(min(len(self.large_enough), _HOSTS_TRIED)):
             host, busy = self.large_enough[0]
             self.large_enough.rotate(-1)
@@ -119,7 +119,7 @@ def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
     occupancy = _Occupancy(min((group.tenancies[0][0] for group in groups), default=0))
     patience = 4 + _PATIENCE // (len(groups) + 1)
     for group in sorted((group for group in groups if group not in places), key=_largest_then_longest):
-        spans, nbytes = _spans(group), group.owner.nbytes
+        spans, nbytes = group.spans, group.owner.nbytes
         # Wide buffers are all placed before narrow ones, so rounding up the lengths aligns the offsets.
         length = nbytes + -nbytes % (_WIDE if nbytes >= _WIDE else _NARROW)
         offset = occupancy.first_fit(spans, length, patience) if length else 0
@@ -134,13 +134,6 @@ def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
 
 def _largest_then_longest(group: Group) -> tuple[int, int]:
     return -group.owner.nbytes, group.tenancies[0][0] - group.tenancies[-1][1]
-
-
-def _spans(group: Group) -> list[Span]:
-    spans: list[Span] = []
-    for start, end, _ in group.tenancies:
-        spans.append((spans.pop()[0], end) if spans and start <= spans[-1][1] + 1 else (start, end))
-    return spans
 
 
 def _with_spans(ranges: _Ranges, spans: Iterable[Span]) -> _Ranges:

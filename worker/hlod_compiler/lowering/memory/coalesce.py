@@ -4,7 +4,7 @@ from bisect import bisect, insort
 from dataclasses import dataclass
 from operator import itemgetter
 
-from hlod_compiler.lowering.memory.liveness import Liveness
+from hlod_compiler.lowering.memory.liveness import Liveness, Span
 from hlod_compiler.lowering.memory.sharing import Pair, reuses, updates
 from hlod_compiler.lowering.memory.steps import Block, Buffer, Step
 
@@ -18,6 +18,14 @@ class Group:
 
     owner: Buffer  # the one that is not a temporary, if there is one
     tenancies: list[_Tenancy]  # in order of time
+
+    @property
+    def spans(self) -> list[Span]:
+        """When it is in use, with the tenancies that follow one another joined."""
+        spans: list[Span] = []
+        for start, end, _ in self.tenancies:
+            spans.append((spans.pop()[0], end) if spans and start <= spans[-1][1] + 1 else (start, end))
+        return spans
 
 
 def coalesce(body: Block, live: Liveness) -> dict[Buffer, Group]:

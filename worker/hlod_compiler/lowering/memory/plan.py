@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Module
 from hlod_compiler.lowering.memory.arena import Place, pack
-from hlod_compiler.lowering.memory.coalesce import coalesce
+from hlod_compiler.lowering.memory.coalesce import Group, coalesce
 from hlod_compiler.lowering.memory.flatten import flatten
 from hlod_compiler.lowering.memory.liveness import liveness
 from hlod_compiler.lowering.memory.steps import Buffer, Program
@@ -14,10 +14,12 @@ class MemoryPlan(NamedTuple):
     program: Program
     arena: Buffer
     places: dict[Buffer, Place]
+    groups: list[Group]
 
 
 def plan_memory(module: Module, *, reduce_parameters_in_place: bool = False) -> MemoryPlan:
     program = flatten(module, reduce_parameters_in_place)
     groups = coalesce(program.body, liveness(program.body))
-    arena, places = pack(list(dict.fromkeys(groups.values())))
-    return MemoryPlan(program, arena, {buffer: places[group] for buffer, group in groups.items()})
+    distinct = list(dict.fromkeys(groups.values()))
+    arena, places = pack(distinct)
+    return MemoryPlan(program, arena, {buffer: places[group] for buffer, group in groups.items()}, distinct)

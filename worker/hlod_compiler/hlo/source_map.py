@@ -1,0 +1,31 @@
+"""Names an instruction by its place in the module's structure, and finds its line again.
+
+Modules that differ only in names and metadata share one executable, so an executable cannot hold line numbers. It
+holds paths. `(4,)` is the entry's fifth instruction, and `(4, 1, 7)` is the eighth of that one's second callee.
+"""
+
+from collections.abc import Sequence
+
+from hlod_compiler.hlo.graph import Computation, Module
+from hlod_ir.diagnostics import Location
+
+_Listing = list[tuple[Location, list["_Listing"]]]  # each instruction's location, and the listings of its callees
+
+
+class SourceMap:
+    """Making one gives each instruction its path within its own computation. Inlining puts the caller's in front."""
+
+    def __init__(self, module: Module) -> None:
+        listings: dict[Computation, _Listing] = {}
+        for computation in module.computations():
+            listing = listings[computation] = []
+            for number, op in enumerate(computation.instructions()):
+                op.location = Location(*op.location[:-1], (number,))
+                listing.append((op.location, [listings[callee] for callee in op.callees]))
+        self._entry = listings[module.entry]
+
+    def locate(self, path: Sequence[int]) -> Location:
+        listing = self._entry
+        for number, callee in zip(path[:-1:2], path[1::2], strict=True):
+            listing = listing[number][1][callee]
+        return listing[path[-1]][0]
