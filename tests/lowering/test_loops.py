@@ -5,8 +5,8 @@ import operator
 
 import pytest
 
+from hlod_compiler.hlo.loops import Loops
 from hlod_compiler.hlo.parser import parse
-from hlod_compiler.lowering.memory.loops import Loops
 from hlod_compiler.options import Limits
 
 DIRECTIONS = {name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "NE", "EQ")}

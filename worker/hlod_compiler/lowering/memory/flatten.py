@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias, cast
 
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
+from hlod_compiler.hlo.loops import FORWARDING, Loops
 from hlod_compiler.hlo.shapes import Shape, tuple_of
-from hlod_compiler.lowering.memory.loops import FORWARDING, Loops
 from hlod_compiler.lowering.memory.schedule import schedule
 from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Program, Step, new_array
 

@@ -99,11 +99,13 @@ class _Finder:
             return True
         if op in self.stored or any(cluster.weight > MOST_WEIGHT for cluster, _ in uses) or _nests_too_deeply(op, uses):
             return False
+        asked = sum(demand.elements for demand in uses.values())
+        if 2 * asked <= op.shape.size and len(uses) <= _MOST_COPIES:  # most of it is never read
+            return True
         if (tiles := _tiles_needed(op)) and not all(_can_tile(*use, tiles) for use in uses):
             return False
         if op.opcode == "slice" or (len(uses) <= _MOST_COPIES and self.costs.is_cheap(op)):
             return True
-        asked = sum(demand.elements for demand in uses.values())
         return len(uses) == 1 and (asked <= op.shape.size or asked * self.costs.work(op) <= _WORK_OF_A_LAUNCH)
 
     def inline(self, op: Instruction, uses: Uses) -> None:
@@ -113,7 +115,7 @@ class _Finder:
             if cluster.members[-1:] != [op]:
                 cluster.members.append(op)
             cluster.weight += weight(op)
-            cluster.space = tiles or cluster.space
+            cluster.space = tiles if tiles and _can_tile(cluster, access, tiles) else cluster.space
             for position, operand in enumerate(op.operands):
                 through = access if in_order else self.access_through(op, position, access)
                 if position < updated:

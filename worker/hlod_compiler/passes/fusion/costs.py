@@ -92,5 +92,6 @@ class Costs:
         """Whether every reader may compute it for itself."""
         work, reads = self._of[op]
         size, stored = op.shape.size, op.shape.nbytes
-        saved = max(stored - reads, 0) / size if stored > LAUNCH_BYTES else 0
+        # Storing it would move its bytes twice, out and back in.
+        saved = max(2 * stored - reads, 0) / size if stored > LAUNCH_BYTES else 0
         return work <= _CHEAP_WORK + _WORK_FOR_A_BYTE * saved and reads <= 1.25 * stored + 1024

@@ -3,11 +3,11 @@
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Module
 from hlod_compiler.passes.cse import Combiners, Subexpressions
 from hlod_compiler.passes.rewrite import by_opcode, rewrite
-from hlod_compiler.passes.simplify import arithmetic, constants, control, movement, sinking
-from hlod_compiler.passes.simplify.loops import LoopTrimmer
+from hlod_compiler.passes.simplify import arithmetic, constants, control, movement, sinking, updates
+from hlod_compiler.passes.simplify.loops import LoopRewriter
 from hlod_compiler.passes.simplify.raising import raise_transposes
 
-_SIMPLER = by_opcode(constants.RULES, arithmetic.RULES, movement.RULES, sinking.RULES, control.RULES)
+_SIMPLER = by_opcode(constants.RULES, arithmetic.RULES, movement.RULES, sinking.RULES, updates.RULES, control.RULES)
 
 
 def simplify(module: Module) -> None:
@@ -15,16 +15,16 @@ def simplify(module: Module) -> None:
     combiners, pending = Combiners(), [module.entry]
     while pending:
         computation = pending.pop()
-        _apply_rules(computation, combiners)
+        _apply_rules(module, computation, combiners)
         if raise_transposes(computation):
-            _apply_rules(computation, combiners)
+            _apply_rules(module, computation, combiners)
         pending += [callee for op in computation.instructions() if op.opcode in CONTROL_FLOW for callee in op.callees]
 
 
-def _apply_rules(computation: Computation, combiners: Combiners) -> None:
-    first_alike, trimmed = Subexpressions(combiners), LoopTrimmer(computation)
+def _apply_rules(module: Module, computation: Computation, combiners: Combiners) -> None:
+    first_alike, rewrite_loop = Subexpressions(combiners), LoopRewriter(module, computation)
 
     def rule(op: Instruction) -> Instruction | None:
-        return (None if op.shape.layout else _SIMPLER(op)) or trimmed(op) or first_alike(op)
+        return (None if op.shape.layout else _SIMPLER(op)) or rewrite_loop(op) or first_alike(op)
 
     rewrite(computation, rule)

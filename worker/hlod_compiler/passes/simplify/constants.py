@@ -4,10 +4,11 @@ Only what IEEE 754 defines exactly is folded, so a result does not depend on whe
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
@@ -24,6 +25,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "divide": np.true_divide,
     "negate": np.negative,
+}
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    **{name: _EXACT[name] for name in ("add", "subtract", "multiply", "maximum", "minimum", "negate")},
+    "select": np.where,
+    "convert": np.asarray,
 }
 _DIRECTIONS = {
     "EQ": np.equal,
@@ -47,6 +53,25 @@ def splat_value(x: Instruction) -> Any:
     if scalar.opcode != "constant" or scalar.shape.dims:
         return None
     return np.frombuffer(scalar.attrs["literal"], DTYPES[scalar.shape.dtype]).item()
+
+
+def evaluate_integers(
+    ops: Iterable[Instruction], known: Mapping[Instruction, NDArray[Any]]
+) -> dict[Instruction, NDArray[Any]]:
+    """Extends `known` to those of the ops that are plain arithmetic on scalar integers. A value may be many at once."""
+    values = dict(known)
+    for op in ops:
+        if op.dims or op.dtype not in ("pred", "s32", "s64", "u32") or not all(x in values for x in op.operands):
+            continue
+        operands = [values[x] for x in op.operands]
+        if op.opcode == "constant":
+            values[op] = array_of(op.attrs["literal"], op.shape)
+        elif op.opcode == "compare":
+            values[op] = _DIRECTIONS[op.attrs["direction"]](*operands)
+        elif op.opcode in _ON_INTEGERS:
+            with np.errstate(all="ignore"):
+                values[op] = np.asarray(_ON_INTEGERS[op.opcode](*operands)).astype(DTYPES[op.dtype])
+    return values
 
 
 def _repeated_value(op: Instruction) -> Instruction | None:
