@@ -150,6 +150,5 @@ def test_a_weight_is_prepared_just_before_its_layer():
 
 def test_a_copy_of_a_dynamic_array_takes_its_sizes_along():
     text = "ENTRY main { ROOT x = s8[<=3,5] parameter(0) }"
-    assert ": (memref<24xi8>, memref<24xi8>) -> ()" in print_module(
-        to_lmhlo(module := parse(text, Limits()), plan_memory(module))
-    )
+    module = parse(text, Limits())
+    assert ": (memref<24xi8>, memref<24xi8>) -> ()" in print_module(to_lmhlo(module, plan_memory(module)))

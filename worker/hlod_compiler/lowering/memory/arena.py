@@ -3,7 +3,7 @@
 One that would make the arena grow is first offered the buffer of a result that has not been written yet.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -91,24 +91,42 @@ class _Occupancy:
         return nodes
 
 
+class _Room(NamedTuple):
+    """A stretch of a result's buffer, and the moments at which it is taken."""
+
+    place: Place
+    nbytes: int
+    busy: _Ranges
+
+
 class _Hosts:
-    """The results' buffers. Each holds one temporary at a time, and is asked for ever smaller ones."""
+    """The results' buffers. They are asked for ever smaller temporaries, so each is cut to size as it is taken."""
 
     def __init__(self, results: Iterable[Group]) -> None:
-        self.too_small = sorted(results, key=lambda group: group.owner.nbytes)
-        self.large_enough: deque[tuple[Buffer, _Ranges]] = deque()
+        rooms = (
+            _Room(Place(group.owner), group.owner.nbytes, _with_spans(_Ranges(), group.spans)) for group in results
+        )
+        self.too_small = sorted(rooms, key=_size)
+        self.large_enough: deque[_Room] = deque()
 
-    def take(self, spans: Sequence[Span], nbytes: int) -> Buffer | None:
-        while self.too_small and self.too_small[-1].owner.nbytes >= nbytes:
-            group = self.too_small.pop()
-            self.large_enough.appendleft((group.owner, _with_spans(_Ranges(), group.spans)))
+    def take(self, spans: Sequence[Span], nbytes: int) -> Place | None:
+        while self.too_small and self.too_small[-1].nbytes >= nbytes:
+            self.large_enough.appendleft(self.too_small.pop())
         for _ in range(min(len(self.large_enough), _HOSTS_TRIED)):
-            host, busy = self.large_enough[0]
+            place, size, busy = self.large_enough[0]
             self.large_enough.rotate(-1)
             if all(busy.past(start, end + 1 - start) == start for start, end in spans):
+                if (length := nbytes + -nbytes % _WIDE) < size:
+                    self.large_enough[-1] = _Room(place, length, busy)
+                    rest = _Room(Place(place.root, place.offset + length), size - length, _Ranges(busy))
+                    insort(self.too_small, rest, key=_size)
                 _with_spans(busy, spans)
-                return host
+                return place
         return None
+
+
+def _size(room: _Room) -> int:
+    return room.nbytes
 
 
 def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
@@ -124,7 +142,7 @@ def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
         length = nbytes + -nbytes % (_WIDE if nbytes >= _WIDE else _NARROW)
         offset = occupancy.first_fit(spans, length, patience) if length else 0
         if offset + length > arena.nbytes and (host := hosts.take(spans, nbytes)):
-            places[group] = Place(host)
+            places[group] = host
             continue
         places[group], arena.nbytes = Place(arena, offset), max(arena.nbytes, offset + length)
         if length:

@@ -6,12 +6,13 @@ it can. A step that could overwrite a buffer waits for that buffer's other reade
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hlod_compiler.lowering.memory.sharing import updates
 from hlod_compiler.lowering.memory.steps import Buffer, Step
 
-_EARLY, _IN_TURN, _LATE = range(3)
+_EARLY, _IN_TURN = range(2)
+_SMALL_BYTES = 1 << 16
 _FEW_READERS = 4  # each of a buffer's last few readers is credited with a share of freeing it
 
 
@@ -19,8 +20,8 @@ def schedule(steps: Sequence[Step], results: Mapping[Buffer, Buffer | None]) -> 
     """`results` gives, for each buffer that the block returns, the one whose place it will take, if any."""
     if len(steps) < 2:
         return list(steps)
-    needs = _needs(steps)
-    return _Scheduler(_depth_first(needs), needs, results).run()
+    needs, overwrites = _needs(steps), {step: _overwritten(step, results) for step in steps}
+    return _Scheduler(_depth_first(needs, overwrites), needs, overwrites, results).run()
 
 
 def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
@@ -40,18 +41,61 @@ def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
     return needs
 
 
-def _depth_first(needs: Mapping[Step, list[Step]]) -> list[Step]:
-    """With the longest chain first, a weight is converted just before its layer, and not before the whole network."""
+def _rivals(steps: Sequence[Step], overwrites: Mapping[Step, list[Buffer]]) -> dict[Step, list[Step]]:
+    """For each step that could overwrite buffers, the other steps that read them and had better run first.
+
+    A large array is not made early just to save the copy of a small one, such as a loop's counter.
+    """
+    # Of several steps that could overwrite one buffer, only the last can.
+    last = {buffer: step for step in steps for buffer in overwrites[step]}
+    rivals: dict[Step, list[Step]] = defaultdict(list)
+    for step in steps:
+        for buffer, _ in step.inputs:
+            if last.get(buffer, step) is not step and (buffer.nbytes > _SMALL_BYTES or _is_small(step)):
+                rivals[last[buffer]].append(step)
+    return rivals
+
+
+def _is_small(step: Step) -> bool:
+    return sum(array.buffer.nbytes for array in step.outputs) <= _SMALL_BYTES
+
+
+def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, list[Buffer]]) -> list[Step]:
+    """With the longest chain first, a weight is converted just before its layer, and not before the whole network.
+
+    A step's rivals go before it too, unless they need its result.
+    """
     needed = {earlier for before in needs.values() for earlier in before}
+    rivals = _rivals(list(needs), overwrites)
     order: dict[Step, None] = {}
-    stack = [(step, iter(before)) for step, before in reversed(list(needs.items())) if step not in needed]
-    while stack:
-        for earlier in stack[-1][1]:
-            if earlier not in order:
-                stack.append((earlier, iter(needs[earlier])))
+    stack: dict[Step, tuple[Iterator[tuple[Step, bool]], bool]] = {}  # what each still waits for, and if it is a rival
+    blocked_by: dict[Step, Step] = {}
+
+    def advances_a_counter(step: Step) -> bool:
+        """All of a loop's body may read the counter, so such a step goes last."""
+        return any(buffer.nbytes <= _SMALL_BYTES for buffer in overwrites[step])
+
+    def push(step: Step, is_rival: bool) -> None:
+        waits = [(earlier, False) for earlier in needs[step]] + [(rival, True) for rival in rivals.get(step, ())]
+        stack[step] = iter(waits), is_rival
+
+    for last in sorted((step for step in needs if step not in needed), key=advances_a_counter):
+        if last not in order:
+            push(last, is_rival=False)
+        while stack:
+            for earlier, is_rival in stack[next(reversed(stack))][0]:
+                blocker = earlier if earlier in stack else blocked_by.get(earlier)
+                if earlier in order or (is_rival and blocker in stack):
+                    continue
+                if blocker in stack:  # a rival's need: give that rival up
+                    while not is_rival:
+                        abandoned, (_, is_rival) = stack.popitem()
+                        blocked_by[abandoned] = blocker
+                else:
+                    push(earlier, is_rival)
                 break
-        else:
-            order[stack.pop()[0]] = None
+            else:
+                order[stack.popitem()[0]] = None
     return list(order)
 
 
@@ -59,12 +103,16 @@ class _Scheduler:
     """A step is known by its position in the depth-first order."""
 
     def __init__(
-        self, steps: Sequence[Step], needs: Mapping[Step, list[Step]], results: Mapping[Buffer, Buffer | None]
+        self,
+        steps: Sequence[Step],
+        needs: Mapping[Step, list[Step]],
+        overwrites: Mapping[Step, list[Buffer]],
+        results: Iterable[Buffer],
     ) -> None:
         self.steps = steps
         self.temporaries = {array.buffer for step in steps for array in step.outputs}.difference(results)
         self.reads = [list(dict.fromkeys([array.buffer for array in step.inputs])) for step in steps]
-        self.overwrites = [_overwritten(step, results) for step in steps]
+        self.overwrites = [overwrites[step] for step in steps]
         self.waits_for = [len(needs[step]) for step in steps]
         self.followers: dict[Step, list[int]] = defaultdict(list)
         self.readers: dict[Buffer, dict[int, None]] = defaultdict(dict)  # those that have not run yet
@@ -118,7 +166,7 @@ class _Scheduler:
         if step.blocks:
             return _IN_TURN  # what it allocates inside is not counted here
         if any(len(readers[buffer]) > (position in readers[buffer]) for buffer in self.overwrites[position]):
-            return _LATE
+            return _IN_TURN
         freed = sum(
             buffer.nbytes / len(readers[buffer])
             for buffer in self.reads[position]

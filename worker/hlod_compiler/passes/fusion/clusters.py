@@ -97,10 +97,13 @@ class _Finder:
             return False
         if op.opcode in ("broadcast", "reshape") or is_relabelling(op):
             return True
+        asked = sum(demand.elements for demand in uses.values())
+        is_sparse = 2 * asked <= op.shape.size and len(uses) <= _MOST_COPIES  # most of it is never read here
+        if is_sparse and op.opcode == "convert" and op.operands[0].opcode == "parameter":
+            return True  # so that a lookup in a table does not keep the converted table waiting for its other reader
         if op in self.stored or any(cluster.weight > MOST_WEIGHT for cluster, _ in uses) or _nests_too_deeply(op, uses):
             return False
-        asked = sum(demand.elements for demand in uses.values())
-        if 2 * asked <= op.shape.size and len(uses) <= _MOST_COPIES:  # most of it is never read
+        if is_sparse:
             return True
         if (tiles := _tiles_needed(op)) and not all(_can_tile(*use, tiles) for use in uses):
             return False

@@ -19,12 +19,14 @@ _SLOW_OPS = _TRANSCENDENTAL | {"divide", "remainder", "power", "atan2", "cbrt", 
 # Weights of the slow ops whose code is long. LLVM and ptxas take more than linear time in a kernel's length.
 _BRANCHING_OPS = dict.fromkeys(("sine", "cosine", "tan", "atan2", "asinh", "acosh", "power", "remainder"), 24)
 _SLOW_TYPES = {"f64": 4, "c64": 16, "c128": 32}
+_SHIFTING_OPS = frozenset(("transpose", "reverse", "pad", "concatenate"))  # what they read is not read again in place
+_MOST_TRACKED = 8  # stored values, of which a second read by the same thread is free
 _FREE_OPS = frozenset(("constant", "iota", "reshape", "broadcast", "transpose", "slice", "reverse", "copy"))
 
 
 class Cost(NamedTuple):
     work: int  # for one element, in additions
-    reads: int  # bytes, for the whole array
+    reads: dict[Instruction, int]  # the bytes that the whole array needs of each stored value
 
 
 def is_fusible(op: Instruction) -> bool:
@@ -75,12 +77,15 @@ class Costs:
         for op in order:
             if not is_fusible(op) or ends_a_kernel(op):
                 continue
-            work, reads = 0 if op.opcode in _FREE_OPS else 2 * _CHEAP_WORK if op.opcode in _SLOW_OPS else 1, 0
+            work = 0 if op.opcode in _FREE_OPS else 2 * _CHEAP_WORK if op.opcode in _SLOW_OPS else 1
+            reads: dict[Instruction, int] = {}
             for operand in dict.fromkeys(op.operands):
-                cost = inlined.get(operand) or Cost(0, operand.shape.nbytes)
-                work, reads = work + cost.work, reads + cost.reads
+                cost = inlined.get(operand) or Cost(0, {operand: operand.shape.nbytes})
+                work, reads = work + cost.work, reads | cost.reads
             if op.opcode in ("slice", "dynamic-slice", "gather"):
-                reads = reads * op.shape.size // max(op.operands[0].shape.size, op.shape.size, 1)
+                reads = {op: sum(reads.values()) * op.shape.size // max(op.operands[0].shape.size, op.shape.size, 1)}
+            elif len(reads) > _MOST_TRACKED or (reads and op.opcode in _SHIFTING_OPS):
+                reads = {op: sum(reads.values())}
             self._of[op] = Cost(work * fan_in(op), reads)
             if readers[op] == 1 or self.is_cheap(op):
                 inlined[op] = self._of[op]
@@ -90,7 +95,7 @@ class Costs:
 
     def is_cheap(self, op: Instruction) -> bool:
         """Whether every reader may compute it for itself."""
-        work, reads = self._of[op]
+        work, reads = self._of[op].work, sum(self._of[op].reads.values())
         size, stored = op.shape.size, op.shape.nbytes
         # Storing it would move its bytes twice, out and back in.
         saved = max(2 * stored - reads, 0) / size if stored > LAUNCH_BYTES else 0

@@ -15,6 +15,7 @@ from hlod_compiler.passes.fusion.in_place import updated_count
 from hlod_compiler.passes.fusion.spaces import Space, domain_of
 
 _MOST_PARTS = 16
+_MOST_LARGE_RESULTS = 5  # a kernel's results are all live at once; an optimiser's step has up to five
 
 
 @dataclass(eq=False, slots=True)
@@ -119,6 +120,7 @@ def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups
     weight = sum(group.weight for group in everyone)
     if (
         weight > MOST_WEIGHT
+        or sum(c.root.shape.nbytes > LAUNCH_BYTES for group in everyone for c in group.clusters) > _MOST_LARGE_RESULTS
         or any(access not in (IN_ORDER, space) for access in accesses)
         or any(g.space not in (None, space) or g.size not in sizes or g.updates_in_place for g in everyone)
     ):

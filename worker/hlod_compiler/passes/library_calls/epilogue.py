@@ -84,12 +84,12 @@ def _stored_term(editor: Editor, x: Instruction) -> tuple[Instruction, float] | 
     """An array and its scale, if the array is in memory anyway. If not, one kernel can both compute and add it."""
     if x.opcode == "multiply" and not editor.is_shared(x):
         for array, factor in (x.operands, x.operands[::-1]):
-            if _is_scale(factor) and _is_stored(editor, array):
+            if _is_scale(factor) and is_stored(editor, array):
                 return array, uniform_value(factor) or 1
-    return (x, 1) if _is_stored(editor, x) else None
+    return (x, 1) if is_stored(editor, x) else None
 
 
-def _is_stored(editor: Editor, x: Instruction) -> bool:
+def is_stored(editor: Editor, x: Instruction) -> bool:
     while x.opcode == "reshape":
         x = x.operands[0]
     if x.opcode not in ELEMENTAL or x.opcode in _WRITTEN_ANYWAY:

@@ -8,11 +8,13 @@ from hlod_compiler.hlo.attributes import DotDimensions, GemmConfig
 from hlod_compiler.hlo.custom_calls import GEMM, GEMM_EPILOGUE
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
-from hlod_compiler.hlo.shapes import Shape, inverse, pick
+from hlod_compiler.hlo.shapes import REAL_PART, Shape, inverse, pick
 from hlod_compiler.hlo.strided import Grouping, Strided, dot_groupings
+from hlod_compiler.options import HOST
+from hlod_compiler.passes.library_calls.dots_as_sums import matrix_times_vector, multiply_and_sum
 from hlod_compiler.passes.library_calls.editor import Editor
 from hlod_compiler.passes.library_calls.element_types import HALVES, library_types
-from hlod_compiler.passes.library_calls.epilogue import Epilogue
+from hlod_compiler.passes.library_calls.epilogue import Epilogue, is_stored
 from hlod_compiler.passes.library_calls.gemm_plan import Arrangement, arrange
 from hlod_compiler.passes.library_calls.views import View, moves_after, view_of
 
@@ -21,6 +23,7 @@ _LARGEST_SIZE = (1 << 31) - 1
 _MANY_MATRICES, _TINY_PRODUCT = 256, 8 * 8 * 8
 # No library takes integers. A thread an element suits them too, unless a few threads would each have a long sum.
 _LONGEST_SUM_ALONE, _ENOUGH_THREADS = 128, 1 << 15
+_LARGE_MATRIX_BYTES = 1 << 20
 _EPILOGUE_TYPES = (*HALVES, "f32")
 
 
@@ -41,11 +44,27 @@ def dot_to_library(editor: Editor, dot: Instruction) -> None:
         return
     if not types:
         if dot.dtype != "pred" and k > _LONGEST_SUM_ALONE and count * m * n < _ENOUGH_THREADS:
-            editor.replace(dot, _multiply_and_sum(dot, dot.dtype), dot)
+            editor.replace(dot, multiply_and_sum(dot, dot.dtype), dot)
     elif k == 1 or m == n == 1:
-        editor.replace(dot, _multiply_and_sum(dot, "f32" if types[0] in HALVES else types[0]), dot)
+        editor.replace(dot, multiply_and_sum(dot, "f32" if types[0] in HALVES else types[0]), dot)
+    elif min(m, n) == 1 and _would_write_matrix(editor, dot, groupings, types[0]):
+        editor.replace(dot, matrix_times_vector(dot, "f32" if types[0] in HALVES else types[0]), dot)
     elif count < _MANY_MATRICES or m * n * k > _TINY_PRODUCT:
         _to_gemm(editor, dot, groupings, *types)
+
+
+def _would_write_matrix(editor: Editor, dot: Instruction, groupings: tuple[Grouping, ...], dtype: str) -> bool:
+    """Whether a large matrix would be written out only for cuBLAS to multiply it by a vector.
+
+    That triples the bytes moved, where a reduction converts, slices or transposes the matrix as it reads it.
+    """
+    side = max((0, 1), key=lambda side: dot.operands[side].shape.size)
+    matrix = dot.operands[side]
+    if editor.options.target == HOST or matrix.shape.nbytes < _LARGE_MATRIX_BYTES or dtype in REAL_PART:
+        return False
+    source, strided = view_of(matrix)
+    is_converted = matrix.dtype != dtype or source.opcode == "convert"
+    return is_converted or not is_stored(editor, source) or not strided.matrices(groupings[side])
 
 
 def _to_gemm(editor: Editor, dot: Instruction, groupings: tuple[Grouping, ...], dtype: str, sum_dtype: str) -> None:
@@ -139,20 +158,3 @@ def _call(operands: list[_Operand], shape: Shape, epilogue: Epilogue, precision:
 def _viewed(x: Instruction, shape: Shape) -> Instruction:
     """The same bytes. Unlike a reshape, a bitcast is never fused into a second copy of `x`."""
     return x if x.shape == shape else build.op("bitcast", x, shape=shape)
-
-
-def _multiply_and_sum(dot: Instruction, dtype: str) -> Instruction:
-    """Outer and inner products move more bytes than they compute, so they are better fused with their neighbours."""
-    lhs, rhs = dot.operands
-    left, right, (batch, m, n) = dot_groupings(dot_dimensions(dot), lhs.shape.rank, rhs.shape.rank)
-    dims = dot.dims + pick(lhs.dims, left[2])
-    k = tuple(range(dot.shape.rank, len(dims)))
-
-    def spread(x: Instruction, order: tuple[int, ...], positions: tuple[int, ...]) -> Instruction:
-        ordered = build.transpose(build.convert(x, dtype), order)
-        return ordered if ordered.dims == dims else build.broadcast(ordered, dims, positions)
-
-    factors = spread(lhs, sum(left, ()), batch + m + k), spread(rhs, right[0] + right[2] + right[1], batch + n + k)
-    product = build.op("multiply", *factors)
-    total = build.total(product, k) if product.shape.size > dot.shape.size else build.reshape(product, dot.dims)
-    return build.convert(total, dot.dtype)

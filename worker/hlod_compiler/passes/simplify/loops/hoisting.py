@@ -3,7 +3,6 @@
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL
 from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop
-from hlod_compiler.passes.simplify.loops.windows import is_read_in_windows
 
 # Only these are worth a buffer of their own. Cheaper ops fuse into what reads them.
 _COMPUTING = frozenset(("dot", "convolution", "reduce", "reduce-window"))
@@ -18,7 +17,9 @@ def hoist_invariant_work(loop: OpenLoop) -> None:
     def is_costly(op: Instruction) -> bool:
         if op.opcode == "transpose":
             return any(user.opcode == "custom-call" for user in users[op])
-        return op.opcode in _COMPUTING or (op.opcode == "concatenate" and not is_read_in_windows(op, users))
+        return op.opcode in _COMPUTING or (
+            op.opcode == "concatenate" and not loop.windows.is_read_in_windows(op, users)
+        )
 
     for op in loop.body():
         if op.opcode in ELEMENTAL and op.shape.is_array and all(operand in before for operand in op.operands):

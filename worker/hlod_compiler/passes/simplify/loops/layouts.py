@@ -7,8 +7,8 @@ from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import inverse
 from hlod_compiler.passes.fusion.spaces import transposition_of
 from hlod_compiler.passes.simplify.constants import splat_value
-from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop, Users, is_resident
-from hlod_compiler.passes.simplify.loops.windows import is_read_in_windows
+from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop, is_resident
+from hlod_compiler.passes.simplify.loops.windows import Users
 from hlod_compiler.passes.simplify.slices import slice_first
 from hlod_compiler.passes.simplify.updates import update_before_transpose
 
@@ -41,12 +41,12 @@ def _is_updated_in_windows(loop: OpenLoop, slot: Instruction, users: Users) -> b
         if x.opcode == "dynamic-update-slice":
             x = x.operands[0]
         elif x.opcode == "get-tuple-element" and x.operands[0].opcode == "while":
-            if not is_read_in_windows(x, users, may_update=True):
+            if not loop.windows.is_read_in_windows(x, users, may_update=True):
                 return False
             x = build.element(x.operands[0].operands[0], x.attrs["index"])
         else:
             return False
-    return is_read_in_windows(slot, users, may_update=True)
+    return loop.windows.is_read_in_windows(slot, users, may_update=True)
 
 
 def _untranspose(loop: OpenLoop, slot: Instruction, order: tuple[int, ...], users: Users) -> None:

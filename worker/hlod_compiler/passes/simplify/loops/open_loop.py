@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
-
-Users = dict[Instruction, list[Instruction]]
+from hlod_compiler.passes.simplify.loops.windows import Users, WindowAnalysis
 
 
 class Surroundings(NamedTuple):
@@ -69,6 +68,7 @@ class OpenLoop:
         self._successors: dict[Instruction, tuple[Instruction, Callable[[Instruction], Instruction]]] = {}
         self._slot_of = {value: slot for slot, value in self._unchanging.items()}
         self.is_edited = False
+        self.windows = WindowAnalysis()
 
     @property
     def invariants(self) -> list[Instruction]:

@@ -13,8 +13,8 @@ from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL, ELEMENTWISE
 from hlod_compiler.passes.fusion.spaces import transposition_of
 from hlod_compiler.passes.simplify.constants import splat_value
-from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop, Users, is_resident
-from hlod_compiler.passes.simplify.loops.windows import is_read_in_windows
+from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop, is_resident
+from hlod_compiler.passes.simplify.loops.windows import Users
 from hlod_compiler.passes.simplify.slices import slice_first
 
 _SINKABLE = ELEMENTWISE | {
@@ -32,7 +32,7 @@ def sink_producers(loop: OpenLoop) -> None:
             loop.compute_inside(slot, _copied_inside(loop, x, [x, *x.operands]))
         elif not x.shape.is_array or not users[slot]:
             continue
-        elif is_read_in_windows(slot, users) and (ops := _sinkable_ops(x)):
+        elif loop.windows.is_read_in_windows(slot, users) and (ops := _sinkable_ops(x)):
             loop.compute_inside(slot, _copied_inside(loop, x, ops))
             slice_first(slot, users[slot], set(loop.next))
         elif x.opcode == "broadcast" and _only_kernels_read(slot, users):
