@@ -1,11 +1,12 @@
 """What a caller can ask of the compiler, and the executable that comes back."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
 from hlod_schemas.base import Answer, Digest, JobOptions, Question
 from hlod_schemas.plans import ConvolutionProblem
+from hlod_schemas.problems import Diagnostic
 from hlod_schemas.tensors import DType
 
 Target = Literal["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "host", "auto"]
@@ -18,6 +19,11 @@ class CompileOptions(Question):
     entry: str | None = Field(default=None, max_length=1024, description="The LMHLO function to compile")
     optimize: bool = Field(default=True, description="`false` keeps only the passes that running needs")
     precision: Literal["default", "highest"] = Field(default="default", description="`highest` forbids TF32")
+    elided_constants: Literal["refuse", "parameters"] = Field(
+        default="refuse",
+        exclude_if=lambda value: value == "refuse",  # so that releases without the option can still read the rest
+        description="`parameters` makes each `constant({...})` one more parameter, after the module's own",
+    )
     autotune: bool = Field(default=False, description="Tune convolutions now, and write their plans into the program")
 
     def resolved(self, gpu: Target | None, *, needs_gpu: bool = False) -> "CompileOptions":
@@ -61,6 +67,29 @@ class Kernel(Answer):
     spill_bytes: int
 
 
+class Origin(Answer):
+    """The line of a caller's module that made a buffer. Only the answer of a compile has it."""
+
+    line: int | None = None
+    instruction: str | None = None
+    source: str | None = Field(default=None, description="`file:line` in the program that made the module")
+
+
+class PeakBuffer(Origin):
+    nbytes: int
+    shape: str
+    op: str = Field(description="The op, or the library call, that writes it")
+    path: list[int] = Field(description="That op's place in the module's structure, which no renaming changes")
+
+
+class Peak(Answer):
+    """The temporaries that are live at the moment when they take the most memory."""
+
+    nbytes: int
+    count: int
+    largest: list[PeakBuffer]
+
+
 class Executable(Answer):
     id: Digest
     name: str
@@ -78,3 +107,23 @@ class Executable(Answer):
     options: CompileOptions
     compiler: str = Field(description="The fingerprint of the compiler that built it")
     host_features: list[str] = Field(description="What a CPU must have to run a `host` executable")
+    peak: Peak | None = Field(default=None, description="Absent for LMHLO, whose buffers are already assigned")
+    warnings: list[Diagnostic] = Field(default=[], description="Only a compile's answer has them")
+
+    def source_notes(self) -> "SourceNotes":
+        largest = self.peak.largest if self.peak else []
+        return SourceNotes(warnings=self.warnings, origins=[Origin(**each.model_dump()) for each in largest])
+
+    def with_notes(self, notes: "SourceNotes") -> Self:
+        peak = self.peak
+        if peak and len(peak.largest) == len(notes.origins):
+            pairs = zip(peak.largest, notes.origins, strict=True)
+            peak = peak.model_copy(update={"largest": [each.model_copy(update=dict(origin)) for each, origin in pairs]})
+        return self.model_copy(update={"peak": peak, "warnings": notes.warnings})
+
+
+class SourceNotes(Answer):
+    """What a compile says about one caller's text. Other texts give the same id, so it is not stored under the id."""
+
+    warnings: list[Diagnostic] = []
+    origins: list[Origin] = []  # of the peak's largest buffers

@@ -12,7 +12,7 @@ import numpy as np
 
 from hlod._checks import as_client_errors
 from hlod._errors import error_of
-from hlod._executable import Executable, Inputs
+from hlod._executable import SOURCE_NOTES, Executable, Inputs
 from hlod._files import unpacked
 from hlod_runtime.bundle import BadBundle, Bundle, Manifest
 from hlod_schemas import executables
@@ -35,7 +35,8 @@ class _LoadedProgram:
     def __init__(self, data: bytes) -> None:
         try:
             bundle = Bundle.from_bytes(data)
-            self.description = _describe(bundle.manifest)
+            notes = executables.SourceNotes.model_validate_json(bundle.files.get(SOURCE_NOTES, "{}"))
+            self.description = _describe(bundle.manifest).with_notes(notes)
         except (BadBundle, KeyError, ValueError) as error:
             raise error_of(Trouble.INVALID_MODULE.problem(str(error))) from None
         self._data, self._program, self._turn = data, bundle.program, threading.Lock()
@@ -73,6 +74,7 @@ class _LoadedProgram:
 def _describe(manifest: Manifest) -> executables.Executable:
     key = manifest.key
     options = {name: key[name] for name in ("target", "language", "optimize", "precision")}
+    options["elided_constants"] = key.get("elided_constants", "refuse")
     options_used = options | {"entry": key["entry"] or None, "autotune": manifest.plan_device is not None}
     known = {"id": manifest.id, "cached": True, "timings_ms": {}, "options": options_used, "compiler": key["compiler"]}
     return executables.Executable.model_validate(asdict(manifest) | known)

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     entry: str | None
     optimize: bool
     precision: Literal["default", "highest"]
+    elided_constants: Literal["refuse", "parameters"]
     autotune: bool
 
 

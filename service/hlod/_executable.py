@@ -1,6 +1,8 @@
 """A compiled module, and the result of running it."""
 
+import io
 import os
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,8 @@ from hlod_schemas.problems import Trouble
 from hlod_schemas.runs import RunOptions, RunReport, TensorSet
 from hlod_schemas.tensor_files import REPORT, load_tensors
 from hlod_schemas.tensors import Array
+
+SOURCE_NOTES = "source.json"  # in a saved bundle
 
 Inputs = TensorSet[Array | Uploaded]
 
@@ -77,8 +81,18 @@ class Executable(executables.Executable):
         return self._program.bundle()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the bundle, atomically."""
-        write_atomically(Path(path), self.bundle())
+        """Writes the bundle, atomically, with this compile's warnings and source lines if it has any."""
+        write_atomically(Path(path), self._bundle_with_notes())
+
+    def _bundle_with_notes(self) -> bytes:
+        notes, archive = self.source_notes(), io.BytesIO(self.bundle())
+        if notes.warnings or any(origin.line for origin in notes.origins):
+            with zipfile.ZipFile(archive, "a") as bundle:
+                if SOURCE_NOTES not in bundle.namelist():
+                    entry = zipfile.ZipInfo(SOURCE_NOTES)  # with no date, so that one text gives the same bytes
+                    entry.external_attr = 0o644 << 16
+                    bundle.writestr(entry, notes.model_dump_json())
+        return archive.getvalue()
 
     def ir(self, stage: Stage) -> str:
         """A stage of the canonical module."""

@@ -52,28 +52,29 @@ class Executables:
     def add_stage_text(self, executable_id: str, stage: Stage, text: bytes) -> None:
         self._artifacts.put(f"ir_{stage}/{executable_id}", text)
 
-    def remember(self, request: "RawRequest", compiler: str, executable_id: str) -> None:
+    def remember(self, request: "RawRequest", compiler: str, answer: Executable) -> None:
         if request.is_repeatable:
-            self._artifacts.put(request.name_for(compiler), executable_id.encode())
+            repeated = answer.model_copy(update={"cached": True}).model_dump_json()
+            self._artifacts.put(request.name_for(compiler), f"{answer.id}\n{repeated}".encode())
 
     def recall(self, request: "RawRequest", compilers: Iterable[str]) -> bytes | None:
-        """The description, in JSON, of what one of these compilers made of the same request."""
+        """What one of these compilers answered to the same request, in JSON, if the executable is still stored."""
         for compiler in compilers if request.is_repeatable else ():
-            executable_id = self._artifacts.get(request.name_for(compiler))
-            if executable_id and (description := self._as_json(executable_id.decode())):
-                return description
+            executable_id, _, answer = (self._artifacts.get(request.name_for(compiler)) or b"").partition(b"\n")
+            if executable_id and self._as_json(executable_id.decode()):
+                return answer
         return None
 
 
 class RawRequest:
-    """A request to compile, as it was sent. The index from these to ids spares a repeat even the parser."""
+    """A request to compile, as it was sent. The index from these to answers spares a repeat even the parser."""
 
     def __init__(self, source: bytes, options: CompileOptions) -> None:
         self.is_repeatable = not options.autotune  # the answer would depend on the plans that are stored by then
         self._digest = hashlib.sha256(source).hexdigest() + options.model_dump_json()
 
     def name_for(self, compiler: str) -> str:
-        return "requests/" + hashlib.sha256(f"{self._digest}{compiler}".encode()).hexdigest()
+        return "answers/" + hashlib.sha256(f"{self._digest}{compiler}".encode()).hexdigest()
 
 
 def _found(data: T | None, executable_id: str) -> T:

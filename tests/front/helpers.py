@@ -33,3 +33,13 @@ def tool(*names):
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found
     return (pytest.fail if _NEEDS_ALL_TOOLS else pytest.skip)(f"{names[0]} is not installed")
+
+
+TWO_PRODUCTS = """HloModule products
+ENTRY main {
+  x = f32[64,8] parameter(0)
+  w = f32[8,512] parameter(1)
+  wide = f32[64,512] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}, metadata={source_file="net.py" source_line=7}
+  ROOT narrow = f32[64,8] dot(wide, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+}
+"""  # noqa: E501

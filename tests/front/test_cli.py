@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import hlod
 from hlod.cli import app
 from hlod_schemas.executables import Stage, Target
-from tests.front.helpers import CONV, FAULTY, SOFTMAX, SOFTMAX_OF_X, X, doubling, module
+from tests.front.helpers import CONV, FAULTY, SOFTMAX, SOFTMAX_OF_X, TWO_PRODUCTS, X, doubling, module
 from tests.service.processes import LOOPBACK, free_port
 
 
@@ -228,3 +228,34 @@ def test_a_terminal_sees_progress_and_a_summary(service):
     assert process.returncode == 0
     assert b"shown.hlo: " in seen
     assert b"shown.hlod: host, 1 kernel, 0 library calls, compiled in" in seen
+
+
+def test_inspect_lists_the_buffers_at_the_peak_with_this_files_lines(anywhere):
+    """The two files give one executable, and neither may see the other's names."""
+    Path("a.hlo").write_text(TWO_PRODUCTS)
+    Path("b.hlo").write_text("\n\n" + TWO_PRODUCTS.replace("wide", "hidden").replace("net.py", "other.py"))
+    for _ in range(2):
+        first, second = answer("compile", "a.hlo"), answer("compile", "b.hlo")
+        assert first["id"] == second["id"]
+        for bundle, row in (("a.hlod", "5 wide net.py:7"), ("b.hlod", "7 hidden other.py:7")):
+            rows = [" ".join(line.split()) for line in command("inspect", bundle).stdout.splitlines()]
+            assert f"f32[64,512] 131072 __cublas$gemm {row}" in rows
+    with hlod.Client() as client:
+        (stored,) = hlod.load(client.compile(TWO_PRODUCTS).bundle()).peak.largest
+    assert (stored.nbytes, stored.line, stored.instruction, stored.source) == (131072, None, None, None)
+
+
+def test_a_dump_compiles_with_a_warning_and_takes_its_constants_as_inputs(anywhere):
+    text = module("c = f32[3] constant({...})", "x = f32[3] parameter(0)", "ROOT y = f32[3] subtract(x, c)", name="m")
+    Path("dump.hlo").write_text(text.replace("HloModule m", "HloModule m, num_partitions=8"))
+    refusal = command("compile", "dump.hlo", code=1).stderr
+    assert "elided_constants=parameters" in refusal
+    assert "XLA_FLAGS=--xla_dump_large_constants=true" in refusal
+    warning = command("compile", "dump.hlo", "--elided-constants", "parameters").stderr
+    assert warning.startswith("dump.hlo:1:29: warning: the module says num_partitions=8")
+    loaded = hlod.load("dump.hlod")
+    assert (len(loaded.warnings), loaded.options.elided_constants) == (1, "parameters")
+    assert loaded(np.float32([5, 6, 7]), np.float32([1, 1, 2]))[0].tolist() == [4, 5, 5]
+    Path("plain.hlo").write_text(text)
+    plain = answer("compile", "plain.hlo", "--elided-constants", "parameters")
+    assert (plain["id"], plain["warnings"]) == (loaded.id, [])

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import hlod
-from tests.front.helpers import FAULTY, SOFTMAX, doubling, module, tool
+from tests.front.helpers import FAULTY, SOFTMAX, TWO_PRODUCTS, doubling, module, tool
 from tests.service.processes import PATIENCE
 
 STAGES = {
@@ -255,3 +255,19 @@ def test_the_reference_has_every_route_and_needs_no_internet(visit, service):
     assert routes <= set(page.locator("h2").all_inner_texts())
     compiling.get_by_role("link", name="Executable").click()
     expect(page.locator(":target")).to_contain_text("library_calls")
+
+
+def test_the_peak_leads_to_the_lines_that_made_it(page):
+    page.fill("#source", TWO_PRODUCTS.replace("HloModule products", "HloModule products, num_partitions=4"))
+    tab(compiled(page, "products"), "At the peak").click()
+    expect(page.locator("#faults .warning")).to_contain_text("compiled for one device")
+    expect(page.locator("#buffers")).to_be_hidden()
+    page.locator("#peak tbody tr", has_text="f32[64,512]").get_by_role("button", name="5: wide").click()
+    assert page.evaluate("source.value.slice(source.selectionStart)").lstrip().startswith("wide =")
+
+
+def test_elided_constants_can_be_allowed(page):
+    page.fill("#source", module("ROOT c = f32[64] constant({...})", name="dump"))
+    expect(page.locator("#faults")).to_contain_text("elided_constants=parameters")
+    page.check("[name=elided]")
+    compiled(page, "dump")

@@ -7,7 +7,7 @@ import pytest
 from jax.lax import linalg
 
 from tests.library.stages import arrays
-from tests.support import hlo_of, run
+from tests.support import assert_same, compile_bundle, hlo_of, run
 
 TYPES = pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 MODES = pytest.mark.parametrize("optimize", [True, False])
@@ -99,3 +99,15 @@ def test_triangular_solve(left_side, lower, transpose_a, conjugate_a, optimize):
 def test_fft(transform, device):
     (x,) = arrays((3, 4, 5))
     assert_gives(transform(x), transform, x, device=device)
+
+
+@pytest.mark.parametrize("device", ["host", "emulator"])
+def test_pivots_become_a_permutation_in_one_kernel(device):
+    pivots = np.random.default_rng(0).integers(0, 40, (3, 5, 32), dtype=np.int32)
+    text = hlo_of(lambda pivots: jax.lax.linalg.lu_pivots_to_permutation(pivots, 40), pivots)
+    expected = np.tile(np.arange(40, dtype=np.int32), (3, 5, 1))
+    for at in np.ndindex(pivots.shape):
+        expected[at[:2]][[at[2], pivots[at]]] = expected[at[:2]][[pivots[at], at[2]]]
+    assert_same(run(text, [pivots], device), [expected])
+    bundle = compile_bundle(text, "sm_90")
+    assert (bundle.manifest.launches, "tfrt.while" in bundle.program) == (1, False)

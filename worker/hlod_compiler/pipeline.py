@@ -18,7 +18,7 @@ from hlod_compiler.hlo.source_map import SourceMap
 from hlod_compiler.kernel_cache import KernelCache, compiled_kernels
 from hlod_compiler.options import HOST, Limits, Options
 from hlod_compiler.stages import STAGES, Work, read_module
-from hlod_ir.diagnostics import Diagnostic, InvalidModule
+from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
 
@@ -40,6 +40,10 @@ class Prepared(NamedTuple):
     @property
     def id(self) -> str:
         return executable_id(self.key)
+
+    def locate(self, path: Sequence[int]) -> Location:
+        """Where this module's text has the instruction that a manifest names by its path."""
+        return self.source_map.locate(path) if self.source_map and path else NOWHERE
 
 
 class Compiled(NamedTuple):

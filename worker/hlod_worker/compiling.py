@@ -11,9 +11,9 @@ from functools import cache
 import hlod_compiler as compiler
 from hlod_runtime import tune_bundle
 from hlod_runtime.bundle import Bundle, Manifest
-from hlod_schemas.executables import CompileOptions, Executable, Stage
+from hlod_schemas.executables import CompileOptions, Executable, Origin, SourceNotes, Stage
 from hlod_schemas.jobs import Counts
-from hlod_schemas.problems import Failure
+from hlod_schemas.problems import Diagnostic, Failure
 from hlod_schemas.settings import Settings
 from hlod_schemas.text import decode_text
 from hlod_store import Store
@@ -47,7 +47,7 @@ class Compiling:
             executable = Executable.model_validate_json(known)
         else:
             executable = self._from_source(source, options)
-            self._executables.remember(request, this_compiler, executable.id)
+            self._executables.remember(request, this_compiler, executable)
         self._counts["compiles/hit" if executable.cached else "compiles/miss"] += 1
         return executable
 
@@ -68,8 +68,10 @@ class Compiling:
     def _from_source(self, source: bytes, options: CompileOptions) -> Executable:
         self._on_stage("parse")
         prepared = compiler.prepare(decode_text(source), _options(options), self._limits)
-        if stored := self._executables.find(prepared.id):
-            return stored
+        executable = self._executables.find(prepared.id) or self._built(prepared, source, options)
+        return executable.with_notes(_notes(prepared, executable))
+
+    def _built(self, prepared: compiler.Prepared, source: bytes, options: CompileOptions) -> Executable:
         compiled = compiler.build(prepared, self._kernels, self._on_stage)
         for stage, ms in compiled.timings_ms.items():
             self._counts[f"stage_seconds/{stage}"] += ms / 1000
@@ -86,7 +88,8 @@ class Compiling:
         bundle = Bundle.from_bytes(self._executables.bundle(untuned.id))
         bundle = tune_bundle(bundle, device, self._devices.plans, self._memory_limit)
         timings_ms = untuned.timings_ms | {"tune": (time.perf_counter() - started) * 1000}
-        return self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
+        tuned = self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
+        return tuned.with_notes(untuned.source_notes())
 
     def _add(self, bundle: Bundle, source: bytes, options: CompileOptions, timings_ms: dict[str, float]) -> Executable:
         executable = _describe(bundle.manifest, options, timings_ms)
@@ -118,6 +121,14 @@ class _KernelCache:
 
 def _options(options: CompileOptions, verify: bool = True) -> compiler.Options:
     return compiler.Options(**options.model_dump(exclude={"autotune"}), verify=verify)
+
+
+def _notes(prepared: compiler.Prepared, executable: Executable) -> SourceNotes:
+    largest = executable.peak.largest if executable.peak else []
+    return SourceNotes(
+        warnings=[Diagnostic(**where._asdict(), message=message) for where, message in prepared.warnings],
+        origins=[Origin(**prepared.locate(buffer.path)._asdict()) for buffer in largest],
+    )
 
 
 def _describe(manifest: Manifest, options: CompileOptions, timings_ms: dict[str, float]) -> Executable:

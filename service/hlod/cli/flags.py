@@ -27,4 +27,7 @@ Language = Annotated[str, _option("hlo or lmhlo", _COMPILER, "NAME")]
 Entry = Annotated[str | None, _option("The LMHLO function to compile", _COMPILER, "NAME")]
 Optimize = Annotated[bool, _option("Without it, only the passes that running needs", _COMPILER)]
 Precision = Annotated[str, _option("default, or highest, which forbids TF32", _COMPILER, "NAME")]
+ElidedConstants = Annotated[
+    str, _option("refuse, or parameters: each constant({...}) is one more input", _COMPILER, "NAME")
+]
 Autotune = Annotated[bool, Option("--autotune", help="Write tuned plans into the program", rich_help_panel=_COMPILER)]

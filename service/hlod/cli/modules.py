@@ -31,6 +31,7 @@ def compile_module(
     entry: flags.Entry = None,
     optimize: flags.Optimize = True,
     precision: flags.Precision = "default",
+    elided_constants: flags.ElidedConstants = "refuse",
     autotune: flags.Autotune = False,
     server: flags.Server = None,
     retries: flags.Retries = 6,
@@ -43,10 +44,11 @@ def compile_module(
         output = _binary_output(output or _bundle_name(file), as_json)
         _spare(file, output)
         executable = user.client(server, retries, timeout).compile(user.read(file), **_options(context))
-        user.write(output, executable.bundle())
+        user.write(output, executable._bundle_with_notes())
         if as_json:
             user.print_json(executable.model_dump(mode="json"))
         else:
+            user.warn(executable.warnings)
             user.remark(f"{output}: {reports.summary(executable)}")
 
 
@@ -62,6 +64,7 @@ def lower(
     entry: flags.Entry = None,
     optimize: flags.Optimize = True,
     precision: flags.Precision = "default",
+    elided_constants: flags.ElidedConstants = "refuse",
     autotune: flags.Autotune = False,
     server: flags.Server = None,
     retries: flags.Retries = 6,
@@ -94,6 +97,7 @@ def run(
     entry: flags.Entry = None,
     optimize: flags.Optimize = True,
     precision: flags.Precision = "default",
+    elided_constants: flags.ElidedConstants = "refuse",
     autotune: flags.Autotune = False,
     server: flags.Server = None,
     retries: flags.Retries = 6,
@@ -116,6 +120,7 @@ def run(
             executable = user.client(server, retries, timeout).compile(
                 source, **(emulable(options) if emulate else options)
             )
+            user.warn(() if as_json else executable.warnings)
         if inputs is None and executable.parameters:
             raise UsageError(f"the program takes {reports.types(executable.parameters)}: pass --inputs FILE or random")
         result = executable.run(**given, emulate=emulate, repeat=repeat, profile=profile)
@@ -135,7 +140,7 @@ def inspect(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a bundle's signature, kernels, convolutions and cache key."""
+    """Show a bundle's signature, kernels, convolutions, largest temporaries and cache key."""
     with session(as_json) as user:
         from hlod.cli import reports
 

@@ -10,7 +10,7 @@ import hlod
 from hlod._executable import spelled
 from hlod.cli.tables import print_table
 from hlod.cli.tensor_files import named_results
-from hlod_schemas.executables import TensorType
+from hlod_schemas.executables import PeakBuffer, TensorType
 from hlod_schemas.plans import ConvolutionProblem, Plan
 from hlod_schemas.tensors import DTYPE_NAMES, Array, Tensor
 
@@ -40,11 +40,26 @@ def print_executable(executable: hlod.Executable) -> None:
             (each.name, each.registers, each.shared_bytes, each.spill_bytes) for each in executable.kernels
         ],
         ("convolution", "x", "w", "y"): [_convolution(each) for each in executable.convolutions],
+        _peak_headings(executable): [_peak_row(each) for each in executable.peak.largest] if executable.peak else [],
+        ("warning",): [(each.message,) for each in executable.warnings],
         ("cache key", "value"): sorted(executable.key.items()),
     }
     for number, (headings, rows) in enumerate(section for section in sections.items() if section[1]):
         typer.echo(nl=number > 0)
         print_table(headings, rows)
+
+
+def _peak_headings(executable: hlod.Executable) -> tuple[str, ...]:
+    count = (
+        f" ({len(peak.largest)} of {peak.count})"
+        if (peak := executable.peak) and peak.count > len(peak.largest)
+        else ""
+    )
+    return f"live at the peak{count}", "bytes", "written by", "line", "instruction", "source"
+
+
+def _peak_row(buffer: PeakBuffer) -> tuple[object, ...]:
+    return buffer.shape, buffer.nbytes, buffer.op, str(buffer.line or ""), buffer.instruction or "", buffer.source or ""
 
 
 def key_differences(one: hlod.Executable, other: hlod.Executable) -> Differences:

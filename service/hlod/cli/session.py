@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from pathlib import Path
@@ -71,6 +71,11 @@ class Session:
         self.end_progress()
         if sys.stderr.isatty():
             typer.echo(printable(text), err=True)
+
+    def warn(self, warnings: Iterable["Diagnostic"]) -> None:
+        self.end_progress()
+        for warning in warnings:
+            typer.echo(_heading(_place(self.file_name, warning), warning.message, "warning:", "yellow"), err=True)
 
     def show_progress(self, stage: str) -> None:
         if not sys.stderr.isatty():
@@ -156,14 +161,17 @@ def _error_lines(error: Exception, current: Session) -> Iterator[str]:
         return
     lines = current.file_data.decode("utf-8-sig", errors="replace").split("\n")
     for fault in error.diagnostics:
-        place = ":".join(str(part) for part in (current.file_name, fault.line, fault.column) if part)
-        yield _heading(place if fault.line else whose, fault.message)
+        yield _heading(_place(current.file_name, fault) if fault.line else whose, fault.message)
         if fault.line and fault.line <= len(lines):
             yield from _excerpt(lines[fault.line - 1].rstrip(), fault)
 
 
-def _heading(place: str, message: str) -> str:
-    label = typer.style("error:", fg="red", bold=True)
+def _place(file_name: str, diagnostic: "Diagnostic") -> str:
+    return ":".join(str(part) for part in (file_name, diagnostic.line, diagnostic.column) if part)
+
+
+def _heading(place: str, message: str, kind: str = "error:", colour: str = "red") -> str:
+    label = typer.style(kind, fg=colour, bold=True)
     return f"{typer.style(printable(place) + ':', bold=True)} {label} {printable(message)}"
 
 

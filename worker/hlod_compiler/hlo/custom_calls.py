@@ -220,7 +220,7 @@ CUSTOM_CALLS = {
     **dict.fromkeys(CONVOLUTIONS, CustomCall(_convolution, "cuDNN")),
     CHOLESKY: CustomCall(_cholesky, "cuSOLVER: Cholesky factor"),
     **{target: CustomCall(_solver, f"cuSOLVER: {gives}") for target, gives in SOLVERS.items()},
-    "cu_lu_pivots_to_permutation": CustomCall(_permutation, "a loop of swaps"),
+    "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),
     **dict.fromkeys(THREEFRY, CustomCall(_threefry, "elementwise ops")),
     "AllocateBuffer": CustomCall(_allocation, "zeros"),
     "TopK": CustomCall(_top_k, "a sort"),

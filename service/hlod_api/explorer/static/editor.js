@@ -25,16 +25,21 @@ export function showFaults(problem) {
   const faults = !problem ? [] : problem.diagnostics?.length ? problem.diagnostics : [{ message: problem.message }];
   const placed = faults.filter((fault) => fault.line);
   view.mark(placed, "fault");
-  byId("faults").replaceChildren(...faults.map(faultItem));
+  byId("faults").replaceChildren(...faults.map((fault) => faultItem(fault, "")));
   if (problem) showVerdict("bad", placed.length ? counted(faults.length, "error") : "Not compiled");
 }
 
-function faultItem({ line, column, message }) {
-  const place = element("b", {}, line ? `${line}:${column ?? 1}` : "error");
-  return element("li", {}, element("button", { onclick: () => line && goTo(line, column ?? 1) }, place, message));
+export function showWarnings(warnings) {
+  showFaults(null);
+  byId("faults").append(...warnings.map((each) => faultItem({ ...each, message: `warning: ${each.message}` }, ".warning")));
 }
 
-function goTo(line, column) {
+function faultItem({ line, column, message }, classes) {
+  const place = element("b", {}, line ? `${line}:${column ?? 1}` : "error");
+  return element(`li${classes}`, {}, element("button", { onclick: () => line && goTo(line, column ?? 1) }, place, message));
+}
+
+export function goTo(line, column) {
   const position = view.lines.slice(0, line - 1).reduce((sum, each) => sum + each.length + 1, column - 1);
   source.focus({ preventScroll: true });
   source.setSelectionRange(position, position);

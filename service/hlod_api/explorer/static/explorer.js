@@ -25,6 +25,7 @@ class Attempt {
   constructor() {
     const options = { target: fields.target.value, language: fields.language.value, optimize: fields.optimize.checked };
     this.request = { source: editor.text(), ...options, precision: fields.tf32.checked ? "default" : "highest" };
+    if (fields.elided.checked) this.request.elided_constants = "parameters";
   }
 
   get signal() {
@@ -57,7 +58,7 @@ let shownStage = null;
 let typingTimer;
 
 /** Shows {source, target, language, optimize, precision, stage}. What is left out stays as it is. */
-export function open({ source, target, language, optimize, precision, stage }) {
+export function open({ source, target, language, optimize, precision, elided_constants, stage }) {
   for (const [select, value] of [
     [fields.target, target],
     [fields.language, language],
@@ -66,6 +67,7 @@ export function open({ source, target, language, optimize, precision, stage }) {
   }
   if (optimize !== undefined) fields.optimize.checked = optimize;
   if (precision !== undefined) fields.tf32.checked = precision !== "highest";
+  fields.elided.checked = elided_constants === "parameters";
   editor.load(source);
   shownStage = null;
   return compile(stage);
@@ -83,7 +85,7 @@ function begin() {
   editor.redraw(fields.language.value);
   editor.showVerdict("busy", "Compiling…");
   byId("download").disabled = true;
-  markStale(["output", "kernels", "buffers", "results"], true);
+  markStale(["output", "kernels", "buffers", "peak", "results"], true);
 }
 
 export async function compile(stage = stages.value) {
@@ -103,13 +105,14 @@ export async function compile(stage = stages.value) {
     insights.clearInsights();
   }
   byId("run").disabled = !mine.executable;
-  markStale(["kernels", "buffers", "results"], false);
+  markStale(["kernels", "buffers", "peak", "results"], false);
 }
 
 function showExecutable(executable) {
   const ms = Object.values(executable.timings_ms).reduce((a, b) => a + b, 0);
   const how = executable.cached ? "from the cache" : `compiled in ${duration(ms)}`;
-  editor.showFaults(null);
+  editor.showWarnings(executable.warnings);
+  insights.showPeak(executable, editor.goTo);
   editor.showVerdict("good", `${executable.name} · ${how} · ${executable.id.slice(0, 12)}`);
   insights.showKernels(executable, null, reveal);
   insights.showRunHint("Run it on random inputs to see its results, and each kernel's time.");

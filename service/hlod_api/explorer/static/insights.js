@@ -1,11 +1,15 @@
 // The three cards under the panes: kernels, buffer lifetimes and results.
 
-import { byId, element, failure, placeholder, table } from "./dom.js";
+import { Tabs, byId, element, failure, placeholder, table } from "./dom.js";
 import { bytes, counted, duration, product, real, typeName } from "./format.js";
 import { readLifetimes } from "./lifetimes.js";
 
 const MOST_BOXES = 3000;
 const MOST_VALUES = 12;
+
+new Tabs(byId("memory-views"), (view) => {
+  for (const id of ["buffers", "peak"]) byId(id).hidden = id !== view;
+});
 
 function fill(card, note, ...content) {
   Object.assign(byId(`${card}-note`), { textContent: note, title: note });
@@ -14,6 +18,26 @@ function fill(card, note, ...content) {
 
 export function clearInsights() {
   for (const card of ["kernels", "buffers", "results"]) fill(card, "", placeholder("Nothing is compiled."));
+  byId("peak").replaceChildren(placeholder("Nothing is compiled."));
+}
+
+/** `goTo` shows a line of the module. */
+export function showPeak({ peak }, goTo) {
+  if (!peak?.count) {
+    const why = peak ? "This module needs no temporaries." : "LMHLO comes with its buffers assigned.";
+    return byId("peak").replaceChildren(placeholder(why));
+  }
+  const place = ({ line, instruction }) =>
+    line && element("button", { onclick: () => goTo(line, 1) }, `${line}: ${instruction}`);
+  const columns = [
+    ["Size", (buffer) => bytes(buffer.nbytes), ".number"],
+    ["Shape", (buffer) => buffer.shape],
+    ["Line", place],
+    ["Written by", (buffer) => buffer.op],
+    ["Source", (buffer) => buffer.source, ".wide"],
+  ];
+  const total = `${counted(peak.count, "buffer")} live at once, ${bytes(peak.nbytes)} in all.`;
+  byId("peak").replaceChildren(table(columns, peak.largest), element("p.caveat", {}, total));
 }
 
 /** `times` are a run's, in milliseconds by kernel or library op. `reveal` shows a kernel's code. */

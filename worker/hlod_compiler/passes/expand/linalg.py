@@ -4,7 +4,7 @@ import json
 import math
 
 from hlod_compiler.hlo import build
-from hlod_compiler.hlo.attributes import DotDimensions
+from hlod_compiler.hlo.attributes import DotDimensions, WindowDimension
 from hlod_compiler.hlo.custom_calls import CHOLESKY, GEMM_EPILOGUE, TRIANGULAR_SOLVE, solve_options
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, over_groups
@@ -56,27 +56,33 @@ def _activation_without_bias(op: Instruction) -> Instruction | None:
 
 
 def _permutation(op: Instruction) -> Instruction:
-    """Step i swaps the elements at i and at pivots[i], in every row at once."""
+    """Step i swaps the elements at i and at pivots[i]. A thread follows one place back through all the steps.
+
+    That is a window over the steps, which a kernel visits in order. As in JAX, a pivot out of range swaps nothing.
+    """
     (pivots,), last = op.operands, op.shape.rank - 1
     if not pivots.shape.size:
         return build.iota("s32", op.dims, last)
+    steps = pivots.dims[-1]
+    dims = (*op.dims, steps)
 
-    def spread(per_row: Instruction) -> Instruction:
-        return build.broadcast(build.reshape(per_row, op.dims[:-1]), op.dims, range(last))
+    def undo_swap(place: Instruction, *values: Instruction) -> Instruction:
+        *unused, start, step, pivot = values
+        place = build.op("select", build.compare(place, "LT", 0), start, place)
+        swaps = build.op("and", build.compare(pivot, "GE", 0), build.compare(pivot, "LT", op.dims[-1]))
+        pivot = build.op("select", swaps, pivot, step)
+        moved = build.op("select", build.compare(place, "EQ", pivot), step, place)
+        return build.make_tuple([build.op("select", build.compare(place, "EQ", step), pivot, moved), *unused])
 
-    def swap(step: Instruction, order: Instruction, pivots: Instruction) -> list[Instruction]:
-        starts = [build.constant("s32", 0)] * last + [step]
-        pivot, here = (
-            spread(build.op("dynamic-slice", x, *starts, dynamic_slice_sizes=(*op.dims[:-1], 1)))
-            for x in (pivots, order)
-        )
-        position = build.iota("s32", op.dims, last)
-        at_pivot = build.compare(position, "EQ", pivot)
-        there = spread(build.total(build.apply("select", at_pivot, order, 0), [last]))
-        at_step = build.compare(position, "EQ", build.broadcast(step, op.dims))
-        return [build.op("select", at_pivot, here, build.op("select", at_step, there, order)), pivots]
-
-    return build.repeat(pivots.dims[-1], [build.iota("s32", op.dims, last), pivots], swap)[0]
+    inputs = (
+        build.iota("s32", dims, last),
+        build.apply("subtract", steps - 1, build.iota("s32", dims, last + 1)),
+        build.broadcast(build.op("reverse", pivots, dimensions=(last,)), dims, (*range(last), last + 1)),
+    )
+    window = (*[WindowDimension()] * op.shape.rank, WindowDimension(steps))
+    undo = build.computation("undo_swap", [Shape("s32")] * 6, undo_swap)
+    places = build.op("reduce-window", *inputs, *[build.constant("s32", -1)] * 3, window=window, to_apply=undo)
+    return build.reshape(build.element(places, 0), op.dims)
 
 
 def _ragged_dot(op: Instruction) -> Instruction:

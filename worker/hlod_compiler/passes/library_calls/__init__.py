@@ -1,8 +1,9 @@
 """Dots and convolutions become library calls."""
 
 from hlod_compiler.hlo.graph import Module
-from hlod_compiler.options import Options
+from hlod_compiler.options import HOST, Options
 from hlod_compiler.passes.layouts import lay_out_signature
+from hlod_compiler.passes.library_calls.alignment import pad_products
 from hlod_compiler.passes.library_calls.convolution import convolution_to_library
 from hlod_compiler.passes.library_calls.editor import Editor
 from hlod_compiler.passes.library_calls.gemm import dot_to_library
@@ -25,3 +26,5 @@ def use_libraries(module: Module, options: Options) -> None:
             editor = Editor(computation, options)
             for contraction in contractions:
                 _CONTRACTIONS[contraction.opcode](editor, contraction)
+            if options.target != HOST:
+                pad_products(computation)

@@ -8,6 +8,7 @@ from collections import Counter
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import Shape, inverse
+from hlod_compiler.passes.simplify.updates import update_before_transpose
 
 
 def raise_transposes(computation: Computation) -> bool:
@@ -16,12 +17,26 @@ def raise_transposes(computation: Computation) -> bool:
     reads = Counter(operand for op in instructions for operand in op.operands)
     moved = False
     for op in instructions:
-        if op.opcode == "transpose":
+        if op.opcode == "transpose" and (updates := _updates_between_transposes(op, reads)):
+            for update in updates:
+                update_before_transpose(update)
+            moved = True
+        elif op.opcode == "transpose":
             inputs = _inputs_above(op, reads)
             if _pays(inputs, op.attrs["dimensions"]):
                 op.become(_raised(op, inputs))
                 moved = True
     return moved
+
+
+def _updates_between_transposes(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
+    """The updates, first to last, of an array that is transposed before them and back after them."""
+    updates, x = [], transpose.operands[0]
+    while x.opcode == "dynamic-update-slice" and (not updates or reads[x] == 1):
+        updates.append(x)
+        x = x.operands[0]
+    cancels = x.opcode == "transpose" and x.attrs["dimensions"] == inverse(transpose.attrs["dimensions"])
+    return updates[::-1] if cancels else []
 
 
 def _inputs_above(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
