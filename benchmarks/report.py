@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import compile_time, growth, memory_bound, page, peer, run_time
+from benchmarks import compile_time, dumps, growth, memory_bound, page, peer, run_time
 from benchmarks.corpus import Unavailable
 from benchmarks.figures import Section, at_most, summary, table
 from hlod_compiler import backends
@@ -32,6 +32,7 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "service": _service,
     "host": run_time.on_the_host,
     "memory": memory_bound.memory_bound,
+    "dumps": dumps.temporary_memory,
 }
 
 

@@ -31,7 +31,7 @@ def raise_transposes(computation: Computation) -> bool:
 
 def _updates_between_transposes(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
     """The updates, first to last, of an array that is transposed before them and back after them."""
-    updates, x = [], transpose.operands[0]
+    updates, x = list[Instruction](), transpose.operands[0]
     while x.opcode == "dynamic-update-slice" and (not updates or reads[x] == 1):
         updates.append(x)
         x = x.operands[0]
