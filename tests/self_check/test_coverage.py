@@ -1,0 +1,119 @@
+"""Every schedule and every op of the runtime is reached by a program of the self-check.
+
+When one of these fails after you have added a kernel or a library call, add an entry to a table in
+worker/hlod_worker/self_check/programs.
+"""
+
+import inspect
+import pkgutil
+from importlib import import_module
+
+import pytest
+
+import hlod_compiler
+from hlod_compiler.kernels import schedules
+from hlod_compiler.kernels.schedules.grid import WARP, Schedule
+from hlod_runtime import open_device, program
+from hlod_runtime.bundle import CONVOLUTION_KINDS
+from hlod_runtime.devices.base import Blas, Solver
+from hlod_runtime.program import blas, fft
+from hlod_worker.self_check.programs import PROGRAMS
+from hlod_worker.self_check.runner import check_program, prepare
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    """Each program's kernels and bundle, for a GPU."""
+    prepared = {each.name: prepare(each, "sm_90") for each in PROGRAMS}
+    bundles = {name: hlod_compiler.build(each).bundle for name, each in prepared.items()}
+    return {name: (prepared[name].work.kernels, bundle) for name, bundle in bundles.items()}
+
+
+@pytest.fixture(scope="module")
+def ops(compiled):
+    return [op for _, bundle in compiled.values() for op in program.parse(bundle).walk()]
+
+
+def schedules_of(compiled, text=""):
+    kernels = [kernel for name, (kernels, _) in compiled.items() if text in name for kernel in kernels]
+    return [schedule for kernel in kernels for schedule in kernel.schedules]
+
+
+def test_no_two_programs_share_a_name():
+    assert len({each.name for each in PROGRAMS}) == len(PROGRAMS)
+
+
+def test_every_schedule_is_reached(compiled):
+    modules = [import_module(each.name) for each in pkgutil.walk_packages(schedules.__path__, f"{schedules.__name__}.")]
+    classes = {each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)}
+    known = {each for each in classes if each.__module__.startswith(schedules.__name__) and hasattr(each, "emit")}
+    assert known - {Schedule} == set(map(type, schedules_of(compiled)))
+
+
+def test_each_program_takes_the_form_of_its_schedule_that_its_name_promises(compiled):
+    def only(text):
+        (schedule,) = schedules_of(compiled, text)
+        return schedule
+
+    assert only("short rows").team_size < WARP < only("long rows").team_size
+    assert only("long rows").space.along_rows
+    assert not any(each.space.along_rows for each in schedules_of(compiled, "columns"))
+    assert len(schedules_of(compiled, "in two kernels")) == 2
+    assert len(only("softmax").passes) == 3
+    assert only("vectors and a broadcast").lanes == 4
+    assert not only("unique indices").may_collide
+    assert only("on one thread").in_turn
+    for each in schedules_of(compiled, "atomic"):
+        assert each.may_collide and each.atomic
+    for each in schedules_of(compiled, "compare-and-swap"):
+        assert each.may_collide and not each.atomic and not each.in_turn
+    (kernel,), _ = compiled["several parts in one kernel"]
+    assert len(kernel.schedules) > 1
+
+
+def test_every_op_of_the_runtime_is_reached(ops):
+    known = {name for name in program.HANDLERS if not name.startswith("tfrt.constant.")}
+    assert known - {op.name for op in ops} == set()
+
+
+@pytest.mark.parametrize(
+    ("op_name", "attribute", "known"),
+    [
+        ("tfrt_gpu.blas.gemm", "type_a", blas._TYPES),
+        ("tfrt_gpu.blas.gemm", "compute", blas._IS_TF32),
+        ("tfrt_gpu.blas.gemm.epilogue", "epilogue", blas._ACTIVATIONS),
+        ("tfrt_gpu.fft.create", "type", fft._TYPES),
+        ("tfrt_gpu.fft.execute", "direction", fft._IS_INVERSE),
+        ("tfrt_gpu.dnn.build_convolution", "operation", CONVOLUTION_KINDS),
+    ],
+)
+def test_every_variant_of_a_library_op_is_reached(ops, op_name, attribute, known):
+    assert {op.attrs[attribute] for op in ops if op.name == op_name} == set(known)
+
+
+def test_every_solver_takes_one_matrix_and_a_batch(monkeypatch):
+    device, counts = open_device("host"), {}
+    routines = [(device.solver, name) for name in vars(Solver) if not name.startswith("_")]
+    routines += [(device.blas, name) for name in vars(Blas) if name in ("gemm", "trsm")]
+    for library, name in routines:
+
+        def counting(call, *rest, name=name, routine=getattr(library, name)):  # noqa: B008
+            counts.setdefault(name, set()).add(getattr(call, "a", call).count > 1)
+            return routine(call, *rest)
+
+        monkeypatch.setattr(library, name, counting)
+    for each in PROGRAMS:
+        if each.name.startswith(("solver", "trsm", "gemm")):
+            check_program(each, device)
+    assert counts == {name: {False, True} for _, name in routines}
+
+
+def test_a_lone_kernel_or_library_call_is_captured_too(monkeypatch):
+    """The CUDA device makes a graph only of two steps or more."""
+    device, stretches = open_device("emulator"), []
+    monkeypatch.setattr(device, "merge", lambda actions: stretches.append(len(actions)) or actions)
+    for each in PROGRAMS:
+        if each.name.startswith(("gemm: f32", "trsm", "fft", "convolution", "transpose")):
+            stretches.clear()
+            check_program(each, device)
+            assert min(stretches) > 1, each.name

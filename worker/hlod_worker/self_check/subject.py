@@ -1,0 +1,35 @@
+"""Describes an open device, and this installation of hlod."""
+
+import hashlib
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import hlod_compiler
+import hlod_runtime
+from hlod_runtime import Device
+from hlod_runtime.devices import description
+from hlod_worker.self_check.report import Subject
+
+
+def subject_of(device: Device) -> Subject:
+    found, fingerprint = description.describe(device), hlod_compiler.fingerprint(device.target)
+    tools = {name: fingerprint[name] for name in ("compiler", "llvm", "ptxas") if name in fingerprint}
+    release = {"hlod": _version(), **tools, "runtime": _source_digest(), "Python": platform.python_version()}
+    return Subject(device.name, found.hardware, found.identity, found.versions, release)
+
+
+def _version() -> str:
+    try:
+        return version("hlod")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
+def _source_digest() -> str:
+    """Covers the runtime and the self-check itself, so that a change to either is checked anew."""
+    digest = hashlib.sha256()
+    for package in (Path(hlod_runtime.__file__).parent, Path(__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
