@@ -47,19 +47,19 @@ class Settings(BaseSettings):
     data: Path = Field(default_factory=_default_data)
     redis: SecretStr | None = None  # the URL may hold a password
     s3: str | None = Field(default=None, pattern="^s3://")
-    store_bytes: ByteSize = ByteSize(10 * GiB)
+    store_bytes: ByteSize | None = None  # None derives it from the disk
     hold_seconds: float = Field(default=60, ge=0)
 
     workers: PositiveInt = min(4, max(2, os.cpu_count() or 1))
     device: str = Field(default="auto", pattern=r"^(auto|host|cuda:\d+)$")
-    hot_bytes: ByteSize = ByteSize(1 * GiB)
+    hot_bytes: ByteSize | None = None  # None derives it from the device
     probe_port: _Port | None = None
 
     max_text_bytes: ByteSize = ByteSize(256 * MiB)
     max_tensor_bytes: ByteSize = ByteSize(2 * GiB)
     max_nesting: PositiveInt = 200
     max_instructions: PositiveInt = 1_000_000
-    max_run_bytes: ByteSize = ByteSize(8 * GiB)
+    max_run_bytes: ByteSize | None = None  # None derives it from the device
     max_job_seconds: PositiveFloat = 600
     max_queued_jobs: PositiveInt = 1000
 

@@ -20,10 +20,18 @@ log = logging.getLogger(__name__)
 
 
 class Artifacts:
-    """Evicts what was used longest ago, but nothing within `hold` seconds of its use, so that a hit can be fetched."""
+    """Evicts what was used longest ago, but nothing within `hold` seconds of its use, so that a hit can be fetched.
+
+    `capacity` gives the cap, from the bytes that are stored.
+    """
 
     def __init__(
-        self, blobs: Blobs, ledger: Ledger, capacity: int, hold: float, clock: Callable[[], float] = time.time
+        self,
+        blobs: Blobs,
+        ledger: Ledger,
+        capacity: Callable[[int], int],
+        hold: float,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self._blobs, self._ledger = blobs, ledger
         self._capacity, self._hold = capacity, hold
@@ -61,7 +69,8 @@ class Artifacts:
             if not failure.is_a(Trouble.DISK_FULL) or not self._evict(len(stored) + _SPARE_BYTES, sparing=name):
                 raise
             self._write(name, stored, until)
-        self._evict(self._ledger.total_bytes() - self._capacity, sparing=name)
+        total = self._ledger.total_bytes()
+        self._evict(total - self._capacity(total), sparing=name)
 
     def delete(self, name: str) -> None:
         self._blobs.delete(_checked(name))

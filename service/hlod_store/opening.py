@@ -1,11 +1,13 @@
 """Puts the embedded or the cluster form together, as the settings say."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from hlod_schemas.settings import Settings
+from hlod_store import capacity
 from hlod_store.artifacts import Artifacts
 from hlod_store.backends import VERSION_FOLDER, Database, connect_async_redis, connect_redis
 from hlod_store.blobs import FolderBlobs, S3Blobs
@@ -37,12 +39,19 @@ class Store:
             database = Database(folder / "index.sqlite", SqliteLedger.SCHEMA + SqlitePlans.SCHEMA)
             ledger, self.plans = SqliteLedger(database), SqlitePlans(database, folder / "locks")
             self._disconnect = database.close
-        self.artifacts = Artifacts(blobs, ledger, settings.store_bytes, settings.hold_seconds)
+        self.artifacts = Artifacts(blobs, ledger, _capacity(settings), settings.hold_seconds)
         self.executables = Executables(self.artifacts)
         self.tensors = Tensors(self.artifacts)
 
     def close(self) -> None:
         self._disconnect()
+
+
+def _capacity(settings: Settings) -> Callable[[int], int]:
+    if settings.store_bytes is None and not settings.s3:
+        return partial(capacity.fitting_the_disk, settings.data)
+    fixed = capacity.WITHOUT_A_DISK if settings.store_bytes is None else settings.store_bytes
+    return lambda _: fixed
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 
 import hlod_compiler as compiler
 from hlod_runtime import tune_bundle
@@ -20,6 +20,7 @@ from hlod_store import Store
 from hlod_store.artifacts import Artifacts
 from hlod_store.executables import RawRequest
 from hlod_worker.devices import Devices
+from hlod_worker.memory import run_bytes
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Compiling:
         self, settings: Settings, store: Store, devices: Devices, counts: Counts, on_stage: Callable[[str], None]
     ) -> None:
         self._limits = compiler.Limits(nesting=settings.max_nesting, instructions=settings.max_instructions)
-        self._memory_limit = settings.max_run_bytes
+        self._memory_limit = partial(run_bytes, settings)
         self._executables, self._kernels = store.executables, _KernelCache(store.artifacts, counts)
         self._devices, self._counts, self._on_stage = devices, counts, on_stage
 
@@ -84,7 +85,7 @@ class Compiling:
         started, device = time.perf_counter(), self._devices.for_target(options.target)
         self._devices.refresh_plans()
         bundle = Bundle.from_bytes(self._executables.bundle(untuned.id))
-        bundle = tune_bundle(bundle, device, self._devices.plans, self._memory_limit)
+        bundle = tune_bundle(bundle, device, self._devices.plans, self._memory_limit(device))
         timings_ms = untuned.timings_ms | {"tune": (time.perf_counter() - started) * 1000}
         return self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
 

@@ -1,5 +1,6 @@
 """Runs a stored executable. Those that ran lately stay loaded."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 from cachetools import LRUCache
@@ -12,9 +13,13 @@ from hlod_schemas.runs import RunOptions, RunReport, RunResult, TensorSet
 from hlod_schemas.settings import Settings
 from hlod_schemas.tensor_files import REPORT, dump_tensors
 from hlod_schemas.tensors import Array, Tensor
+from hlod_worker import memory
 from hlod_worker.devices import Devices
 
 _MOST_HOT = 256  # each holds code and Python objects too, however little memory its buffers take
+_ROOM = 1 << 32  # the cache counts in shares of this, since the room in bytes depends on an executable's device
+
+_Key = tuple[str, str, int]  # the executable's id, the device's name, and how many replicas were given inputs
 
 
 class Running:
@@ -27,21 +32,19 @@ class Running:
         on_stage: Callable[[str], None],
     ) -> None:
         self._bundle_of, self._devices, self._counts, self._on_stage = bundle_of, devices, counts, on_stage
-        self._memory_limit, room = settings.max_run_bytes, max(settings.hot_bytes, _MOST_HOT)
-        # One that is larger than all the room takes all of it: the last executable always stays.
-        self._hot: LRUCache[tuple[str, str], runtime.Executable] = LRUCache(
-            room, lambda loaded: min(room, max(loaded.resident_bytes, room // _MOST_HOT))
-        )
+        self._settings = settings
+        self._hot: LRUCache[_Key, runtime.Executable] = LRUCache(_ROOM, self._share_of_room)
         devices.when_plans_change(self._hot.clear)
 
     def run(self, executable: Executable, inputs: TensorSet[Array], task: RunTask) -> bytes:
         device = self._devices.for_target(executable.target, emulate=task.options.emulate)
         if executable.convolutions:
             self._devices.refresh_plans()
-        loaded = self._loaded(executable.id, device)
+        key = executable.id, device.name, len(inputs.by_replica or ())
+        loaded = self._loaded(key, device)
         self._on_stage("run")
-        results = _execute(loaded, inputs, task.options)
-        self._hot[executable.id, device.name] = loaded  # only now is it known how much memory it holds
+        results = self._run_making_room(key, loaded, inputs, task.options)
+        self._hot[key] = loaded  # only now is it known how much memory it holds
         report = RunReport(
             executable=executable,
             device=device.name,
@@ -57,16 +60,38 @@ class Running:
             return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
         return _as_json(report, outputs.map(lambda _, array: Tensor.from_array(array, task.options.encoding)))
 
-    def _loaded(self, executable_id: str, device: runtime.Device) -> runtime.Executable:
-        loaded = self._hot.get((executable_id, device.name))
+    def _loaded(self, key: _Key, device: runtime.Device) -> runtime.Executable:
+        loaded = self._hot.get(key)
         self._counts["loads/miss" if loaded is None else "loads/hit"] += 1
         if loaded is not None:
             return loaded
         self._on_stage("load")
+        executable_id, _, replicas_given = key
         bundle = Bundle.from_bytes(self._bundle_of(executable_id))
-        loaded = runtime.Executable(bundle, device, self._devices.plans, self._memory_limit)
-        self._hot[executable_id, device.name] = loaded  # others make room before it allocates
+        limit = memory.run_bytes(self._settings, device, bundle.manifest.replicas or replicas_given or 1)
+        loaded = runtime.Executable(bundle, device, self._devices.plans, limit)
+        self._hot[key] = loaded  # others make room before it allocates
         return loaded
+
+    def _run_making_room(
+        self, key: _Key, loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions
+    ) -> Sequence[runtime.RunResult]:
+        """A GPU may be full of executables that are only kept in case they are run again."""
+        try:
+            return _execute(loaded, inputs, options)
+        except runtime.OutOfMemory:
+            if loaded.device is not self._devices.gpu:
+                raise
+        # Outside the handler, since the exception's frames hold the buffers of the attempt that failed.
+        for other in [other for other in self._hot if other != key]:
+            del self._hot[other]
+        gc.collect()
+        return _execute(loaded, inputs, options)
+
+    def _share_of_room(self, loaded: runtime.Executable) -> int:
+        """One that is larger than all the room takes all of it, so the last executable always stays."""
+        room = max(memory.hot_executable_bytes(self._settings, loaded.device), 1)
+        return min(_ROOM, max(loaded.resident_bytes * _ROOM // room, _ROOM // _MOST_HOT))
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:

@@ -18,6 +18,7 @@ from hlod_worker.compiling import Compiling, compiler_for
 from hlod_worker.devices import Devices
 from hlod_worker.entry import Outcome
 from hlod_worker.inputs import Inputs
+from hlod_worker.memory import hot_tensor_bytes
 from hlod_worker.problems import problem_of
 from hlod_worker.running import Running
 
@@ -30,7 +31,7 @@ class Workbench:
         self._devices = devices = Devices(settings.device, store.plans)
         self._compiling = Compiling(settings, store, devices, self._counts, on_stage)
         self._running = Running(settings, store.executables.bundle, devices, self._counts, on_stage)
-        self._inputs = Inputs(store.tensors, settings.hot_bytes)
+        self._inputs = Inputs(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
         compiler.warm_up()
 
     @property

@@ -59,7 +59,7 @@ def _wrong_answer(program: Program, device: Device) -> str:
     for run, ordinal in enumerate(_RUNS):
         *specs, _ = executable.manifest.parameters
         inputs = [program.draw_inputs(specs, run, replica) for replica in range(program.replicas)]
-        infeed, echo = program.draw_infeed(run), np.int32([run, 1, 2, 3])
+        infeed, echo = program.draw_infeed(run), np.full(4, run + 1, np.int32)
         results = executable.run_replicas([[*each, echo] for each in inputs], infeed=infeed)
         for replica, result in enumerate(results):
             *outputs, echoed = result.outputs

@@ -14,7 +14,7 @@ from hlod_worker.self_check.report import Subject
 
 def subject_of(device: Device) -> Subject:
     found, fingerprint = description.describe(device), hlod_compiler.fingerprint(device.target)
-    tools = {name: fingerprint[name] for name in ("compiler", "llvm", "ptxas") if name in fingerprint}
+    tools = {name: value for name, value in fingerprint.items() if name in ("compiler", "llvm", "ptxas")}
     release = {"hlod": _version(), **tools, "runtime": _source_digest(), "Python": platform.python_version()}
     return Subject(device.name, found.hardware, found.identity, found.versions, release)
 

@@ -31,7 +31,7 @@ class _Lost(Exception):
 
 
 def check(device: str = "auto", only: str = "", show: Callable[[str], object] | None = None) -> Report:
-    """Runs the programs whose names have the text `only`. `show` gets each line of the report as soon as it is known."""
+    """Runs the programs whose names have the text `only`. `show` gets each line as soon as it is known."""
     started, say = time.monotonic(), show or (lambda _: None)
     subject: Subject | None = None
     results: list[Result] = []

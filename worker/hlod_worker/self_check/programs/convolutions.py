@@ -14,7 +14,7 @@ _SAME = "window={size=3x3 pad=1_1x1_1}"
 
 def _windows(x: Array) -> Array:
     """Gives the padded 3 x 3 window around each pixel of an NHWC array, as two more dimensions."""
-    return np.lib.stride_tricks.sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))  # type: ignore[call-overload,no-any-return]
+    return np.lib.stride_tricks.sliding_window_view(np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (1, 2))
 
 
 def _convolve(x: Array, w: Array) -> Any:

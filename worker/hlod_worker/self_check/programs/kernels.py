@@ -73,9 +73,9 @@ def _stable_sort(name: str, rows: int, length: int) -> Program:
     )
 
 
-def _softmax(x: Array) -> Array:
-    powers: Array = np.exp(x - x.max(1, keepdims=True))
-    return powers / powers.sum(1)[:, None]  # type: ignore[no-any-return]
+def _softmax(x: Array) -> Any:
+    powers = np.exp(x - x.max(1, keepdims=True))
+    return powers / powers.sum(1)[:, None]
 
 
 def _updated(x: Array, update: Array, row: Array) -> Array:
