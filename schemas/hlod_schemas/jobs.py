@@ -38,8 +38,17 @@ class Worker(Answer):
     plan_device: str = Field(description="The `device` of the plans that it tunes")
 
 
+class UnavailableWorker(Answer):
+    """An `hlod worker` that is alive and takes no job."""
+
+    id: str
+    device: str
+    reason: str
+
+
 class Workers(Answer):
     items: list[Worker]
+    unavailable: list[UnavailableWorker] = []
 
 
 # A task says what to do. The text or the tensors to do it with wait in the store, as the job's payload.
@@ -136,7 +145,16 @@ class Announcement(Answer):
     abilities: Abilities
     workers: list[Worker]
     expires_at: float
+    refusal: str | None = None  # why it takes no job
 
     @property
     def is_live(self) -> bool:
         return self.expires_at > time.time()
+
+    def has_idle_child(self, queue: str) -> bool:
+        """The GPU's queue is for the GPU's owner. The other queues are for the other children, if there are any."""
+        if queue == self.abilities.gpu:
+            able = [worker for worker in self.workers if worker.target == queue]
+        else:
+            able = [worker for worker in self.workers if worker.target == "host"] or self.workers
+        return queue in self.abilities.queues and not all(worker.busy for worker in able)

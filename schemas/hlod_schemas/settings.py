@@ -54,6 +54,8 @@ class Settings(BaseSettings):
     device: str = Field(default="auto", pattern=r"^(auto|host|cuda:\d+)$")
     hot_bytes: ByteSize | None = None  # None derives it from the device
     probe_port: _Port | None = None
+    self_check: Annotated[Literal["enforce", "warn", "off"], BeforeValidator(str.lower)] = "enforce"
+    self_check_retry_seconds: PositiveFloat = 60
 
     max_text_bytes: ByteSize = ByteSize(256 * MiB)
     max_tensor_bytes: ByteSize = ByteSize(2 * GiB)

@@ -15,7 +15,7 @@ from hlod._retries import TryAgain, retrying
 from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas import problems, tensor_files
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage
-from hlod_schemas.jobs import Job, Worker, Workers
+from hlod_schemas.jobs import Job, Workers
 from hlod_schemas.plans import Plan, PlanLookup, PlanPage
 from hlod_schemas.problems import Problem, Trouble
 from hlod_schemas.runs import RunOptions
@@ -83,8 +83,8 @@ class Remote:
     def import_plans(self, page: PlanPage) -> None:
         self._ask("POST", "/v1/plans/import", content=page.model_dump_json(), headers=_JSON)
 
-    def workers(self) -> list[Worker]:
-        return self._read(Workers, self._ask("GET", "/v1/workers")).items
+    def workers(self) -> Workers:
+        return self._read(Workers, self._ask("GET", "/v1/workers"))
 
     def close(self) -> None:
         self._http.close()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from hlod_schemas.executables import CompileOptions, Executable, Target
-from hlod_schemas.jobs import ANY_WORKER, Abilities, Announcement, Worker
+from hlod_schemas.jobs import ANY_WORKER, Abilities, Announcement, UnavailableWorker, Worker
 from hlod_schemas.problems import Failure, Trouble
 from hlod_schemas.runs import RunOptions
 from hlod_store.roster import Roster
@@ -16,7 +16,12 @@ _FRESH_SECONDS = 0.2
 
 class Fleet:
     def __init__(self, announcements: Sequence[Announcement]) -> None:
-        live = [announcement for announcement in announcements if announcement.is_live]
+        live = [announcement for announcement in announcements if announcement.is_live and not announcement.refusal]
+        self.unavailable = [
+            UnavailableWorker(id=each.name, device=each.abilities.device, reason=each.refusal)
+            for each in announcements
+            if each.is_live and each.refusal
+        ]
         self.workers: list[Worker] = [worker for announcement in live for worker in announcement.workers]
         self._live = [announcement.abilities for announcement in live]
         # With every worker away, what they compiled can still be served.
@@ -27,6 +32,11 @@ class Fleet:
         """What `auto` means. Of several kinds of GPU it is the oldest, whose code the others are likeliest to run."""
         gpus = (abilities.gpu for abilities in self._known if abilities.gpu)
         return min(gpus, key=lambda gpu: int(gpu.removeprefix("sm_")), default=None)
+
+    def why_no_worker(self) -> str:
+        if self.unavailable:
+            return f"no worker takes jobs: {self.unavailable[0].reason}"
+        return "no worker is running; `hlod worker --redis URL` starts one"
 
     def compilers(self, target: str) -> list[str]:
         return sorted({abilities.compilers[target] for abilities in self._known})
@@ -58,7 +68,7 @@ class Fleet:
 
     def _any_queue(self) -> str:
         if not self._live:
-            raise Failure.of(Trouble.UNAVAILABLE, "no worker is running; `hlod worker --redis URL` starts one")
+            raise Failure.of(Trouble.UNAVAILABLE, self.why_no_worker())
         return ANY_WORKER
 
     def _cpu_queue(self, able: Iterable[Abilities], what: str) -> str:
@@ -71,6 +81,8 @@ class Fleet:
         self._any_queue()
         targets = ", ".join(["host", *sorted({target for each in self._live for target in each.gpu_targets})])
         detail = f"no worker {what}. Available: {targets}, and any GPU target on the CPU with `emulate`"
+        if self.unavailable:
+            detail += f". Another worker takes no job: {self.unavailable[0].reason}"
         raise Failure.of(Trouble.NO_DEVICE, detail)
 
 

@@ -99,7 +99,10 @@ class Jobs(ABC):
 
     @abstractmethod
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
-        """Runs until cancelled, and then lets its handlers finish. Cancelled again, it cancels them."""
+        """Runs until cancelled, and then lets its handlers finish. Cancelled again, it cancels them.
+
+        `concurrency` is for each queue, so that jobs which wait for a GPU do not hold up the others.
+        """
 
     async def begin(self, job_id: str) -> JobRecord | None:
         """None where there is nothing to do any more."""

@@ -1,6 +1,7 @@
 """The embedded job queue, for an API and its workers on one event loop. Its jobs end with the process."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 
 from hlod_schemas.jobs import JobRecord
@@ -12,7 +13,7 @@ class LocalJobs(Jobs):
         super().__init__(most_queued, retention)
         self._records: dict[str, str] = {}
         self._open_jobs: dict[str, JobRecord] = {}  # by digest
-        self._undelivered: asyncio.Queue[str] = asyncio.Queue()
+        self._undelivered: defaultdict[str, asyncio.Queue[str]] = defaultdict(asyncio.Queue)  # by queue
         self._on_their_way: set[str] = set()
 
     async def add_ended(self, job: JobRecord) -> None:
@@ -24,15 +25,18 @@ class LocalJobs(Jobs):
         return {"queued": states.count("queued"), "running": states.count("running")}
 
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
-        # There is one pool, and the API sends only what it can do, so the queues' names do not matter here.
         handlers: set[asyncio.Task[None]] = set()
-        try:
-            while True:
-                while len(handlers) >= concurrency:
-                    await asyncio.wait(handlers, return_when=asyncio.FIRST_COMPLETED)
-                handler = asyncio.create_task(self._deliver(await self._undelivered.get(), handle))
+
+        async def take_from(undelivered: asyncio.Queue[str]) -> None:
+            room = asyncio.Semaphore(concurrency)
+            while await room.acquire():
+                handler = asyncio.create_task(self._deliver(await undelivered.get(), handle))
                 handlers.add(handler)
                 handler.add_done_callback(handlers.discard)
+                handler.add_done_callback(lambda _: room.release())
+
+        try:
+            await asyncio.gather(*(take_from(self._undelivered[queue]) for queue in queues))
         finally:
             await asyncio.gather(*handlers, return_exceptions=True)
 
@@ -68,7 +72,7 @@ class LocalJobs(Jobs):
     async def _send(self, job: JobRecord) -> None:
         if job.id not in self._on_their_way:
             self._on_their_way.add(job.id)
-            self._undelivered.put_nowait(job.id)
+            self._undelivered[job.queue].put_nowait(job.id)
 
     async def _recall(self, job: JobRecord) -> None:
         """A worker finds at once that the job has ended."""

@@ -5,6 +5,7 @@ import httpx
 import pytest
 
 from hlod_schemas.settings import Settings
+from tests.service.gpus import PretendGpu
 from tests.service.processes import LOOPBACK, Site, free_port, temporary_site
 
 
@@ -12,6 +13,11 @@ from tests.service.processes import LOOPBACK, Site, free_port, temporary_site
 def site(tmp_path):
     with Site(tmp_path) as site:
         yield site
+
+
+@pytest.fixture
+def gpu(tmp_path):
+    return PretendGpu(tmp_path / "gpu")
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,6 @@
 """Several workers, with and without a GPU."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -14,10 +12,8 @@ from hlod_schemas.runs import RunOptions
 from tests.service.processes import until
 from tests.service.programs import assert_works, compiled, convolution, ok, outputs, refusal, scale, scaling
 
-PRETEND_GPU = os.pathsep.join([str(Path(__file__).with_name("pretend_gpu")), os.environ.get("PYTHONPATH", "")])
 
-
-def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket):
+def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket, gpu):
     site.start_redis()
     first, second = (site.start_api(environment=bucket, data=site.folder / name) for name in ("first", "second"))
     first.wait_for(lambda: first.http.get("/healthz"))
@@ -32,7 +28,7 @@ def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket):
     run = f"/v1/executables/{executable['id']}/run"
     refusal(second.http.post(run, json={"inputs": "random"}), 409, "no-device")
 
-    site.start_worker(environment=bucket | {"PYTHONPATH": PRETEND_GPU}, device="cuda:0").ready()
+    site.start_worker(environment=bucket | gpu.environment, device="cuda:0").ready()
     assert {(each["device"], each["target"]) for each in second.workers()} == {("host", "host"), ("cuda:0", "sm_90")}
     for _ in range(4):
         result = ok(second.http.post(run, json={"inputs": scaling()["inputs"]}))
@@ -48,8 +44,8 @@ def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket):
     assert max(site.redis.client.memory_usage(key) or 0 for key in site.redis.client.scan_iter()) < 20_000
 
 
-def test_a_cuda_error_costs_one_child(site):
-    api = site.start_api(environment={"PYTHONPATH": PRETEND_GPU}, device="cuda:0", workers=2).ready()
+def test_a_cuda_error_costs_one_child(site, gpu):
+    api = site.start_api(environment=gpu.environment, device="cuda:0", workers=2).ready()
     before = {each["pid"] for each in api.workers()}
     problem = refusal(api.http.post("/v1/run", json=scaling(2, "faulty")), 500, "device-failed")
     assert "ILLEGAL_ADDRESS" in problem["detail"]

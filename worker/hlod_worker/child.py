@@ -4,15 +4,18 @@ import asyncio
 import multiprocessing
 import os
 import signal
+from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pebble
 
+from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Abilities, JobRecord
 from hlod_schemas.settings import Settings
 from hlod_worker import entry
+from hlod_worker.self_check import Subject
 
 T = TypeVar("T")
 
@@ -27,7 +30,7 @@ class Child:
 
     def __init__(self) -> None:
         self.is_spent = asyncio.Event()
-        self.stages: list[str] = []  # of the job in hand
+        self._on_stage: Callable[[str], None] = lambda _: None  # of the job in hand
         self._in_job = asyncio.Lock()
         self._progress, self._childs_end = multiprocessing.Pipe(duplex=False)
         self._pool = pebble.ProcessPool(
@@ -45,16 +48,15 @@ class Child:
         self.pid, self.abilities = await _result(warming)
         asyncio.get_running_loop().add_reader(self._progress, self._read_progress)
 
-    async def perform(self, job: JobRecord) -> entry.Outcome:
-        self.stages = []
-        async with self._in_job:
-            try:
-                performing = self._pool.schedule(entry.perform, [job])
-            except RuntimeError:  # pebble's word for a pool whose process died while idle
-                raise ChildDied("died before the job") from None
-            outcome = await _result(performing)
-            self._read_progress()
-            return outcome
+    async def perform(
+        self, job: JobRecord, part: entry.Part, compiled: Executable | None, on_stage: Callable[[str], None]
+    ) -> entry.Outcome:
+        self._on_stage = on_stage
+        return await self._call(entry.perform, job, part, compiled)
+
+    async def describe(self) -> Subject:
+        """Returns what a self-check of this child's device would be a check of."""
+        return await self._call(entry.describe)
 
     async def stop(self) -> None:
         async with self._in_job:  # once it is stopped, pebble would never say how the job's process died
@@ -66,10 +68,20 @@ class Child:
         await asyncio.to_thread(self._pool.join)
         self._progress.close()
 
+    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        async with self._in_job:
+            try:
+                calling = self._pool.schedule(function, list(arguments))
+            except RuntimeError:  # pebble's word for a pool whose process died while idle
+                raise ChildDied("died before the job") from None
+            result = await _result(calling)
+            self._read_progress()
+            return result
+
     def _read_progress(self) -> None:
         try:
             while self._progress.poll():
-                self.stages.append(self._progress.recv())
+                self._on_stage(self._progress.recv())
         except (EOFError, OSError):
             asyncio.get_running_loop().remove_reader(self._progress)
             self.is_spent.set()

@@ -5,17 +5,21 @@ import os
 import signal
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Abilities, Counts, JobRecord
 from hlod_schemas.logs import request_id, start_logging
 from hlod_schemas.problems import Problem
 from hlod_schemas.settings import Settings
+from hlod_worker.self_check import Subject
 
 if TYPE_CHECKING:
     from hlod_worker.workbench import Workbench
 
 _PR_SET_PDEATHSIG = 1
+
+Part = Literal["all", "all but compiling", "compiling"]  # how much of a job one child is to do
 
 _progress: Connection
 _workbench: "Workbench"
@@ -28,6 +32,8 @@ class Outcome:
     error: Problem | None
     counts: Counts
     is_sound: bool = True  # whether the process can be trusted with another job
+    needs_compiling: bool = False  # the part `all but compiling` found that the module is not stored
+    compiled: Executable | None = None  # what the part `compiling` made
 
 
 def initialize(parent: int, progress: Connection) -> None:
@@ -49,6 +55,10 @@ def warm_up(settings: Settings) -> tuple[int, Abilities]:
     return os.getpid(), _workbench.abilities
 
 
-def perform(job: JobRecord) -> Outcome:
+def describe() -> Subject:
+    return _workbench.subject()
+
+
+def perform(job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
     request_id.set(job.request_id)
-    return _workbench.perform(job)
+    return _workbench.perform(job, part, compiled)

@@ -1,4 +1,4 @@
-"""Tells the roster what this worker can do and how busy it is."""
+"""Tells the roster what this worker can do and how busy it is, or why it takes no job."""
 
 import asyncio
 import os
@@ -18,26 +18,41 @@ class Herald:
     def __init__(self, pool: Pool, roster: Roster, lease: float) -> None:
         self._pool, self._roster, self._lease = pool, roster, lease
         self._name = f"{socket.gethostname()}-{os.urandom(3).hex()}"
-        self._expires_at = 0.0
+        self._refusal: str | None = "it is starting"
+        self._announced: Announcement | None = None
+        self._announcing = asyncio.Lock()  # an older announcement must not overtake a newer one
         self._restarts_counted = 0
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether the APIs know of this worker, and it has a child to do a job."""
-        return self._expires_at > time.time() and bool(self._pool.children)
+    def why_not_ready(self) -> str | None:
+        """A worker is ready when the APIs know that it takes jobs, and it has a child to do one."""
+        announced = self._announced
+        if refusal := self._refusal or (announced and announced.refusal):
+            return f"this worker takes no job: {refusal}"
+        if not (announced and announced.is_live):
+            return "this worker is shutting down, or cannot reach Redis"
+        return None if self._pool.children else "this worker has no child that is warm"
+
+    async def set_refusal(self, reason: str | None) -> None:
+        """Announces why this worker takes no job or, with None, that it takes them."""
+        self._refusal = reason
+        await self.announce()
 
     async def announce(self, *, is_leaving: bool = False) -> None:
-        expires_at = time.time() + (0 if is_leaving else self._lease)
-        abilities, restarts = self._pool.abilities, self._pool.restarts
-        announcement = Announcement(
-            name=self._name, abilities=abilities, workers=self._workers(), expires_at=expires_at
-        )
-        with suppress(Failure):  # the next one follows shortly
-            await self._roster.announce(announcement)
-            self._expires_at = expires_at
-            if restarts > self._restarts_counted:
-                await self._roster.count({"child_restarts": restarts - self._restarts_counted})
-                self._restarts_counted = restarts
+        async with self._announcing:
+            announcement = Announcement(
+                name=self._name,
+                abilities=self._pool.abilities,
+                workers=[] if self._refusal else self._workers(),
+                expires_at=time.time() + (0 if is_leaving else self._lease),
+                refusal=self._refusal,
+            )
+            restarts = self._pool.restarts
+            with suppress(Failure):  # the next one follows shortly
+                await self._roster.announce(announcement)
+                self._announced = announcement
+                if restarts > self._restarts_counted:
+                    await self._roster.count({"child_restarts": restarts - self._restarts_counted})
+                    self._restarts_counted = restarts
 
     async def keep_announcing(self) -> None:
         while True:
@@ -50,23 +65,19 @@ class Herald:
 
     async def knows_an_idle_peer(self, queue: str) -> bool:
         return any(
-            peer.name != self._name
-            and peer.is_live
-            and queue in peer.abilities.queues
-            and not all(worker.busy for worker in peer.workers)
+            peer.name != self._name and peer.is_live and peer.has_idle_child(queue)
             for peer in await self._roster.announcements()
         )
 
     def _workers(self) -> list[Worker]:
-        abilities = self._pool.abilities
         return [
             Worker(
                 id=f"{self._name}-{place}",
-                device=abilities.device,
-                target=abilities.gpu or "host",
+                device=child.abilities.device,
+                target=child.abilities.gpu or "host",
                 busy=child in self._pool.busy,
                 pid=child.pid,
-                plan_device=abilities.plan_device,
+                plan_device=child.abilities.plan_device,
             )
             for place, child in self._pool.children.items()
         ]

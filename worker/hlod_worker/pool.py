@@ -1,7 +1,8 @@
-"""Keeps a number of warm children, and lends them out."""
+"""Keeps a number of warm children, and lends them out. Only the first opens the GPU: it is the GPU's owner."""
 
 import asyncio
 import logging
+from enum import Enum, auto
 from typing import Self
 
 from hlod_schemas.jobs import Abilities
@@ -10,8 +11,18 @@ from hlod_schemas.settings import Settings
 from hlod_worker.child import Child, ChildDied
 
 _RESTART_PAUSE = 1.0
+_OWNER = 0  # the place of the child that opens the GPU
 
 log = logging.getLogger(__name__)
+
+
+class Need(Enum):
+    """What a child is borrowed for."""
+
+    COMPILE = auto()
+    CPU_RUN = auto()
+    GPU = auto()
+    GPU_OR_COMPILE = auto()  # the first part of a job for the GPU whose module may have to be compiled
 
 
 class Pool:
@@ -21,21 +32,24 @@ class Pool:
 
     def __init__(self, settings: Settings) -> None:
         self.children: dict[int, Child] = {}  # the warm ones, by place
-        self.busy: set[Child] = set()
+        self.busy: dict[Child, Need] = {}
         self.restarts = 0
         self.changed = asyncio.Event()
         self._settings = settings
-        self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()  # the last one used has the caller's program loaded
+        self._idle: list[Child] = []  # lent from the end, since the last one used has the caller's program loaded
+        self._borrowers: list[tuple[Need, asyncio.Future[Child]]] = []
         self._keepers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        starts = [asyncio.create_task(self._start_child()) for _ in range(self._settings.workers)]
+        starts = [asyncio.create_task(self._start_child(place)) for place in range(self._settings.workers)]
         self._keepers = [asyncio.create_task(self._keep(place, start)) for place, start in enumerate(starts)]
         try:
-            self.abilities = (await asyncio.gather(*starts))[0].abilities
+            self.abilities = (await asyncio.gather(*starts))[_OWNER].abilities
         except BaseException:
             await self.__aexit__()
             raise
+        # An owner that is replaced must wait for its GPU, and not settle for the host as `auto` would.
+        self._settings = self._settings.model_copy(update={"device": self.abilities.device})
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -43,49 +57,98 @@ class Pool:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    async def borrow(self) -> Child:
-        while (child := await self._idle.get()).is_spent.is_set():
-            pass
-        self.busy.add(child)
-        self.changed.set()
-        return child
+    @property
+    def has_roles(self) -> bool:
+        """Whether it matters which child does a job. It does not with no GPU, or with one child."""
+        return self.abilities.gpu is not None and self._settings.workers > 1
+
+    async def borrow(self, need: Need) -> Child:
+        lent: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        self._borrowers.append((need, lent))
+        self._lend()
+        try:
+            return await lent
+        except asyncio.CancelledError:
+            if lent.done() and not lent.cancelled():
+                self.give_back(lent.result(), is_sound=True)
+            raise
 
     def give_back(self, child: Child, *, is_sound: bool) -> None:
-        self.busy.discard(child)
-        self.changed.set()
+        self.busy.pop(child, None)
         if is_sound:
-            self._idle.put_nowait(child)
+            self._idle.append(child)
         else:
             child.is_spent.set()
+        self._lend()
+
+    async def release_gpu(self) -> None:
+        """Stops the owner, so that another process can have the GPU even if it allows only one context."""
+        self._keepers[_OWNER].cancel()
+        await asyncio.wait([self._keepers[_OWNER]])
+
+    async def reclaim_gpu(self) -> None:
+        """Starts a new owner after `release_gpu`, and waits until it is warm."""
+        start = asyncio.create_task(self._restart_child(_OWNER))
+        self._keepers[_OWNER] = asyncio.create_task(self._keep(_OWNER, start))
+        await start
+
+    def _lend(self) -> None:
+        """Serves the borrowers in their order, passing over those for whom no idle child will do."""
+        self._idle = [child for child in self._idle if not child.is_spent.is_set()]
+        for need, lent in self._borrowers:
+            if not lent.done() and (child := self._idle_child(need)):
+                self._idle.remove(child)
+                self.busy[child] = need
+                lent.set_result(child)
+        self._borrowers = [(need, lent) for need, lent in self._borrowers if not lent.done()]
+        self.changed.set()
+
+    def _idle_child(self, need: Need) -> Child | None:
+        if not self.has_roles:
+            return self._idle[-1] if self._idle else None
+        owner = next((child for child in self._idle if child.abilities.gpu), None)
+        other = next((child for child in reversed(self._idle) if not child.abilities.gpu), None)
+        match need:
+            case Need.GPU:
+                return owner
+            case Need.GPU_OR_COMPILE:
+                return owner or other
+            case Need.CPU_RUN:
+                return other
+            case Need.COMPILE:  # a run can take any time, so the owner helps out when all the others are in one
+                others_all_run = list(self.busy.values()).count(Need.CPU_RUN) == self._settings.workers - 1
+                return other or (owner if others_all_run else None)
 
     async def _keep(self, place: int, first: asyncio.Task[Child]) -> None:
         child = await first
         while True:
             self.children[place] = child
-            self._idle.put_nowait(child)
-            self.changed.set()
+            self._idle.append(child)
+            self._lend()
             try:
                 await child.is_spent.wait()
             finally:
+                child.is_spent.set()
                 del self.children[place]
                 self.changed.set()
                 await child.stop()
             log.info("replacing a child", extra={"child": child.pid})
             self.restarts += 1
-            child = await self._restart_child()
+            child = await self._restart_child(place)
 
-    async def _restart_child(self) -> Child:
+    async def _restart_child(self, place: int) -> Child:
         while True:
             try:
-                return await self._start_child()
+                return await self._start_child(place)
             except Exception as error:
                 log.error("a child cannot start", extra={"reason": str(error)})
                 await asyncio.sleep(_RESTART_PAUSE)
 
-    async def _start_child(self) -> Child:
+    async def _start_child(self, place: int) -> Child:
         child = Child()
+        settings = self._settings if place == _OWNER else self._settings.model_copy(update={"device": "host"})
         try:
-            await child.start(self._settings)
+            await child.start(settings)
         except BaseException as error:
             await child.stop()
             if isinstance(error, ChildDied):

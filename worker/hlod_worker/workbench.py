@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import get_args
 
 import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
 from hlod_runtime import DeviceFailure
-from hlod_schemas.executables import Target
+from hlod_schemas.executables import CompileOptions, Executable, Target
 from hlod_schemas.jobs import Abilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
 from hlod_schemas.problems import Failure, Trouble
 from hlod_schemas.settings import Settings
@@ -16,20 +17,27 @@ from hlod_store import Store
 from hlod_store.jobs import OUTAGE_PATIENCE
 from hlod_worker.compiling import Compiling, compiler_for
 from hlod_worker.devices import Devices
-from hlod_worker.entry import Outcome
+from hlod_worker.entry import Outcome, Part
 from hlod_worker.inputs import Inputs
 from hlod_worker.memory import hot_tensor_bytes
 from hlod_worker.problems import problem_of
 from hlod_worker.running import Running
+from hlod_worker.self_check import Subject
+from hlod_worker.self_check.subject import subject_of
+
+
+class _NotStored(Exception):
+    """The job's module would have to be compiled, and this child is not to do that."""
 
 
 class Workbench:
     def __init__(self, settings: Settings, on_stage: Callable[[str], None]) -> None:
         self._retention = settings.job_retention_seconds
+        self._on_stage, self._may_compile = on_stage, True
         self._counts: Counts = defaultdict(float)
         self._store = store = Store(settings, patience=OUTAGE_PATIENCE)
         self._devices = devices = Devices(settings.device, store.plans)
-        self._compiling = Compiling(settings, store, devices, self._counts, on_stage)
+        self._compiling = Compiling(settings, store, devices, self._counts, self._before_compiler_stage)
         self._running = Running(settings, store.executables.bundle, devices, self._counts, on_stage)
         self._inputs = Inputs(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
         compiler.warm_up()
@@ -48,40 +56,74 @@ class Workbench:
             }
         )
 
-    def perform(self, job: JobRecord) -> Outcome:
+    def subject(self) -> Subject:
+        return subject_of(self._devices.gpu or self._devices.host)
+
+    def perform(self, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
         """Reads the job's payload from the store, and leaves its result there."""
         self._counts.clear()
-        error, is_sound = None, True
+        self._may_compile = part != "all but compiling"
         try:
-            if (payload := self._store.artifacts.get(job.payload_name)) is None:
-                detail = "the request is not in the worker's store. APIs and workers must share --data, or HLOD_S3"
-                raise Failure.of(Trouble.UNAVAILABLE, detail)
-            self._store.artifacts.put(job.result_name, self.answer(job.task, payload), self._retention)
+            outcome = self._perform(job, part, compiled)
+        except _NotStored:
+            outcome = Outcome(None, {}, needs_compiling=True)
         except Exception as fault:
-            error, is_sound = problem_of(fault), not isinstance(fault, DeviceFailure | MemoryError)
-        return Outcome(error, dict(self._counts) | self._devices.take_counts(), is_sound)
+            outcome = Outcome(problem_of(fault), {}, is_sound=not isinstance(fault, DeviceFailure | MemoryError))
+        return replace(outcome, counts=dict(self._counts) | self._devices.take_counts())
 
-    def answer(self, task: Task, payload: bytes) -> bytes:
-        """The body of the API's answer."""
+    def answer(self, task: Task, payload: bytes, compiled: Executable | None = None) -> bytes:
+        """The body of the API's answer. `compiled` is the payload's module, if another child has just compiled it."""
         match task:
             case CompileTask():
-                return self._compiling.compile(payload, task.options).model_dump_json().encode()
+                return self._compile(payload, task.options, compiled).model_dump_json().encode()
             case LowerTask():
                 return self._compiling.lower(payload, task.options, task.stage, verify=task.verify)
             case StageTask():
                 return self._compiling.print_stage(task.executable_id, task.stage)
             case RunTask():
-                return self._run(task, payload)
+                return self._run(task, payload, compiled)
 
-    def _run(self, task: RunTask, payload: bytes) -> bytes:
+    def _perform(self, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
+        if (payload := self._store.artifacts.get(job.payload_name)) is None:
+            detail = "the request is not in the worker's store. APIs and workers must share --data, or HLOD_S3"
+            raise Failure.of(Trouble.UNAVAILABLE, detail)
+        if part == "compiling":
+            return Outcome(None, {}, compiled=self._compile_untuned(job.task, payload))
+        self._store.artifacts.put(job.result_name, self.answer(job.task, payload, compiled), self._retention)
+        return Outcome(None, {})
+
+    def _compile_untuned(self, task: Task, payload: bytes) -> Executable | None:
+        match task:
+            case CompileTask(options=options) | LowerTask(options=options):
+                source = payload
+            case RunTask(program=CompileOptions() as options):
+                source = decode_object(payload)["source"].encode()
+            case _:
+                return None
+        return self._compiling.compile(source, options.model_copy(update={"autotune": False}))
+
+    def _compile(self, source: bytes, options: CompileOptions, compiled: Executable | None) -> Executable:
+        """Answers with `compiled` where it can, since the store would call that a cached one."""
+        if compiled and not options.autotune:
+            return compiled
+        executable = self._compiling.compile(source, options)
+        return compiled if compiled and compiled.id == executable.id else executable
+
+    def _run(self, task: RunTask, payload: bytes, compiled: Executable | None) -> bytes:
         fields = decode_object(payload) if task.payload_format == "json" else {}
         inputs = self._inputs.from_json(fields) if task.payload_format == "json" else self._inputs.from_file(payload)
         if isinstance(task.program, str):
             return self._running.run(self._store.executables.describe(task.program), inputs, task)
         source, options = fields["source"].encode(), task.program
         try:
-            return self._running.run(self._compiling.compile(source, options), inputs, task)
+            return self._running.run(self._compile(source, options, compiled), inputs, task)
         except Failure as failure:
             if not failure.is_a(Trouble.NOT_FOUND):
                 raise
         return self._running.run(self._compiling.compile(source, options), inputs, task)  # its bundle was damaged
+
+    def _before_compiler_stage(self, stage: str) -> None:
+        """A module is parsed only if the store does not know it, so that is where a GPU's owner hands it on."""
+        if stage == "parse" and not self._may_compile:
+            raise _NotStored
+        self._on_stage(stage)

@@ -26,6 +26,7 @@ def examine(server: str | None, redis: str | None) -> dict[str, Finding]:
         "driver": (_driver, "Install NVIDIA's driver again"),
         "GPU": (_gpus, "See what nvidia-smi says, and check CUDA_VISIBLE_DEVICES"),
         "cuDNN": (_cudnn, _INSTALL_CUDA),
+        "self-check": (partial(_self_check, redis), "See the lines for the GPU, the store and Redis"),
         "store": (_store, "Set HLOD_DATA to a folder that you can write to, and check the other HLOD_* variables"),
         "Redis": (partial(_redis, redis), "Start it, or check --redis and HLOD_REDIS"),
         "service": (partial(_service, server), "Start `hlod serve`, or check HLOD_SERVER and HLOD_API_KEY"),
@@ -83,6 +84,33 @@ def _cudnn() -> Finding:
     return Finding("ok", name) if (name := version_name()).startswith("cuDNN") else absent
 
 
+def _self_check(redis: str | None) -> Finding:
+    """Reads the stored verdict on each GPU, and runs nothing."""
+    from hlod_runtime import gpu_count, open_device
+
+    if not (count := gpu_count()):
+        return Finding("absent", "there is no GPU to check", "`hlod doctor --check` checks the host or the emulator")
+    from hlod_schemas.settings import Settings
+    from hlod_store import Store
+    from hlod_worker import verdicts
+    from hlod_worker.self_check.subject import subject_of
+
+    with closing(Store(Settings.read(redis=redis or None))) as store:
+        names = (f"cuda:{ordinal}" for ordinal in range(count))
+        reports = {name: verdicts.recall(store.artifacts, subject_of(open_device(name))) for name in names}
+    for name, report in reports.items():
+        if report and report.objection:
+            found = f"{name} failed at {report.finished_at}: {report.objection}"
+            return Finding("broken", found, f"Run `hlod doctor --check --device {name}`, and report what it prints")
+    found = "; ".join(
+        f"{name} passed at {report.finished_at} ({report.summary()})" if report else f"{name} has not been checked"
+        for name, report in reports.items()
+    )
+    if all(reports.values()):
+        return Finding("ok", found)
+    return Finding("absent", found, "A worker checks its GPU when it starts, and so does `hlod doctor --check`")
+
+
 def _store() -> Finding:
     from hlod_schemas.settings import Settings
 
@@ -109,7 +137,11 @@ def _service(url: str | None) -> Finding:
     from hlod._remote import Remote
 
     with closing(Remote(url, api_key=None, timeout=None, retries=0, progress=None)) as service:
-        targets = [worker.target for worker in service.workers()]
+        workers = service.workers()
+    if workers.unavailable:
+        found = "; ".join(f"{worker.id} takes no job: {worker.reason}" for worker in workers.unavailable)
+        return Finding("broken", found, "See that worker's log")
+    targets = [worker.target for worker in workers.items]
     if not targets:
         return Finding("broken", "it has no worker", "Start `hlod worker --redis URL`")
     return Finding("ok", "workers: " + ", ".join(f"{targets.count(each)} for {each}" for each in sorted(set(targets))))

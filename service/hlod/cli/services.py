@@ -16,7 +16,7 @@ def _flag(meaning: str, default: str | bool = False, metavar: str | None = None)
 
 
 Data = Annotated[Path | None, _flag("Where artifacts are kept. A cluster shares it", "~/.cache/hlod", "DIR")]
-Workers = Annotated[int | None, _flag("How many jobs to do at once", "the CPUs, from 2 to 4", "N")]
+Workers = Annotated[int | None, _flag("Child processes. One of them owns the GPU", "the CPUs, from 2 to 4", "N")]
 Redis = Annotated[str | None, _flag("The cluster's Redis, such as redis://10.0.0.5:6379", metavar="URL")]
 Device = Annotated[str | None, _flag("cuda:N or host", "the first GPU, or host")]
 
@@ -69,7 +69,7 @@ async def _work(settings: "Settings") -> None:
         dispatch = await stack.enter_async_context(open_dispatch(settings, listen=False))
         herald = await stack.enter_async_context(working(settings, store, dispatch, shutdown))
         if settings.probe_port:
-            await answer_probes(settings.host, settings.probe_port, lambda: herald.is_ready)
+            await answer_probes(settings.host, settings.probe_port, herald.why_not_ready)
         await shutdown.begun.wait()
 
 

@@ -30,15 +30,15 @@ async def is_ready(request: Request) -> dict[str, str]:
     if service.shutdown.begun.is_set():
         raise Failure.of(Trouble.UNAVAILABLE, "this server is shutting down")
     await asyncio.to_thread(service.store.artifacts.total_bytes)
-    if not (await service.fleets.current()).workers:
-        raise Failure.of(Trouble.UNAVAILABLE, "no worker is running")
+    if not (fleet := await service.fleets.current()).workers:
+        raise Failure.of(Trouble.UNAVAILABLE, fleet.why_no_worker() if fleet.unavailable else "no worker is running")
     return {"status": "ready"}
 
 
 @router.get("/v1/workers")
 async def list_workers(request: Request) -> Workers:
     fleet = await service_of(request).fleets.current()
-    return Workers(items=sorted(fleet.workers, key=lambda worker: worker.id))
+    return Workers(items=sorted(fleet.workers, key=lambda worker: worker.id), unavailable=fleet.unavailable)
 
 
 @router.get("/metrics", response_class=Response, responses=gives(TEXT))
