@@ -19,7 +19,7 @@ x-worker: &worker
     HLOD_PROBE_PORT: "8471"
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as web; web.urlopen('http://127.0.0.1:8471/readyz')"]
-    start_period: 30s
+    start_period: 120s # a new GPU has its self-check first
 
 services:
   redis: # It has no published port: whoever can write to it can run code on the workers.
@@ -50,8 +50,7 @@ services:
     profiles: [gpu]
     image: hlod:gpu
     build: {context: ., dockerfile: deploy/Dockerfile, target: gpu}
-    # One job at a time, so that tuning and timed runs have the GPU to themselves.
-    command: [worker, --redis, "redis://redis:6379", --data, /data, --device, "cuda:0", --workers, "1"]
+    command: [worker, --redis, "redis://redis:6379", --data, /data, --device, "cuda:0"]
     deploy:
       resources:
         reservations:

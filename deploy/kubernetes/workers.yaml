@@ -58,7 +58,7 @@ spec:
       containers:
         - name: hlod
           image: hlod:gpu
-          args: [worker, --device, "cuda:0", --workers, "1"]
+          args: [worker, --device, "cuda:0", --workers, "2"] # one child owns the GPU, and one compiles
           envFrom:
             - configMapRef: {name: hlod}
           volumeMounts: [{name: artifacts, mountPath: /data}]
