@@ -116,4 +116,4 @@ def test_a_lone_kernel_or_library_call_is_captured_too(monkeypatch):
         if each.name.startswith(("gemm: f32", "trsm", "fft", "convolution", "transpose")):
             stretches.clear()
             check_program(each, device)
-            assert min(stretches) > 1, each.name
+            assert stretches[-1] > 1, each.name  # any earlier ones are those of tuning
