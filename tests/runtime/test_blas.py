@@ -78,6 +78,18 @@ def test_gelu_is_right_far_from_zero():
     np.testing.assert_allclose(c, ACTIVATIONS["GELU_BIAS"](exact(bias)), rtol=1e-6, atol=1e-12)
 
 
+def test_gelu_in_f64_is_right_over_its_whole_range_and_keeps_to_its_matrix():
+    far = np.geomspace(1e-300, 1e300, 41)
+    bias = np.concatenate([np.linspace(-25, 25, 401), far, -far, [0, np.inf, np.nan]])
+    m, before = bias.size, np.full((2, bias.size + 3), -1.0)
+    body = gemm("f64", (m, 1, m + 3), sizes=(m, 2, 1), op=".epilogue", tail="%bias, CUBLASLT_EPILOGUE_GELU_BIAS")
+    c = run(body, a=np.zeros(m), b=np.zeros(2), c=before, bias=bias)["c"]
+    with np.errstate(over="ignore"):
+        expected = ACTIVATIONS["GELU_BIAS"](bias.astype(np.longdouble)).astype(np.float64)
+    np.testing.assert_allclose(c[:, :m], [expected, expected], rtol=1e-14, atol=1e-15)
+    assert (c[:, m:] == -1).all()
+
+
 def test_a_gemm_cannot_reach_past_its_buffers():
     body = gemm("f32", (M, K, M), op=".batch", strides=(M * K, 0, 0, 42))
     with pytest.raises(BadBundle, match=r"gemm\.batch: it needs 43512 bytes"):

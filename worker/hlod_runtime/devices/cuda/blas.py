@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,8 @@ from nvmath.bindings import cublas, cublasLt
 from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import ALIGNMENT, Device
 from hlod_runtime.devices.calls import LAPACK_PREFIXES, Action, Buffer, Gemm, Matrices, Trsm
-from hlod_runtime.devices.cuda.resources import DATA_TYPES, Argument, Call, Handle, pointer_table, scalar
+from hlod_runtime.devices.cuda.gelu import DoubleGelu
+from hlod_runtime.devices.cuda.resources import DATA_TYPES, Argument, Call, Handle, one_by_one, pointer_table, scalar
 from hlod_runtime.errors import DeviceUnavailable
 
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS's manual asks for from Hopper on
@@ -22,7 +24,7 @@ _REAL_SCAL = {"c64": ("csscal", "f32"), "c128": ("zdscal", "f64")}
 
 class CudaBlas:
     def __init__(self, device: Device, stream: Handle) -> None:
-        self._device, self._stream = device, stream
+        self._device, self._stream, self._double_gelu = device, stream, DoubleGelu(device)
 
     @cached_property
     def handle(self) -> Handle:
@@ -34,6 +36,8 @@ class CudaBlas:
         return handle
 
     def gemm(self, call: Gemm) -> Action:
+        if call.activation == "gelu" and call.c.dtype == "f64":
+            return one_by_one([self.gemm(replace(call, activation="none")), self._double_gelu.in_place(call.c)])
         if call.bias:
             return self._gemm_with_epilogue(call, call.bias)
         batched = call.c.count > 1
