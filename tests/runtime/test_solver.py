@@ -67,6 +67,18 @@ def test_geqrf_and_orgqr_make_q_and_r(dtype, count):
 
 
 @each_type
+@each_shape
+def test_geqrf_gives_lapacks_reflectors(dtype, m, n):
+    a = random(dtype, 3, m, n)
+    found = solve("geqrf", f"i32({m}), i32({n}), {CUDA_TYPES[dtype]}, %a, %tau", a, tau=nans(dtype, 3, min(m, n)))
+    for matrix, factors, taus in zip(exact(a), found["a"], found["tau"], strict=True):
+        product = np.triu(factors)
+        for tau, v in reversed(list(zip(taus, (np.tril(factors, -1) + np.eye(m, n)).T, strict=False))):
+            product -= tau * np.outer(v, v.conj() @ product)
+        assert_close(product, matrix, dtype)
+
+
+@each_type
 def test_no_reflectors_make_the_identity(dtype):
     fields = f"i32(5), i32(3), i32(0), {CUDA_TYPES[dtype]}, %a, %tau"
     assert (solve("orgqr", fields, nans(dtype, 2, 5, 3), tau=nans(dtype, 2, 0))["a"] == np.eye(5, 3)).all()
@@ -74,15 +86,19 @@ def test_no_reflectors_make_the_identity(dtype):
 
 @each_type
 @each_count
-def test_syevd_gives_ascending_values_and_their_vectors(dtype, count):
-    a, fields = positive_definite(dtype, count, 6), f"CUBLAS_FILL_MODE_UPPER, i32(6), {CUDA_TYPES[dtype]}"
-    found = solve("syevd", f"{fields}, %a, %values, %info", np.triu(a), values=nans(REAL[dtype], count, 6))
+@pytest.mark.parametrize("n", [6, 33])  # on either side of a GPU's choice of routine
+@pytest.mark.parametrize("fill", ["LOWER", "UPPER"])
+def test_syevd_gives_ascending_values_and_their_vectors(dtype, count, n, fill):
+    a, triangle = positive_definite(dtype, count, n), np.tril if fill == "LOWER" else np.triu
+    fields = f"CUBLAS_FILL_MODE_{fill}, i32({n}), {CUDA_TYPES[dtype]}, %a, %values, %info"
+    found = solve("syevd", fields, triangle(a), values=nans(REAL[dtype], count, n))
+    assert not found["info"].any()
     assert_close(found["values"], np.linalg.eigvalsh(exact(a)), dtype)
     assert_close(found["a"] * found["values"][:, None] @ found["a"].conj().mT, exact(a), dtype)
 
 
 @each_type
-@each_shape
+@pytest.mark.parametrize(("m", "n"), [(5, 5), (7, 4), (4, 7), (33, 4)])
 @pytest.mark.parametrize("vectors", ["none", "thin", "full"])
 def test_gesvd_gives_v_and_not_its_adjoint(dtype, m, n, vectors):
     a, rank = random(dtype, 2, m, n), min(m, n)
@@ -96,19 +112,20 @@ def test_gesvd_gives_v_and_not_its_adjoint(dtype, m, n, vectors):
         assert_close(v.conj().mT @ v, np.tile(np.eye(v.shape[2]), (2, 1, 1)), dtype)
 
 
+@pytest.mark.parametrize("n", [4, 33])
 @pytest.mark.parametrize(
     ("op", "fields"),
     [
-        ("syevd", "CUBLAS_FILL_MODE_LOWER, i32(4), CUDA_R_32F, %a, %values, %info"),
-        ("gesvd", "none, i32(4), i32(4), CUDA_R_32F, %a, %values, %unread, %unread, %info"),
+        ("syevd", "CUBLAS_FILL_MODE_LOWER, i32({n}), CUDA_R_32F, %a, %values, %info"),
+        ("gesvd", "none, i32({n}), i32({n}), CUDA_R_32F, %a, %values, %unread, %unread, %info"),
     ],
 )
-def test_an_iterative_solver_ends_on_nans_and_goes_on_to_the_next_matrix(op, fields):
-    a = np.stack([nans("f32", 4, 4), np.eye(4, dtype=np.float32)])
-    found = solve(op, fields, a, values=np.zeros((2, 4), np.float32), unread=nans("f32", 0))
+def test_an_iterative_solver_ends_on_nans_and_goes_on_to_the_next_matrix(op, fields, n):
+    a = np.stack([nans("f32", n, n), np.eye(n, dtype=np.float32)])
+    found = solve(op, fields.format(n=n), a, values=np.zeros((2, n), np.float32), unread=nans("f32", 0))
     assert found["info"][0] > 0 or np.isnan(found["values"][0]).all()
     assert found["info"][1] == 0
-    assert_close(found["values"][1], np.ones(4), "f32")
+    assert_close(found["values"][1], np.ones(n), "f32")
 
 
 def test_empty_matrices_are_no_failure():

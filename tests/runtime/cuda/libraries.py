@@ -10,7 +10,17 @@ from nvmath.bindings import cublas, cublasLt, cufft, cusolver, cusolverDn
 from scipy.linalg import get_lapack_funcs, solve_triangular
 
 from hlod_runtime.bundle import DTYPES
-from tests.runtime.cuda.machine import create, destroy, enqueue, objects, on_device, on_host, replace, synchronize
+from tests.runtime.cuda.machine import (
+    allocations,
+    create,
+    destroy,
+    enqueue,
+    objects,
+    on_device,
+    on_host,
+    replace,
+    synchronize,
+)
 from tests.runtime.programs import CUDA_TYPES, exact
 
 TYPES = {int(CudaDataType[name]): dtype for dtype, name in CUDA_TYPES.items()}
@@ -20,7 +30,8 @@ WORKSPACE_LENGTH = 1234
 EPILOGUES = {
     cublasLt.Epilogue.BIAS: lambda x: x,
     cublasLt.Epilogue.RELU_BIAS: lambda x: np.maximum(x, 0),
-    cublasLt.Epilogue.GELU_BIAS: lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    # The real one is good to about 1e-8 whatever the type.
+    cublasLt.Epilogue.GELU_BIAS: lambda x: x / 2 * (1 + np.tanh(0.79788456 * (x + 0.044715 * x**3))) * (1 + 1e-8),
 }
 
 
@@ -195,6 +206,80 @@ def gesvdj(a, lapack, c):
     return info
 
 
+@later
+def geqrf_batched(dtype, c):
+    on_host(c.info, "s32")[0] = 0
+    assert not any(0 <= c.info - start < memory.size for start, memory in allocations.items()), "info is the host's"
+    for start, tau in zip(addresses(c, "aarray", "batch_size"), addresses(c, "tau_array", "batch_size"), strict=True):
+        a = matrix(start, dtype, c.m, c.n, c.lda)
+        a[:], on_device(tau, dtype, min(a.shape))[:], _, _ = get_lapack_funcs("geqrf", dtype=a.dtype)(a)
+
+
+def packed(address, dtype, count, rows, columns, ld):
+    """Returns the matrices of a batch that has no table of pointers."""
+    assert ld >= rows
+    return on_device(address, dtype, count * columns * ld).reshape(count, columns, ld).mT[:, :rows]
+
+
+def iterative(work):
+    """The worst that such a routine may do with a NaN is to fail after it has overwritten every matrix."""
+
+    def stand_in(dtype, real, c):
+        synchronize(objects[c.handle].stream)
+        assert c.params in objects and c.batch_size > 0
+        on_device(c.work, dtype, batch_workspace(c))[:] = np.nan
+        assert c.lwork == batch_workspace(c)
+        a = packed(c.a, dtype, c.batch_size, getattr(c, "m", c.n), c.n, c.lda)
+        given, a[:] = a.copy(), np.nan
+        if np.isnan(given).any():
+            raise cusolver.cuSOLVERError(cusolver.Status.EXECUTION_FAILED)
+        work(given, a, dtype, real, c)
+        on_device(c.info, "s32", c.batch_size)[:] = 0
+
+    return stand_in
+
+
+def batch_workspace(c):
+    return WORKSPACE_LENGTH * c.batch_size
+
+
+@iterative
+def syevj_batched(given, a, dtype, real, c):
+    assert c.jobz == cusolver.EigMode.VECTOR
+    values, a[:] = np.linalg.eigh(given, "L" if c.uplo == cublas.FillMode.LOWER else "U")
+    on_device(c.w, real, values.size)[:] = values.ravel()
+
+
+def xsyev_batched(c):
+    dtype, real = TYPES[c.data_type_a], TYPES[c.data_type_w]
+    assert (dtype, real) in PREFIXES.values() and c.compute_type == c.data_type_a
+    assert (c.workspace_in_bytes_on_device, c.workspace_in_bytes_on_host) == xsyev_workspaces(c)
+    on_host(c.buffer_on_host, "u8", c.workspace_in_bytes_on_host)[:] = 0xFF
+    syevj_batched(dtype, real, SimpleNamespace(**vars(c), work=c.buffer_on_device, lwork=batch_workspace(c)))
+
+
+def xsyev_workspaces(c):
+    return batch_workspace(c) * DTYPES[TYPES[c.data_type_a]].itemsize, 99
+
+
+@iterative
+def gesvdj_batched(given, a, dtype, real, c):
+    assert max(c.m, c.n) <= 32
+    u, values, vh = np.linalg.svd(given)
+    on_device(c.s, real, values.size)[:] = values.ravel()
+    for address, ld, vectors in ((c.u, c.ldu, u), (c.v, c.ldv, vh.conj().mT)):
+        packed(address, dtype, *vectors.shape, ld)[:] = vectors if c.jobz else np.nan
+
+
+def dot(c):
+    dtype = TYPES[c.x_type]
+    assert c.y_type == c.result_type == c.x_type and TYPES[c.execution_type] == scale_type(dtype)
+    synchronize(objects[c.handle].stream)  # since the result goes to the host
+    x, y = matrix(c.x, dtype, 1, c.n, c.incx), matrix(c.y, dtype, 1, c.n, c.incy)
+    with np.errstate(all="ignore"):
+        on_host(c.result, dtype)[:] = exact(x[0]) @ exact(y[0])
+
+
 def plan_fft(c):
     assert c.inembed == c.onembed == 0 and c.rank == len(c.n) and not objects[c.plan].allocates
     vars(objects[c.plan]).update(letters=cufft.Type(c.type).name[::2], dims=c.n, batch=c.batch)
@@ -233,6 +318,7 @@ def install():
         set_math_mode=lambda call: cublas.Math(call.mode),
         gemm_ex=gemm,
         gemm_strided_batched_ex=gemm,
+        dot_ex=dot,
         scal_ex=partial(scal, None),
         csscal=partial(scal, PREFIXES["c"]),
         zdscal=partial(scal, PREFIXES["z"]),
@@ -249,7 +335,9 @@ def install():
         matmul=matmul,
         **{f"{name}_destroy": destroy for name in ("matmul_desc", "matmul_preference", "matrix_layout")},
     )
-    replace(cusolverDn, **handles, create_gesvdj_info=lambda call: create(), destroy_gesvdj_info=destroy)
+    replace(cusolverDn, **handles, xsyev_batched=xsyev_batched, xsyev_batched_buffer_size=xsyev_workspaces)
+    for settings in ("gesvdj_info", "syevj_info", "params"):
+        replace(cusolverDn, **{f"create_{settings}": lambda call: create(), f"destroy_{settings}": destroy})
     for prefix, types in PREFIXES.items():
         solve = partial(trsm, types[0])
         replace(
@@ -258,13 +346,16 @@ def install():
                 f"{prefix}trsm": solve,
                 f"{prefix}trsm_batched": solve,
                 f"{prefix}getrf_batched": partial(getrf, *types),
+                f"{prefix}geqrf_batched": partial(geqrf_batched, types[0]),
             },
         )
         replace(cusolverDn, **{f"{prefix}potrf_batched": partial(potrf, *types)})
         routines = {"potrf": potrf, "getrf": getrf, "geqrf": geqrf, "gesvdj": gesvdj}
         routines |= {"orgqr": orgqr, "syevd": syevd} if prefix in "sd" else {"ungqr": orgqr, "heevd": syevd}
+        routines |= {"gesvdj_batched": gesvdj_batched, f"{'sy' if prefix in 'sd' else 'he'}evj_batched": syevj_batched}
         for name, routine in routines.items():
-            sizing = {f"{prefix}{name}_buffer_size": lambda call: WORKSPACE_LENGTH}
+            length = batch_workspace if name.endswith("batched") else lambda call: WORKSPACE_LENGTH
+            sizing = {f"{prefix}{name}_buffer_size": length}
             replace(cusolverDn, **{prefix + name: partial(routine, *types)}, **sizing)
     replace(
         cufft,

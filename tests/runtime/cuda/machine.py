@@ -21,6 +21,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy.cuda import driver, runtime
 
 from hlod_runtime.bundle import DTYPES
+from tests.runtime.cuda import ptx
 from tests.runtime.cuda.h100 import H100
 
 load_nvidia_dynamic_lib("nccl")
@@ -113,6 +114,16 @@ def _fill_column(address, pitch, value, width, height, stream):
     return (driver_bindings.CUresult.CUDA_SUCCESS,)
 
 
+def _copy_rows(call):
+    def work():
+        for row in range(call.height):
+            source = on_device(call.src + row * call.spitch, "u8", call.width)
+            on_device(call.dst + row * call.dpitch, "u8", call.width)[:] = source
+
+    assert call.width <= min(call.spitch, call.dpitch)
+    enqueue(call.stream, work)
+
+
 def _end_capture(call):
     stream = objects[call.stream]
     work, stream.captured = stream.captured, None
@@ -131,7 +142,7 @@ def error_of(kind, status):
 
 
 def _load_module(call):
-    """A module here is a word, `sm_90` or `ptx`, and its kernels only note how they are launched."""
+    """Real PTX is run. Any other module is a word, such as `sm_90`, and its kernels only note how they are launched."""
     if status := {b"sm_80": 209, b"too new": 200}.get(call.image):
         raise error_of(driver.CUDADriverError, status)
     return create(image=call.image)
@@ -145,8 +156,13 @@ def _get_function(call):
 
 def _launch(call):
     module, name = objects[call.f].module, objects[call.f].name
-    arguments = [on_host(int(slot), "u64")[0] for slot in on_host(call.kernel_params, "u64", 2)]
+    text = objects[module].image.decode()
+    slots = on_host(call.kernel_params, "u64", len(ptx.parameters(text)) or 2)
+    arguments = [on_host(int(slot), "u64")[0] for slot in slots]
     enqueue(call.stream, lambda: launches.append((objects[module].image, name, call, arguments)))
+    if ptx.parameters(text):
+        assert f".entry {name}(" in text
+        enqueue(call.stream, partial(ptx.run, text, call.grid_dim_x, call.block_dim_x, arguments, on_device))
 
 
 class Link:
@@ -208,6 +224,7 @@ def install():
         hostAlloc=_malloc,
         freeHost=_free,
         memcpyAsync=lambda call: enqueue(call.stream, partial(ctypes.memmove, call.dst, call.src, call.size)),
+        memcpy2DAsync=_copy_rows,
         memsetAsync=lambda call: enqueue(call.stream, lambda: on_device(call.ptr, "u8", call.size).fill(call.value)),
         streamCreateWithFlags=lambda call: create(pending=[], captured=None),
         streamSynchronize=lambda call: synchronize(call.stream),

@@ -1,17 +1,20 @@
 """What only the stand-ins can show of the CUDA device. test_cuda_libs.py runs this file, with them installed."""
 
 import gc
+from functools import cache
 
 import numpy as np
 import pytest
-from cupy.cuda import runtime
+from cupy.cuda import driver, runtime
 from nvmath.bindings import cublas, cublasLt, cusolver, cusolverDn
+from nvmath.bindings._internal.utils import FunctionNotFoundError
 
 from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_device
-from hlod_runtime.devices.cuda import cudnn
+from hlod_runtime.devices.cuda import batched_solver, cudnn
+from tests.runtime import programs, test_blas, test_solver
 from tests.runtime.convolutions import Case
-from tests.runtime.cuda import machine
-from tests.runtime.programs import BUFFER, bundle, counted_loop, device, gemm, run, scal
+from tests.runtime.cuda import libraries, machine
+from tests.runtime.programs import BUFFER, bundle, counted_loop, device, gemm, nans, random, run, scal
 
 ONE = np.float32([1])
 LAUNCH = f"""
@@ -97,6 +100,123 @@ def test_a_matrix_too_large_for_cusolver_is_no_failure_of_the_device(monkeypatch
     body = "tfrt_gpu.solver.geqrf.batch %solver, %stream, i32(1), i32(1), CUDA_R_32F, %a, %tau, i32(1), %ch"
     with pytest.raises(DeviceUnavailable, match="geqrf cannot take 1 x 1 of f32"):
         run(body, a=ONE, tau=ONE)
+
+
+def eigh(count, n, dtype="f32", fill="LOWER"):
+    test_solver.test_syevd_gives_ascending_values_and_their_vectors(dtype, count, n, fill)
+
+
+def svd(m, n, vectors):
+    test_solver.test_gesvd_gives_v_and_not_its_adjoint("f32", m, n, vectors)
+
+
+def qr():
+    test_solver.test_geqrf_gives_lapacks_reflectors("f32", 7, 4)
+
+
+def lu(n=5):
+    test_solver.test_getrf_pivots_count_from_one("f32", 3, n, n)
+
+
+def cholesky():
+    test_solver.test_potrf_factors_the_triangle_that_it_is_given("f32", 3, "LOWER")
+
+
+BATCHES = {  # what is solved and checked, the batched routine, and the routine for one matrix
+    "eigh": (lambda: eigh(50, 32), cusolverDn, "ssyevj_batched", "ssyevd"),
+    "large eigh": (lambda: eigh(5, 33), cusolverDn, "xsyev_batched", "ssyevd"),
+    "lower c64 eigh": (lambda: eigh(5, 33, "c64"), cusolverDn, "cheevj_batched", "cheevd"),
+    "full svd": (lambda: svd(32, 32, "full"), cusolverDn, "sgesvdj_batched", "sgesvdj"),
+    "thin svd": (lambda: svd(4, 9, "thin"), cusolverDn, "sgesvdj_batched", "sgesvdj"),
+    "singular values": (lambda: svd(9, 4, "none"), cusolverDn, "sgesvdj_batched", "sgesvdj"),
+    "qr": (qr, cublas, "sgeqrf_batched", "sgeqrf"),
+    "lu": (lu, cublas, "sgetrf_batched", "sgetrf"),
+    "large lu": (lambda: lu(130), cublas, "sgetrf_batched", "sgetrf"),
+    "cholesky": (cholesky, cusolverDn, "spotrf_batched", "spotrf"),
+}
+RUNS = 2  # a first run on a GPU begins with a warm-up
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_is_one_call(monkeypatch, name):
+    solve, library, batched, single = BATCHES[name]
+    calls = count_calls(monkeypatch, library, batched), count_calls(monkeypatch, cusolverDn, single)
+    solve()
+    assert list(map(len, calls)) == [RUNS, 0]
+
+
+@pytest.mark.parametrize("name", [name for name in BATCHES if name != "cholesky"])
+def test_a_batch_that_is_refused_is_solved_a_matrix_at_a_time(monkeypatch, name):
+    solve, library, batched, _ = BATCHES[name]
+    if library is cublas:
+        fail(monkeypatch, library, batched, machine.error_of(cublas.cuBLASError, cublas.Status.NOT_SUPPORTED))
+    else:
+        fail(monkeypatch, library, batched, cusolver.cuSOLVERError(cusolver.Status.NOT_SUPPORTED))
+    solve()
+
+
+@pytest.mark.parametrize("lacking", ["the bindings", "the library", "a workspace"])
+def test_a_missing_batched_routine_is_done_without(monkeypatch, lacking):
+    if lacking == "the bindings":
+        monkeypatch.delattr(cusolverDn, "xsyev_batched")
+    elif lacking == "the library":
+        fail(monkeypatch, cusolverDn, "xsyev_batched_buffer_size", FunctionNotFoundError("not found"))
+    else:
+        fail(
+            monkeypatch, cusolverDn, "xsyev_batched_buffer_size", cusolver.cuSOLVERError(cusolver.Status.INVALID_VALUE)
+        )
+    calls = count_calls(monkeypatch, cusolverDn, "ssyevd")
+    eigh(5, 33)
+    assert len(calls) == 5 * RUNS
+
+
+@pytest.mark.parametrize("excess", ["refused", "overflows", "is too large"])
+def test_a_batch_is_halved_while_its_workspace_is_out_of_reach(monkeypatch, excess):
+    def length(*arguments):
+        if arguments[-1] <= 3:
+            return libraries.WORKSPACE_LENGTH * arguments[-1]
+        if excess == "refused":
+            raise cusolver.cuSOLVERError(cusolver.Status.INVALID_VALUE)
+        return -5 if excess == "overflows" else batched_solver.MOST_SCRATCH_BYTES
+
+    monkeypatch.setattr(cusolverDn, "ssyevj_batched_buffer_size", length)
+    calls = count_calls(monkeypatch, cusolverDn, "ssyevj_batched")
+    eigh(11, 4)
+    assert [call[-1] for call in calls] == [3, 3, 3, 2] * RUNS
+
+
+def test_a_long_batch_goes_in_slices_and_a_nan_slows_only_its_own(monkeypatch):
+    monkeypatch.setattr(batched_solver, "MOST_MATRICES", 3)
+    calls, a = count_calls(monkeypatch, cusolverDn, "sgesvdj"), random("f32", 8, 6, 4)
+    a[4, 1, 2], sound = np.nan, np.arange(8) != 4
+    outputs = {"values": nans("f32", 8, 4), "u": nans("f32", 8, 4, 6), "v": nans("f32", 8, 4, 4)}
+    found = test_solver.solve("gesvd", "thin, i32(6), i32(4), CUDA_R_32F, %a, %values, %u, %v, %info", a, **outputs)
+    assert found["info"].tolist() == [0, 0, 0, 0, 1, 0, 0, 0] and len(calls) == 3 * RUNS
+    programs.assert_close((found["u"] * found["values"][:, None] @ found["v"].mT)[sound], a[sound], "f32")
+
+
+def test_batching_keeps_to_the_memory_limit():
+    buffers = {"a": np.tile(np.eye(4, dtype=np.float32), (64, 1, 1)), "w": nans("f32", 64, 4), "info": nans("f32", 64)}
+    body = """tfrt_gpu.solver.syevd.batch %solver, %stream, CUBLAS_FILL_MODE_LOWER, i32(4), CUDA_R_32F,
+        %a, %w, %info, i32(64), %ch"""
+    executable = Executable(bundle(body, buffers), device(), memory_limit=50_000)  # one call would take 320,000
+    assert (executable.run(list(buffers.values())).outputs[1] == 1).all()
+
+
+def test_gelu_in_f64_is_a_kernel_that_is_captured_with_its_product(caplog):
+    machine.launches.clear()
+    x = random("f64", 3)
+    body = gemm("f64", (3, 1, 3), sizes=(3, 1, 1), op=".epilogue", tail="%bias, CUBLASLT_EPILOGUE_GELU_BIAS")
+    c = run(f"{body} {scal(2)}", a=x, b=np.zeros(1), c=x, bias=x, x=ONE)["c"]
+    programs.assert_close(c, test_blas.ACTIVATIONS["GELU_BIAS"](x), "f64")
+    assert [name for _, name, _, _ in machine.launches] == ["gelu_f64"] * RUNS and not caplog.text
+
+
+def test_gelu_in_f64_is_right_where_the_driver_cannot_compile_ptx(monkeypatch, caplog):
+    fail(monkeypatch, driver, "moduleLoadData", machine.error_of(driver.CUDADriverError, 221))
+    monkeypatch.setattr(programs, "device", cache(lambda: open_device("cuda:0")))
+    test_blas.test_gelu_in_f64_is_right_over_its_whole_range_and_keeps_to_its_matrix()
+    assert "done on the host" in caplog.text
 
 
 def test_tuning_goes_on_past_an_engine_that_fails_as_it_runs(monkeypatch):

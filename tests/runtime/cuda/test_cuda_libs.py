@@ -5,19 +5,29 @@ import re
 import subprocess
 import sys
 from importlib import import_module
+from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from hlod_compiler.backends import toolkit
 from hlod_runtime import program
+from hlod_runtime.devices.base import GPU_TARGETS
 from hlod_runtime.devices.convolution import Engine, PlanRefused
 from hlod_runtime.program.dnn import BUILDS, convolution_of
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda.h100 import H100
 
-pytestmark = [pytest.mark.cuda_libs, pytest.mark.skipif(not find_spec("cupy"), reason="needs the `cuda` extra")]
+pytestmark = pytest.mark.cuda_libs
 HERE = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def cuda_extra():
+    if not find_spec("cupy"):
+        absent = pytest.fail if os.environ.get("HLOD_TEST_ALL_TOOLS") else pytest.skip
+        absent("the `cuda` extra is not installed; `make test-cuda` installs it and runs these tests")
 
 
 @pytest.fixture
@@ -44,8 +54,8 @@ def buildable(problem):
 
 
 def test_the_runtimes_tests_pass_on_the_cuda_device_with_stand_ins_behind_its_bindings():
-    files = [*map(str, sorted(HERE.parent.glob("test_*.py"))), str(HERE / "on_stand_ins.py")]
-    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "tests.runtime.cuda.stand_in", *files]
+    paths = [*map(str, sorted(HERE.parent.glob("test_*.py"))), str(HERE / "on_stand_ins.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "tests.runtime.cuda.stand_in", *paths]
     options = {"cwd": HERE.parents[2], "env": os.environ | {"HLOD_TEST_DEVICE": "cuda:0"}, "text": True}
     done = subprocess.run(
         [*command, "-k", "not host_ and not format_1_still_runs"], capture_output=True, check=False, **options
@@ -57,6 +67,14 @@ def test_the_cuda_device_needs_neither_llvm_nor_the_compiler():
     code = "import sys, hlod_runtime.devices.cuda; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "cupy" in loaded and not {"llvmlite", "hlod_compiler"} & set(loaded)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_the_runtimes_own_kernel_assembles(target, tmp_path):
+    source = files("hlod_runtime.devices.cuda") / "gelu.ptx"
+    command = [toolkit.path(toolkit.PTXAS), "--warning-as-error", "-arch", target, source, "-o", tmp_path / "cubin"]
+    subprocess.run(command, check=True)
+    assert b"gelu_f64" in (tmp_path / "cubin").read_bytes()
 
 
 def test_our_numbers_are_those_of_cudnns_header(cudnn):

@@ -68,8 +68,17 @@ class Matrices:
     @property
     def buffers(self) -> list[Buffer]:
         """For each matrix, the buffer from its first element on."""
-        starts = (number * self.stride * DTYPES[self.dtype].itemsize for number in range(self.count))
+        starts = (number * self.stride_bytes for number in range(self.count))
         return [self.buffer.view(start, self.buffer.size - start) for start in starts]
+
+    @property
+    def stride_bytes(self) -> int:
+        return self.stride * DTYPES[self.dtype].itemsize
+
+    def part(self, first: int, count: int) -> "Matrices":
+        """Returns the `count` matrices from number `first` on."""
+        start = first * self.stride_bytes
+        return replace(self, buffer=self.buffer.view(start, self.buffer.size - start), count=count)
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,13 +36,13 @@ class Call:
 
     def __init__(self, function: Callable[..., Any], *arguments: Argument) -> None:
         self._function, self._owners = function, arguments
-        self._integers = [_integer(argument) for argument in arguments]
+        self._integers = [integer(argument) for argument in arguments]
 
     def __call__(self) -> Any:
         return self._function(*self._integers)
 
 
-def _integer(argument: Argument) -> int:
+def integer(argument: Argument) -> int:
     if isinstance(argument, int):
         return argument
     if isinstance(argument, np.ndarray):
