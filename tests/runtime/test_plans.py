@@ -2,14 +2,19 @@
 
 import json
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from hlod_ir.types import strides_of
 from hlod_runtime import Bundle, DeviceUnavailable, Executable, OutOfMemory, open_device, tune_bundle
-from hlod_runtime.devices.convolution import Engine, PlanRefused
+from hlod_runtime.bundle import DTYPES
+from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused, Tensor
+from hlod_runtime.plans.trial import Trial
 from tests.runtime.convolutions import Case
 from tests.runtime.programs import DEVICE_NAME, bundle
 
@@ -114,7 +119,7 @@ class Sabotaged:
         return self if engine == self.ENGINE else self.real.build(convolution, engine)
 
     def bind(self, buffers, workspace):
-        self.convolve, self.output = self.plan.bind(buffers, workspace), buffers[self.written]
+        self.convolve, self.output, self.buffers = self.plan.bind(buffers, workspace), buffers[self.written], buffers
         return self.run
 
     def run(self):
@@ -133,6 +138,109 @@ def test_a_fast_candidate_with_wrong_numbers_is_never_stored(store, spoil, kind)
     Sabotaged(device, spoil)
     worker(store, Case(kind), device=device)
     assert store.only["engine"] != Sabotaged.ENGINE.id
+
+
+def rewriting(case, change):
+    """Returns a fault that changes the right result, as an array of the logical shape."""
+
+    def spoil(engine):
+        engine.convolve()
+        order, data = case.order(case.written), engine.device.read(engine.output)
+        stored = data.view(DTYPES[case.dtype]).reshape([case.dims[case.written][axis] for axis in order])
+        change(stored.transpose(np.argsort(order)))
+        engine.device.write(engine.output, data)
+
+    return spoil
+
+
+def reading_wrongly(case, name, change):
+    """Returns a fault that convolves a changed input, as an engine that reads the wrong place would."""
+
+    def spoil(engine):
+        buffer, order = engine.buffers[name], case.order(name)
+        right, data = engine.device.read(buffer), engine.device.read(buffer)
+        stored = data.view(DTYPES[case.dtype]).reshape([case.dims[name][axis] for axis in order])
+        change(stored.transpose(np.argsort(order)))
+        engine.device.write(buffer, data)
+        engine.convolve()
+        engine.device.write(buffer, right)
+
+    return spoil
+
+
+def taking(target, source=None):
+    """Returns a change that gives a part of an array the values of another part, or zeros."""
+    return lambda array: array.__setitem__(target, 0 if source is None else array[source])
+
+
+def leave_one_element_unwritten(engine):
+    element = engine.output.view(engine.output.size // 6 * 2, 2)
+    before = engine.device.read(element)
+    engine.convolve()
+    engine.device.write(element, before)
+
+
+# Too large to be read back whole, and in the type with the widest tolerance.
+LARGE = Case(dtype="bf16", batch=9, inputs=32, outputs=40, image=(14, 15), taps=(3, 3), padding=(1, 1))
+KINDS = {kind: replace(LARGE, kind=kind) for kind in ("forward", "backward_input", "backward_filter")}
+FUSED = replace(LARGE, scales=(0.5, 2), relu=True)
+FIRST = replace(LARGE, layout="first")
+AT = np.s_
+FAULTS = {
+    "the last column": (LARGE, rewriting(LARGE, taking(AT[..., -1], AT[..., -2]))),
+    "the first row, channels first": (FIRST, rewriting(FIRST, taking(AT[:, :, 0], AT[:, :, 1]))),
+    "a corner": (LARGE, rewriting(LARGE, taking(AT[..., 0, -1]))),
+    "one feature": (LARGE, rewriting(LARGE, taking(AT[:, 21], AT[:, 20]))),
+    "one element unwritten": (LARGE, leave_one_element_unwritten),
+    "one tap": (LARGE, reading_wrongly(LARGE, "w", taking(AT[..., 2, 1]))),
+    "one input feature": (LARGE, reading_wrongly(LARGE, "x", taking(AT[:, -1]))),
+    "one feature's bias": (FUSED, reading_wrongly(FUSED, "bias", taking(AT[:, 7], AT[:, 8]))),
+    "one image's side input": (FUSED, reading_wrongly(FUSED, "z", taking(AT[5], AT[4]))),
+    **{
+        f"{what}, {kind}": (case, reading_wrongly(case, "x" if kind == "forward" else "y", change))
+        for kind, case in KINDS.items()
+        for what, change in {"one image": taking(AT[5], AT[4]), "a border": taking(AT[:, :, -1])}.items()
+    },
+}
+
+
+def tune_alone(case, spoil):
+    device = open_device(DEVICE_NAME)
+    Sabotaged(device, spoil, alone=True)
+    tune_bundle(case.bundle(), device)
+    return device.plan_counters
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_sample_of_a_large_result_shows_an_engines_usual_faults(fault):
+    with pytest.raises(DeviceUnavailable, match="wrong numbers"):
+        tune_alone(*FAULTS[fault])
+
+
+WINDOW = {"image": (23, 29), "groups": 2, "stride": (2, 3), "padding": (3, 1), "dilation": (2, 1), "reversed": True}
+SOUND = [
+    *(replace(case, layout=layout) for case in [*KINDS.values(), FUSED] for layout in ("first", "last")),
+    *(replace(case, dtype="f64", layout="first", **WINDOW) for case in KINDS.values()),
+]
+
+
+@pytest.mark.parametrize("case", SOUND, ids=lambda case: f"{case.kind} {case.dtype} {case.layout} {case.scales}")
+def test_a_sample_of_a_large_result_passes_a_right_engine(case):
+    assert tune_alone(case, rewriting(case, lambda array: None)).tunings == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_hosts_part_in_a_trial_does_not_grow_with_the_tensors(kind):
+    def nhwc(*dims):
+        return Tensor("bf16", dims, strides_of(dims, (1, 3, 2, 0)))
+
+    image = nhwc(256, 512, 128, 128)  # 4 GiB
+    tracemalloc.start()
+    trial = Trial(Convolution(kind, image, nhwc(512, 512, 3, 3), image, (1, 1), (1, 1), (1, 1)))
+    blocks = [pattern.block().size for pattern in trial.inputs.values()]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 64 << 20 and sum(blocks) < 1 << 20 and trial.sample.offsets.size < 5000
 
 
 def test_a_fast_candidate_with_right_numbers_wins(store):

@@ -9,9 +9,9 @@ from cupy.cuda import driver, runtime
 from nvmath.bindings import cublas, cublasLt, cusolver, cusolverDn
 from nvmath.bindings._internal.utils import FunctionNotFoundError
 
-from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_device
+from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_device, tune_bundle
 from hlod_runtime.devices.cuda import batched_solver, cudnn
-from tests.runtime import programs, test_blas, test_solver
+from tests.runtime import programs, test_blas, test_plans, test_solver
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda import libraries, machine
 from tests.runtime.programs import BUFFER, bundle, counted_loop, device, gemm, nans, random, run, scal
@@ -230,6 +230,21 @@ def test_tuning_goes_on_past_an_engine_that_fails_as_it_runs(monkeypatch):
     monkeypatch.setattr(cudnn.library(), "cudnnBackendExecute", failing_once)
     Case().check(Executable(Case().bundle(), open_device("cuda:0")))
     assert not errors
+
+
+def test_tuning_moves_no_whole_tensor_to_or_from_the_host(monkeypatch):
+    own = open_device("cuda:0")
+    case = Case(dtype="bf16", batch=16, inputs=32, outputs=32, image=(32, 32))  # x and y have a megabyte each
+    reads, writes = count_calls(monkeypatch, own, "read"), count_calls(monkeypatch, own, "write")
+    tune_bundle(case.bundle(), own)
+    assert len(reads) == own.plan_counters.candidates_timed > 0 and len(writes) == 2
+    assert max(buffer.size for (buffer,) in reads) < 10_000 and max(data.size for _, data in writes) < 40_000
+
+
+def test_an_unwritten_element_is_found_where_cublas_cannot_look_for_it(monkeypatch):
+    fail(monkeypatch, cublas, "dot_ex", machine.error_of(cublas.cuBLASError, cublas.Status.NOT_SUPPORTED))
+    test_plans.test_a_sample_of_a_large_result_shows_an_engines_usual_faults("one element unwritten")
+    test_plans.test_a_sample_of_a_large_result_passes_a_right_engine(test_plans.LARGE)
 
 
 def test_dropping_an_executable_frees_what_it_held():

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+import numpy as np
+
 from hlod_ir.diagnostics import require
-from hlod_runtime.bundle import Manifest
+from hlod_runtime.bundle import DTYPES, Manifest
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Svd, Transfer, Trsm
 from hlod_runtime.devices.convolution import ConvolutionLibrary, Engine, PlanCounters
@@ -19,6 +21,7 @@ from hlod_runtime.tensors import Bytes
 
 GPU_TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 ALIGNMENT = 256
+_CHUNK_BYTES = 1 << 20
 
 
 class Blas(Protocol):
@@ -123,6 +126,11 @@ class Device(ABC):
     def release_workspace(self) -> None:
         """Leaves the workspace to the calls that are bound to it, so that it is freed with their executable."""
         self._workspace = None
+
+    def has_nan(self, buffer: Buffer, dtype: str) -> bool:
+        """Says whether any of the buffer's floats is a NaN, after the work that is on the stream."""
+        chunks = (buffer.view(at, min(_CHUNK_BYTES, buffer.size - at)) for at in range(0, buffer.size, _CHUNK_BYTES))
+        return any(np.isnan(self.read(chunk).view(DTYPES[dtype])).any() for chunk in chunks)
 
     @abstractmethod
     def for_replicas(self, count: int) -> Sequence["Device"]:

@@ -1,102 +1,120 @@
-"""Inputs for a convolution, and its right answer, worked out with none of a library's engines.
+"""Inputs for a convolution, and its right answer at a sample of its elements, found with none of a library's engines.
 
-Every image of the batch is the same random one, times its own power of two. So the answer for the whole batch costs
-one image's work, and every element of it is still checked.
+Neither costs more for larger tensors. An input is a short random block, which the device repeats. One of the two
+factors is mostly zeros, spread evenly, so an element of the answer is a sum of few products.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from hlod_ir.types import order_of
-from hlod_runtime import tensors
-from hlod_runtime.bundle import DTYPES, TensorSpec
-from hlod_runtime.devices.convolution import Convolution
+from hlod_runtime.bundle import DTYPES
+from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.plans.sample import sample_of
 from hlod_runtime.tensors import Array, Bytes
 
 # Of an element's size plus the typical size. They leave room for Winograd's and the FFT's rounding.
 _TOLERANCES = {"f64": 1e-9, "f32": 5e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2}
-_BATCHED = ("x", "y", "z")
+_FACTORS = {"y": ("w", "x"), "x": ("w", "y"), "w": ("y", "x")}  # of each written tensor; the sparse one is first
+_PRODUCTS = 1 << 18  # in the whole sample's sums
+_BLOCK = 1 << 14  # elements
+
+
+class Pattern:
+    """A tensor's elements in the order of its memory. They repeat, and only every `step`-th is not zero.
+
+    Neither the step nor the period shares a factor with a dimension, so no two neighbouring images, rows or features
+    are alike.
+    """
+
+    def __init__(self, tensor: Tensor, generator: np.random.Generator, step: int = 1) -> None:
+        self.tensor, self.step = tensor, _coprime(step, tensor.size)
+        count = min(_coprime(max(_BLOCK // self.step, 5), tensor.size), -(-tensor.size // self.step))
+        self._values = generator.uniform(-0.25, 0.25, count).astype(DTYPES[tensor.dtype]).astype(np.float64)
+
+    def block(self) -> Bytes:
+        """Returns one period."""
+        block = np.zeros(min(self._values.size * self.step, self.tensor.size), DTYPES[self.tensor.dtype])
+        block[:: self.step] = self._values
+        return block.view(np.uint8)
+
+    def at(self, offsets: Array) -> Array:
+        """The offsets must be multiples of the step."""
+        return np.asarray(self._values[offsets // self.step % self._values.size])
 
 
 class Trial:
     def __init__(self, convolution: Convolution) -> None:
-        self._convolution, written = convolution, convolution.written
-        multiplied_in = "tf32" if convolution.tf32 and convolution.x.dtype == "f32" else convolution.x.dtype
-        self._tolerance = max(_TOLERANCES[multiplied_in], _TOLERANCES[convolution.y.dtype])
-        generator = np.random.default_rng(0)
-        self._specs = {
-            name: TensorSpec(tensor.dtype, tensor.dims, order_of(tensor.dims, tensor.strides))
-            for name, tensor in convolution.tensors.items()
+        tensors, written = convolution.tensors, convolution.written
+        generator, self._dtype = np.random.default_rng(0), DTYPES[tensors[written].dtype]
+        self.sample = sample_of(tensors[written], generator)
+        offsets, sparse = self.sample.offsets, _FACTORS[written][0]
+        terms = tensors[sparse].size // (convolution.x if written == "x" else convolution.y).dims[1]
+        step = -(-terms * offsets.size // _PRODUCTS)
+        self.inputs = {
+            name: Pattern(tensor, generator, step if name == sparse else 1)
+            for name, tensor in tensors.items()
+            if name != written
         }
-        self._scales = generator.choice([-2.0, -1.0, -0.5, 0.5, 1.0, 2.0], convolution.x.dims[0])
-        self._values = {}  # of the batched tensors, one image
-        for name, spec in self._specs.items():
-            drawn = generator.uniform(-0.25, 0.25, spec.shape[1:] if name in _BATCHED else spec.shape)
-            self._values[name] = drawn.astype(DTYPES[spec.dtype]).astype(np.float64)
-        self._answer = _convolve(convolution, self._values)
-        if written == "w":
-            self._answer *= self._scales @ self._scales
-
-    def inputs(self) -> Iterator[tuple[str, Bytes]]:
-        for name, spec in self._specs.items():
-            if name != self._convolution.written:
-                values, dtype = self._values[name], DTYPES[spec.dtype]
-                if name in _BATCHED:
-                    values = np.stack([(scale * values).astype(dtype) for scale in self._scales])
-                yield name, tensors.pack(spec, values.astype(dtype, copy=False))
-
-    def poison(self) -> Bytes:
-        """An output that is NaN throughout."""
-        return np.full(self._specs[self._convolution.written].nbytes, 0xFF, np.uint8)
-
-    def accepts(self, output: Bytes) -> bool:
-        result = tensors.unpack(self._specs[self._convolution.written], output)
-        if self._convolution.written == "w":
-            return self._close(result, self._answer)
-        return all(self._close(image, self._image(scale)) for image, scale in zip(result, self._scales, strict=True))
-
-    def _image(self, scale: float) -> Array:
-        convolution, image = self._convolution, scale * self._answer
+        answer = _convolve(convolution, self.inputs, offsets)
         if convolution.bias:
-            image *= convolution.alpha
-            image += self._values["bias"].reshape(-1, *[1] * (image.ndim - 1))
+            answer = convolution.alpha * answer + self.inputs["bias"].at(_indices(convolution.y, offsets)[1])
         if convolution.alpha2:
-            image += convolution.alpha2 * scale * self._values["z"]
-        return image
+            answer += convolution.alpha2 * self.inputs["z"].at(offsets)
+        multiplied_in = "tf32" if convolution.tf32 and convolution.x.dtype == "f32" else convolution.x.dtype
+        tolerance = max(_TOLERANCES[multiplied_in], _TOLERANCES[convolution.y.dtype])
+        self._allowed = tolerance * (abs(answer) + np.sqrt(np.mean(answer**2)))
+        self._answer = np.maximum(answer, 0) if convolution.relu else answer
 
-    def _close(self, result: Array, expected: Array) -> bool:
-        allowed = self._tolerance * (abs(expected) + np.sqrt(np.mean(expected**2)))
-        expected = np.maximum(expected, 0) if self._convolution.relu else expected
-        return bool((abs(result.astype(np.float64) - expected) <= allowed).all())
+    def accepts(self, runs: Bytes) -> bool:
+        """`runs` holds the sample's runs of the output, one after another."""
+        return bool((abs(runs.view(self._dtype).astype(np.float64) - self._answer) <= self._allowed).all())
 
 
-def _convolve(convolution: Convolution, values: dict[str, Array]) -> Array:
-    """The written tensor for one image, a tap at a time, with features split into [group, feature of the group]."""
-    groups, written = convolution.groups, convolution.written
-    values = values | {written: np.zeros_like(values[written])}
-    x, w, y = (values[name].reshape(groups, -1, *values[name].shape[1:]) for name in "xwy")
-    for tap in np.ndindex(*w.shape[3:]):
-        x_part, y_part = zip(*(_overlap(convolution, axis, at) for axis, at in enumerate(tap)), strict=True)
-        under, over = x[:, :, *x_part], y[:, :, *y_part]
-        weights = w[..., *(-1 - at if convolution.reversed else at for at in tap)]
-        if written == "y":
-            over += (weights.copy() @ _flat(under)).reshape(over.shape)
-        elif written == "w":
-            weights += _flat(over) @ _flat(under).mT
+def _convolve(convolution: Convolution, inputs: dict[str, Pattern], offsets: Array) -> Array:
+    """Pairs each wanted element with the sparse factor's nonzeros for its feature, and sums what the pairs multiply."""
+    written, (outputs, group_inputs, *taps) = convolution.written, convolution.w.dims
+    sparse, dense = (inputs[name] for name in _FACTORS[written])
+    nonzeros = np.arange(0, sparse.tensor.size, sparse.step)
+    wanted, known = _indices(convolution.tensors[written], offsets), _indices(sparse.tensor, nonzeros)
+
+    def x_feature(w: list[Array]) -> Array:
+        return np.asarray(w[0] // (outputs // convolution.groups) * group_inputs + w[1])
+
+    if written == "w":
+        element, term = _matches(wanted[0], known[1])
+    else:
+        element, term = _matches(wanted[1], known[0] if written == "y" else x_feature(known))
+    wanted, known = [each[element] for each in wanted], [each[term] for each in known]
+    w, image = (wanted, known) if written == "w" else (known, wanted)
+
+    # The dense factor is at the other end of each pair's tap, unless that lies in the padding or between strides.
+    strides, inside = dense.tensor.strides, np.ones(element.size, bool)
+    places = image[0] * strides[0] + (w[0] if written == "x" else x_feature(w)) * strides[1]
+    for axis, (tap, pixel) in enumerate(zip(w[2:], image[2:], strict=True)):
+        reach = (taps[axis] - 1 - tap if convolution.reversed else tap) * convolution.dilation[axis]
+        if written == "x":
+            other, between = np.divmod(pixel + convolution.padding[axis] - reach, convolution.stride[axis])
+            inside &= between == 0
         else:
-            under += (weights.mT.copy() @ _flat(over)).reshape(under.shape)
-    return values[written]
+            other = pixel * convolution.stride[axis] + reach - convolution.padding[axis]
+        inside &= (other >= 0) & (other < dense.tensor.dims[2 + axis])
+        places += other * strides[2 + axis]
+    return np.bincount(element, sparse.at(nonzeros)[term] * dense.at(places) * inside, offsets.size).astype(np.float64)
 
 
-def _overlap(convolution: Convolution, axis: int, tap: int) -> tuple[slice, slice]:
-    """The pixels of x and of y that a tap joins along one axis, leaving out the padding."""
-    step, offset = convolution.stride[axis], tap * convolution.dilation[axis] - convolution.padding[axis]
-    first = max(0, -(offset // step))
-    end = max(first, min(convolution.y.dims[2 + axis], -((offset - convolution.x.dims[2 + axis]) // step)))
-    return slice(first * step + offset, end * step + offset, step), slice(first, end)
+def _indices(tensor: Tensor, offsets: Array) -> list[Array]:
+    return [offsets // max(stride, 1) % size for size, stride in zip(tensor.dims, tensor.strides, strict=True)]
 
 
-def _flat(pixels: Array) -> Array:
-    return pixels.reshape(*pixels.shape[:2], math.prod(pixels.shape[2:]))
+def _matches(left: Array, right: Array) -> tuple[Array, Array]:
+    """Returns every i and j for which left[i] equals right[j]."""
+    order = np.argsort(right)
+    first, end = np.searchsorted(right[order], [left, left + 1])
+    i = np.repeat(np.arange(left.size), end - first)
+    return i, order[np.arange(i.size) + (end - np.cumsum(end - first))[i]]
+
+
+def _coprime(least: int, other: int) -> int:
+    return next(number for number in itertools.count(least) if math.gcd(number, other) == 1)

@@ -73,6 +73,20 @@ class CudaBlas:
         scale = scalar(alpha, wide), DATA_TYPES[wide]
         return Call(cublas.scal_ex, self.handle, x.columns, *scale, x, DATA_TYPES[x.dtype], x.ld, DATA_TYPES[wide])
 
+    def sum_of_squares(self, x: Buffer, dtype: str) -> float | None:
+        """Waits for the sum, which may overflow. Returns None if cuBLAS refuses the type or the length."""
+        count, total, type = x.size // DTYPES[dtype].itemsize, scalar(0, dtype), DATA_TYPES[dtype]
+        if count >= 1 << 31:
+            return None
+        wide = DATA_TYPES[_SCALED_IN.get(dtype, dtype)]
+        try:
+            Call(cublas.dot_ex, self.handle, count, x, type, 1, x, type, 1, total, type, wide)()
+        except cublas.cuBLASError as error:
+            if error.status != cublas.Status.NOT_SUPPORTED:
+                raise
+            return None
+        return float(total)
+
     @cached_property
     def _workspace(self) -> Buffer:
         return self._device.allocate(_WORKSPACE_BYTES)

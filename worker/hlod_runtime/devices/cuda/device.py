@@ -1,5 +1,6 @@
 """The CUDA device: memory, the stream and kernels, through CuPy's bindings of the runtime and the driver."""
 
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ class _Gpu(NamedTuple):
 
 
 class CudaDevice(Device):
+    blas: CudaBlas
     needs_warm_up = True  # the first run loads kernels and captures graphs
 
     def __init__(self, ordinal: int) -> None:
@@ -97,6 +99,10 @@ class CudaDevice(Device):
         data = np.empty(source.size, np.uint8)
         self._transfer(data, source, source.size)
         return data
+
+    def has_nan(self, buffer: Buffer, dtype: str) -> bool:
+        total = self.blas.sum_of_squares(buffer, dtype)
+        return super().has_nan(buffer, dtype) if total is None else math.isnan(total)
 
     def copy(self, target: Buffer, source: Buffer) -> Action:
         return Call(runtime.memcpyAsync, target, source, source.size, runtime.memcpyDefault, self.stream)

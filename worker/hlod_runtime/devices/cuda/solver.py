@@ -102,7 +102,7 @@ class CudaSolver:
         return self._device.workspace(length * DTYPES[a.dtype].itemsize), length
 
     def _loop(self, name: str, a: Matrices, arguments: Sequence[Argument], on_nans: Matrices | None = None) -> Loop:
-        """Some routines answer a NaN with an error. It is the matrix that failed, and its `info` in `on_nans` says so."""
+        """Some routines answer a NaN with an error. For those, `on_nans` is the `info` that marks the matrix failed."""
         routine, owners, device = routine_for(name, a), [self._handle, *arguments], self._device
 
         def run(numbers: range) -> None:
