@@ -21,8 +21,12 @@ class Unavailable(Exception):
 @dataclass(frozen=True)
 class Program:
     name: str
-    text: str
+    text: str  # empty if the case is a file of another format
     case: dict[str, Any]  # as the corpus has it
+
+    @property
+    def label(self) -> str:
+        return f"{self.case['group']}/{self.name}"
 
     def tensors(self, field: str = "inputs") -> list[Array]:
         return [case_format().decode(tensor) for tensor in self.case.get(field, ())]
@@ -49,7 +53,7 @@ def case_format() -> ModuleType:
 
 @cache
 def read(folder: Path) -> list[Program]:
-    return [Program(case["name"], case["hlo"], case) for case in case_format().read(folder)]
+    return [Program(case["name"], case.get("hlo", ""), case) for case in case_format().read(folder)]
 
 
 def models() -> list[Program]:

@@ -28,8 +28,24 @@ def load(text: str) -> Any:
     proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(proto))
-    options = compiler.get_compile_options(num_replicas=1, num_partitions=1)
-    return device.client.compile_and_load(module, _jax.DeviceList((device,)), options)
+    return device.client.compile_and_load(module, *_placement())
+
+
+def serialize(executable: Any) -> bytes:
+    return jax.devices()[0].client.serialize_executable(executable)
+
+
+def deserialize(data: bytes) -> Any:
+    return jax.devices()[0].client.deserialize_executable(data, *_placement())
+
+
+def _placement() -> tuple[Any, Any]:
+    return _jax.DeviceList((jax.devices()[0],)), compiler.get_compile_options(num_replicas=1, num_partitions=1)
+
+
+def median_ms(executable: Any, inputs: list[Any], repeat: int) -> float:
+    batch_ms(executable, inputs)  # warms up
+    return statistics.median(batch_ms(executable, inputs) for _ in range(repeat))
 
 
 def batch_ms(executable: Any, inputs: list[Any]) -> float:
@@ -48,9 +64,7 @@ def main(repeat: str, *paths: str) -> None:
         with np.load(path) as saved:
             about = json.loads(saved["about"].item())
             inputs = [saved[f"arr_{n}"].view(dtype).reshape(shape) for n, (dtype, shape) in enumerate(about["inputs"])]
-        executable, on_device = load(about["text"]), jax.device_put(inputs)
-        times = [batch_ms(executable, on_device) for _ in range(1 + int(repeat))]
-        print(statistics.median(times[1:]), flush=True)
+        print(median_ms(load(about["text"]), jax.device_put(inputs), int(repeat)), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The steps of `make gpu-check`, and the processes that they work in."""
