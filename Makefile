@@ -3,13 +3,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
-# `serve` takes the flags of `hlod serve` from here, and `test` and `fuzz` take pytest's.
+# `serve` takes the flags of `hlod serve` from here, and `test`, `test-cuda` and `fuzz` take pytest's.
 ARGS =
 
 HAS_DRIVER := $(wildcard /proc/driver/nvidia/version /dev/nvidiactl /dev/dxg)
 RUN_EXTRAS := $(if $(HAS_DRIVER),cuda)
 WITH_SERVICE := .venv/installed-service
 WITH_TOOLS := .venv/installed-dev
+# The `cuda` extra has an environment of its own, so that the other tests see hlod as it is installed by default.
+CUDA_VENV := .tools/cuda
 # For examples/flax. Flax's other dependencies are for checkpoints, and bring in a cloud's whole client library.
 FLAX_PACKAGES := flax==0.12.8 absl-py==2.5.1 msgpack==1.2.4
 
@@ -17,13 +19,17 @@ FLAX_PACKAGES := flax==0.12.8 absl-py==2.5.1 msgpack==1.2.4
 PEER_PYTHON ?= $(or $(shell pyenv prefix 3.12 2>/dev/null),3.12)
 PEER_PACKAGES := jax==0.12.1 jax-cuda12-plugin==0.12.1 nvidia-cuda-nvcc-cu12==12.9.86
 
-.PHONY: serve test lint format fuzz bench gpu-check constraints
+.PHONY: serve test test-cuda lint format fuzz bench gpu-check constraints
 
 serve: $(WITH_SERVICE)
 	exec $(BIN)/hlod serve $(ARGS)
 
 test: $(WITH_TOOLS)
 	JAX_PLATFORMS=cpu $(BIN)/python -m pytest $(ARGS)
+
+# The CUDA device with stand-ins behind its bindings. It needs no GPU.
+test-cuda: $(CUDA_VENV)/installed
+	HLOD_TEST_ALL_TOOLS=1 $(CUDA_VENV)/bin/python -m pytest tests/runtime/cuda $(ARGS)
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check
@@ -42,7 +48,7 @@ bench: $(WITH_TOOLS) .peer/installed
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.report $(ARGS)
 
 # A Python that has the compiler's and the runtime's dependencies is used as it is, so this works with no network.
-# CORPUS=dir, which make exports, adds a corpus.
+# CORPUS=dir, which make exports, adds a corpus. ARGS=--help lists the steps and the flags.
 gpu-check:
 	@if $(PYTHON) -c 'import cupy, llvmlite, ml_dtypes, scipy' 2>/dev/null; then python=$(PYTHON); \
 	else $(MAKE) --no-print-directory $(WITH_TOOLS) && python=$(BIN)/python; fi && \
@@ -65,6 +71,11 @@ $(WITH_SERVICE): pyproject.toml constraints.txt | $(BIN)/uv
 $(WITH_TOOLS): $(WITH_SERVICE)
 	$(INSTALL) --python .venv --constraint constraints.txt --editable '.[dev]'
 	$(INSTALL) --python .venv --no-deps $(FLAX_PACKAGES)
+	@touch $@
+
+$(CUDA_VENV)/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(CUDA_VENV)
+	$(INSTALL) --python $(CUDA_VENV) --constraint constraints.txt --editable '.[cuda]' pytest pytest-xdist
 	@touch $@
 
 .peer/installed: | $(BIN)/uv
