@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from hlod_ir.core import Op
@@ -84,12 +85,19 @@ class Replicas:
         for thread in threads:
             thread.join()
         if rendezvous.failure:
+            self._drain()
             raise rendezvous.failure
         return [results[replica.number] for replica in self.all]
 
     @property
     def connected(self) -> bool:
         return bool(self._communicators)
+
+    def _drain(self) -> None:
+        """Waits for the work that a failed run left on the streams, since its buffers may be freed next."""
+        for replica in self.all:
+            with suppress(Exception), replica.device.in_use():  # the run's own failure is the one to report
+                replica.device.synchronize()
 
     def _abort_transfers(self) -> None:
         for group in self._communicators.values():

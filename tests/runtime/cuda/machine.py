@@ -156,7 +156,7 @@ def _get_function(call):
 
 def _launch(call):
     module, name = objects[call.f].module, objects[call.f].name
-    text = objects[module].image.decode()
+    text = "" if objects[module].image.startswith(b"\x7fELF") else objects[module].image.decode()
     slots = on_host(call.kernel_params, "u64", len(ptx.parameters(text)) or 2)
     arguments = [on_host(int(slot), "u64")[0] for slot in slots]
     enqueue(call.stream, lambda: launches.append((objects[module].image, name, call, arguments)))

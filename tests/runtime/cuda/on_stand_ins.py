@@ -9,9 +9,9 @@ from cupy.cuda import driver, runtime
 from nvmath.bindings import cublas, cublasLt, cusolver, cusolverDn
 from nvmath.bindings._internal.utils import FunctionNotFoundError
 
-from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_device, tune_bundle
+from hlod_runtime import BadInputs, DeviceFailure, DeviceUnavailable, Executable, open_device, tune_bundle
 from hlod_runtime.devices.cuda import batched_solver, cudnn
-from tests.runtime import programs, test_blas, test_plans, test_solver
+from tests.runtime import programs, test_blas, test_plans, test_replicas, test_solver
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda import libraries, machine
 from tests.runtime.programs import BUFFER, bundle, counted_loop, device, gemm, nans, random, run, scal
@@ -245,6 +245,12 @@ def test_an_unwritten_element_is_found_where_cublas_cannot_look_for_it(monkeypat
     fail(monkeypatch, cublas, "dot_ex", machine.error_of(cublas.cuBLASError, cublas.Status.NOT_SUPPORTED))
     test_plans.test_a_sample_of_a_large_result_shows_an_engines_usual_faults("one element unwritten")
     test_plans.test_a_sample_of_a_large_result_passes_a_right_engine(test_plans.LARGE)
+
+
+def test_a_run_that_fails_leaves_no_work_on_its_stream():
+    with pytest.raises(BadInputs, match="no infeed"):
+        run(f"{scal(2)} {test_replicas.INFEED}", x=test_replicas.X[0])
+    assert not machine.objects[device().stream.address].pending
 
 
 def test_dropping_an_executable_frees_what_it_held():
