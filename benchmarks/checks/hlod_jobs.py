@@ -1,7 +1,6 @@
 """What child processes do with hlod. A job raises Unavailable for a program that is to be skipped."""
 
 import dataclasses
-import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +44,6 @@ def check(program: Program, bundle: bytes, device: str) -> str | None:
 
 
 def race(program: Program, bundle: bytes, device: str) -> dict[str, Any]:
-    gc.collect()  # so that the last program's memory is free
     with _loaded(bundle, device, 1) as executable:
         inputs, started = inputs_of(program), time.perf_counter()
         results = [sampled(output) for output in executable.run(inputs).outputs]

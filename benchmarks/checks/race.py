@@ -47,14 +47,14 @@ class _Race:
 
     def run(self) -> str:
         """XLA takes a minute to compile a network, so the other programs are finished first."""
-        with Pool(self._setup, 1) as runner:
+        with Pool(self._setup, self._setup.jobs) as compilers, Pool(self._setup, 1) as runner:
             self._copy_ms = runner.call("hlod_jobs:copy_ms", self._setup.device)
-        has_xla = self._find_xla()
-        for networks in (False, True):
-            heat = [entry for entry in self._entries if (entry.program.case["group"] == "networks") == networks]
-            self._race_hlod(heat)
-            if has_xla:
-                self._race_xla([entry for entry in heat if entry.outcome == "timed"])
+            has_xla = self._find_xla()
+            for networks in (False, True):
+                heat = [entry for entry in self._entries if (entry.program.case["group"] == "networks") == networks]
+                self._race_hlod(heat, compilers, runner)
+                if has_xla:
+                    self._race_xla([entry for entry in heat if entry.outcome == "timed"])
         section = self._section()
         print(f"{section.details}\n\n{summary(section.figures)}", flush=True)
         failed = sum(entry.outcome == "FAILED" for entry in self._entries)
@@ -68,57 +68,50 @@ class _Race:
             page.rewrite({"gpu": section})
         return f"{verdict}; {sum(bool(each.met) for each in section.figures)} of {len(section.figures)} goals are met"
 
-    def _race_hlod(self, heat: Sequence[_Entry]) -> None:
-        setup = self._setup
-        bundles = self._compile(
-            Pool(setup, setup.jobs),
-            heat,
-            lambda pool, entry: pool.call("hlod_jobs:compile_for_race", entry.program, setup.target),
-        )
-        with Pool(setup, 1) as runner:
-            for entry, compiled in zip(heat, bundles, strict=True):
-                try:
-                    if isinstance(compiled, Exception):
-                        raise compiled
-                    bundle, entry.figures["compile_s"] = compiled
-                    found = runner.call("hlod_jobs:race", entry.program, bundle, setup.device)
-                    entry.results = found.pop("results")
-                    entry.figures |= found
-                except (Unavailable, Failed) as reason:
-                    entry.outcome, entry.note = "FAILED" if isinstance(reason, Failed) else "skipped", str(reason)
-                self._save(entry, "hlod")
+    def _race_hlod(self, heat: Sequence[_Entry], compilers: Pool, runner: Pool) -> None:
+        target = self._setup.target
+        bundles = self._compile(heat, lambda entry: compilers.call("hlod_jobs:compile_for_race", entry.program, target))
+        for entry, compiled in zip(heat, bundles, strict=True):
+            try:
+                if isinstance(compiled, Exception):
+                    raise compiled
+                bundle, entry.figures["compile_s"] = compiled
+                found = runner.call("hlod_jobs:race", entry.program, bundle, self._setup.device)
+                entry.results = found.pop("results")
+                entry.figures |= found
+            except (Unavailable, Failed) as reason:
+                entry.outcome, entry.note = "FAILED" if isinstance(reason, Failed) else "skipped", str(reason)
+            self._save(entry, "hlod")
 
     def _race_xla(self, heat: Sequence[_Entry]) -> None:
-        with tempfile.TemporaryDirectory() as folder:
+        """XLA never gives memory back to the card, so its processes end as soon as they are done."""
+        with tempfile.TemporaryDirectory() as folder, self._xla_pool(1) as runner:
+            paths = {id(entry): f"{folder}/{number}" for number, entry in enumerate(heat)}
+            with self._xla_pool(min(self._setup.jobs, _XLA_COMPILERS)) as pool:
+                times = self._compile(
+                    heat, lambda entry: pool.call("xla_jobs:compile_to", paths[id(entry)], entry.program)
+                )
+            for entry, seconds in zip(heat, times, strict=True):
+                path = None  # a compile may have failed only for sharing the card, so the runner tries it alone
+                if not isinstance(seconds, Exception):
+                    path, entry.figures["xla_compile_s"] = paths[id(entry)], seconds
+                try:
+                    _compare(entry, runner.call("xla_jobs:race", path, entry.program, run_time.REPEAT))
+                except Failed as reason:
+                    entry.note = f"XLA failed: {reason}"
+                self._save(entry, "xla")
 
-            def compile_to_file(pool: Pool, entry: _Entry) -> tuple[str, float]:
-                path = f"{folder}/{id(entry)}"
-                return path, pool.call("xla_jobs:compile_to", path, entry.program)
-
-            saved = self._compile(self._xla_pool(min(self._setup.jobs, _XLA_COMPILERS)), heat, compile_to_file)
-            with self._xla_pool(1) as runner:
-                for entry, compiled in zip(heat, saved, strict=True):
-                    path = None  # a compile may have failed only for sharing the card, so the runner tries it alone
-                    if not isinstance(compiled, Exception):
-                        path, entry.figures["xla_compile_s"] = compiled
-                    try:
-                        _compare(entry, runner.call("xla_jobs:race", path, entry.program, run_time.REPEAT))
-                    except Failed as reason:
-                        entry.note = f"XLA failed: {reason}"
-                    self._save(entry, "xla")
-
-    def _compile(self, pool: Pool, heat: Sequence[_Entry], job: Callable[[Pool, _Entry], Any]) -> list[Any]:
+    def _compile(self, heat: Sequence[_Entry], job: Callable[[_Entry], Any]) -> list[Any]:
         """Returns each entry's result or exception. The longest texts start first, so that no core idles at the end."""
 
         def attempt(number: int) -> tuple[int, Any]:
             try:
-                return number, job(pool, heat[number])
+                return number, job(heat[number])
             except (Unavailable, Failed) as reason:
                 return number, reason
 
         order = sorted(range(len(heat)), key=lambda number: -len(heat[number].program.text))
-        with pool:
-            results = dict(in_threads(attempt, order, self._setup.jobs))
+        results = dict(in_threads(attempt, order, self._setup.jobs))
         return [results[number] for number in range(len(heat))]
 
     def _find_xla(self) -> bool:

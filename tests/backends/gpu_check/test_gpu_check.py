@@ -142,7 +142,7 @@ def test_the_race_compares_both_sides_and_goes_on_past_their_failures(site):
     assert "at worst (softmax)" in site.report and "4 of 5 programs were timed, 3 compared" in site.report
 
 
-def test_it_needs_only_the_compiler_and_the_runtime(site, tmp_path):
+def test_it_needs_none_of_the_services_packages(site, tmp_path):
     absent = (*SERVICE_PACKAGES, "jax", "jaxlib", "pytest")
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent}))")
     site.add("bench/kernels", program("small"))
