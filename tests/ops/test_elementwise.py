@@ -136,3 +136,12 @@ def test_bits_and_precision(device):
     expressions += [f"{shape} bitcast-convert(x)" for shape in ("s32[22]", "u8[22,4]", "u16[22,2]")]
     expressions += ["u32[22] bitcast-convert(r4)", "complex(x, y)", "clamp(r2, x, r1)"]
     agrees_with_xla(module("f32", x.size, expressions), x, x[::-1].copy(), device=device)
+
+
+@pytest.mark.parametrize(
+    ("opcode", "function"), [("sine", np.sin), ("cosine", np.cos), ("sinh", np.sinh), ("cosh", np.cosh)]
+)
+def test_a_complex_result_near_overflow_is_finite(opcode, function):
+    z = np.complex64([0.8 + 89.6j, 0.8 - 89.6j] if opcode.endswith("ine") else [89.6 + 0.8j, -89.6 + 0.8j])
+    (result,) = run(f"z = c64[2] parameter(0)\nROOT y = c64[2] {opcode}(z)", [z])
+    np.testing.assert_allclose(result, function(z.astype(np.complex128)), rtol=1e-5)

@@ -1,4 +1,4 @@
-"""The bundle's format. fixtures/format-1.hlod was compiled from the module beside it: never compile it again."""
+"""The bundle's format. The fixtures were compiled from the module beside them: never compile them again."""
 
 import io
 import json
@@ -13,6 +13,7 @@ from hlod_runtime.bundle import TensorSpec
 from tests.runtime.programs import DEVICE_NAME
 
 FORMAT_1 = (Path(__file__).parent / "fixtures" / "format-1.hlod").read_bytes()
+FORMAT_2 = (Path(__file__).parent / "fixtures" / "format-2.hlod").read_bytes()
 
 
 def with_manifest(**changes):
@@ -24,24 +25,23 @@ def with_manifest(**changes):
     return changed.getvalue()
 
 
-def test_a_bundle_of_format_1_still_runs():
+@pytest.mark.parametrize("stored", [FORMAT_1, FORMAT_2], ids=["format 1", "format 2"])
+def test_a_stored_bundle_still_runs(stored):
     image, filter = np.float32([[1, 2, 4, 8], [3, -1, 0, 5]]), np.float32([2, -3])
     device = open_device("emulator" if DEVICE_NAME == "host" else DEVICE_NAME)
-    result = Executable(Bundle.from_bytes(FORMAT_1), device).run(
-        [image.reshape(1, 2, 4, 1), filter.reshape(1, 2, 1, 1)]
-    )
+    result = Executable(Bundle.from_bytes(stored), device).run([image.reshape(1, 2, 4, 1), filter.reshape(1, 2, 1, 1)])
     mixer = np.linalg.matrix_power([[0, 1, 0], [0, 0, 2], [-1, 0, 1]], 3)
     np.testing.assert_allclose(result.outputs[0], -(2 * image[:, :3] - 3 * image[:, 1:]) @ mixer, atol=1e-3)
 
 
 def test_a_bundle_is_written_as_it_was_read_whatever_the_order_of_its_files():
-    bundle = Bundle.from_bytes(FORMAT_1)
-    assert Bundle(bundle.manifest, bundle.program, dict(reversed(bundle.files.items()))).to_bytes() == FORMAT_1
+    bundle = Bundle.from_bytes(FORMAT_2)
+    assert Bundle(bundle.manifest, bundle.program, dict(reversed(bundle.files.items()))).to_bytes() == FORMAT_2
 
 
 def test_another_format_is_refused_by_name():
-    with pytest.raises(BadBundle, match="has format version 2, and this release opens version 1"):
-        Bundle.from_bytes(with_manifest(format_version=2, something_new=True))
+    with pytest.raises(BadBundle, match="has format version 3, and this release opens 1 to 2"):
+        Bundle.from_bytes(with_manifest(format_version=3, something_new=True))
 
 
 @pytest.mark.parametrize("data", [b"", b"HloModule m", FORMAT_1[:-30], with_manifest(parameters=[{}])], ids=range(4))

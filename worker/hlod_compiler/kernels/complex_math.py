@@ -131,8 +131,14 @@ def _power(z: Complex, w: Complex) -> Complex:
 
 def _hyperbolic(real: str, imaginary: str) -> Callable[[Complex], Complex]:
     def function(z: Complex) -> Complex:
-        im = z.re.math(imaginary) * z.im.math("sin")
-        return Complex(z.re.math(real) * z.im.math("cos"), where(z.im.eq(0), z.im, im))
+        root = (abs(z.re) * 0.5).math("exp")
+
+        def part(size: Number, factor: Number) -> Number:
+            """A size that overflows may still give a part that does not."""
+            return where(abs(size).eq(math.inf), (root * 0.5).math("copysign", size) * factor * root, size * factor)
+
+        im = part(z.re.math(imaginary), z.im.math("sin"))
+        return Complex(part(z.re.math(real), z.im.math("cos")), where(z.im.eq(0), z.im, im))
 
     return function
 
