@@ -11,7 +11,8 @@ import numpy as np
 from benchmarks import corpus
 from benchmarks.compiling import TARGET, timed_compile
 from hlod_runtime import Executable, open_device
-from hlod_runtime.bundle import DTYPES, TensorSpec
+from hlod_runtime.bundle import TensorSpec
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import Array
 
 TOLERANCE = 1e-4  # of a result's distance from XLA's, over the length of XLA's; enough for sums of f32 in another order

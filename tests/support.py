@@ -15,11 +15,11 @@ device_named = cache(open_device)
 
 
 def compile_bundle(text, target="host", **options):
-    return hlod_compiler.build(hlod_compiler.prepare(text, Options(target, **options))).bundle
+    return hlod_compiler.build(hlod_compiler.prepare(text, Options(target, verify_passes=True, **options))).bundle
 
 
 def lower(text, stage, target="sm_90", **options):
-    return hlod_compiler.lower(text, stage, Options(target, **options))
+    return hlod_compiler.lower(text, stage, Options(target, verify_passes=True, **options))
 
 
 def executable(text, device="host", **options):

@@ -1,15 +1,20 @@
 """What a caller can ask of the compiler, and the executable that comes back."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field
 
-from hlod_schemas.base import Answer, Digest, JobOptions, Question
-from hlod_schemas.plans import ConvolutionProblem
+from hlod_schemas.base import Answer, Digest, JobOptions, Question, is_absent
+from hlod_schemas.estimates import Estimate
+from hlod_schemas.plans import ConvolutionProblem, PlanProblem
 from hlod_schemas.problems import Diagnostic
 from hlod_schemas.tensors import DType
+from hlod_targets import DEFAULT_GPU, HOST, TARGETS
 
-Target = Literal["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "host", "auto"]
+if TYPE_CHECKING:
+    Target = str
+else:
+    Target = Literal[*TARGETS, "auto"]
 Stage = Literal["hlo", "lmhlo", "gpu", "llvm", "ptx", "tfrt_gpu"]
 
 
@@ -28,13 +33,16 @@ class CompileOptions(Question):
 
     def resolved(self, gpu: Target | None, *, needs_gpu: bool = False) -> "CompileOptions":
         """These options alone, with `auto` decided. `gpu` is the target of the GPU at hand."""
-        target = self.target if self.target != "auto" else gpu or ("sm_90" if needs_gpu else "host")
+        target = self.target if self.target != "auto" else gpu or (DEFAULT_GPU if needs_gpu else HOST)
         fields = {name: getattr(self, name) for name in CompileOptions.model_fields}
         return CompileOptions.model_validate(fields | {"target": target})
 
 
 class LowerOptions(CompileOptions):
     stage: Stage
+    after: str | None = Field(
+        default=None, max_length=64, exclude_if=is_absent, description="With the stage `hlo`, the last pass to run"
+    )
     verify: bool = Field(default=True, description="`false` skips the shape checks")
 
     @property
@@ -107,6 +115,12 @@ class Executable(Answer):
     options: CompileOptions
     compiler: str = Field(description="The fingerprint of the compiler that built it")
     host_features: list[str] = Field(description="What a CPU must have to run a `host` executable")
+    problems: list[PlanProblem] = Field(
+        default=[], description="All that a plan can be tuned for, convolutions included"
+    )
+    estimate: Estimate | None = Field(
+        default=None, description="Of one run, from the target's figures; not a measurement"
+    )
     peak: Peak | None = Field(default=None, description="Absent for LMHLO, whose buffers are already assigned")
     warnings: list[Diagnostic] = Field(default=[], description="Only a compile's answer has them")
 

@@ -64,6 +64,7 @@ class LowerTask(Answer):
     options: CompileOptions
     stage: Stage
     verify: bool
+    after: str | None = None
 
 
 class StageTask(Answer):

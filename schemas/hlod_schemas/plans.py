@@ -46,6 +46,9 @@ class ConvolutionProblem(Question):
         return self.key_prefix() + _half_key(device)
 
 
+PlanProblem = ConvolutionProblem
+
+
 class Plan(Answer):
     key: str = Field(
         default="", description="Worked out from the problem and the device. A key that is given is ignored"

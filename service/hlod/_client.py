@@ -15,6 +15,7 @@ from hlod._stored import StoredProgram, ensure_stored
 from hlod_schemas.base import JobOptions
 from hlod_schemas.executables import CompileOptions, LowerOptions, Stage, Target
 from hlod_schemas.plans import ConvolutionProblem, Plan, PlanLookup, PlanPage
+from hlod_targets import DEFAULT_GPU
 
 
 class _Lowered(Protocol):
@@ -73,9 +74,11 @@ class Client:
         return Executable._of(program.description, program)
 
     @as_client_errors()
-    def lower(self, source: Source, stage: Stage, *, verify: bool = True, **options: Unpack[Options]) -> str:
-        """The module's IR at one stage, with its own names."""
-        asked = LowerOptions.model_validate({"stage": stage, "verify": verify, **options})
+    def lower(
+        self, source: Source, stage: Stage, *, verify: bool = True, after: str | None = None, **options: Unpack[Options]
+    ) -> str:
+        """The module's IR at one stage, with its own names. For the stage hlo, `after` names the last pass to run."""
+        asked = LowerOptions.model_validate({"stage": stage, "verify": verify, "after": after, **options})
         return self._service.lower(_text_of(source), asked)
 
     def run(
@@ -132,7 +135,7 @@ class Client:
 
 def emulable(options: Options) -> Options:
     """`auto` may mean `host`, which has no GPU kernels to emulate."""
-    return {**options, "target": "sm_90"} if options.get("target", "auto") == "auto" else options
+    return {**options, "target": DEFAULT_GPU} if options.get("target", "auto") == "auto" else options
 
 
 def _text_of(source: Source) -> bytes:

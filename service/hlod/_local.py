@@ -38,7 +38,7 @@ class Local:
     def lower(self, source: bytes, options: LowerOptions) -> str:
         with one_job(self._turn):
             resolved = options.resolved(self._gpu, needs_gpu=options.needs_gpu)
-            task = LowerTask(options=resolved, stage=options.stage, verify=options.verify)
+            task = LowerTask(options=resolved, stage=options.stage, verify=options.verify, after=options.after)
             return self._bench.answer(task, source).decode()
 
     def stage(self, executable_id: str, stage: Stage) -> str:

@@ -39,7 +39,7 @@ class Fleet:
         return "no worker is running; `hlod worker --redis URL` starts one"
 
     def compilers(self, target: str) -> list[str]:
-        return sorted({abilities.compilers[target] for abilities in self._known})
+        return sorted({abilities.compilers[target] for abilities in self._known if target in abilities.compilers})
 
     def queue_to_compile(self, options: CompileOptions) -> str:
         return (

@@ -11,6 +11,7 @@ from hlod_ir.core import Region
 from hlod_ir.types import I1, I32, INDEX, SCALARS, memref, vector
 from hlod_runtime.devices import open_device
 from hlod_runtime.devices.calls import Launch
+from hlod_targets import TARGETS
 
 
 class Kernel:
@@ -132,7 +133,7 @@ def device_named(name):
 
 def bind(kernel, buffers, device):
     name = kernel.attrs["sym_name"]
-    (compiled,) = backends.compile_kernels([kernel], device.target, {})
+    compiled = backends.compile_kernel(kernel, TARGETS[device.target])
     function = device.load_kernel(compiled.files, f"kernels/{name}.{'o' if device.name == 'host' else 'cubin'}", name)
     shape = ((kernel.attrs[size], 1, 1) for size in ("blocks", "threads"))
     return device.launch(function, Launch(*shape, 0, tuple(buffers)))

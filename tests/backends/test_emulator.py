@@ -7,6 +7,7 @@ from hlod_compiler import backends
 from hlod_runtime.bundle import BadBundle
 from hlod_runtime.devices.calls import Launch
 from hlod_runtime.errors import DeviceFailure
+from hlod_targets import TARGETS
 from tests.backends.kernels import Kernel, bind, device_named, elementwise, row_sums, run
 
 
@@ -108,7 +109,7 @@ def test_broken_promises_about_arguments():
 
 
 def load(kernel, change=lambda text: text):
-    files = {"kernels/kernel.ll": change(backends.llvm_ir(kernel, "sm_90")).encode()}
+    files = {"kernels/kernel.ll": change(backends.llvm_ir(kernel, TARGETS["sm_90"])).encode()}
     return device_named("emulator").load_kernel(files, "kernels/kernel.cubin", "kernel")
 
 

@@ -8,13 +8,17 @@ import pytest
 
 from hlod_compiler import backends
 from hlod_compiler.backends import cubin
-from hlod_compiler.options import GPU_TARGETS
 from hlod_ir.types import SCALARS
+from hlod_targets import TARGETS, gpu_targets
 from tests.backends.kernels import Kernel, elementwise, row_sums, shaped
 
 
+def ptx_of(kernel):
+    return backends.ptx(backends.llvm_ir(kernel, TARGETS["sm_90"]), TARGETS["sm_90"])
+
+
 def instructions(kernel):
-    return set(re.findall(r"^\s+([a-z][\w.]+)\s", backends.ptx(kernel, "sm_90"), re.MULTILINE))
+    return set(re.findall(r"^\s+([a-z][\w.]+)\s", ptx_of(kernel), re.MULTILINE))
 
 
 @pytest.mark.parametrize(("element", "lanes"), [("i8", 16), ("bf16", 8), ("f32", 4), ("f32", 8), ("f64", 2)])
@@ -56,7 +60,7 @@ def test_narrow_floats_multiply_in_pairs(element):
     assert not any("f32" in name for name in used)
 
 
-@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("target", [target.name for target in gpu_targets()])
 def test_narrow_floats_assemble_for_every_target(target):
     narrow = ["f16", "bf16", "f8E4M3FN", "f8E5M2"]
     kernel = Kernel(*((element, 256) for element in narrow), threads=32)
@@ -67,14 +71,14 @@ def test_narrow_floats_assemble_for_every_target(target):
         kernel.store(kernel.add("arith.truncf", kernel.add("math.exp", wide), type=shaped(element, 8)), buffer, at)
     for element, buffer in zip(narrow[:2], kernel.arguments, strict=False):
         kernel.do("memref.atomic_rmw", kernel.constant(1.0, SCALARS[element]), buffer, at, kind="addf")
-    (compiled,) = backends.compile_kernels([kernel.finish()], target, {})
+    compiled = backends.compile_kernel(kernel.finish(), TARGETS[target])
     assert f".target {target}\n".encode() in compiled.files["kernels/kernel.ptx"]
     assert compiled.files["kernels/kernel.cubin"].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120"])
 def test_resources_are_reported(target):
-    (compiled,) = backends.compile_kernels([row_sums(4, 4096, threads=256)], target, {})
+    compiled = backends.compile_kernel(row_sums(4, 4096, threads=256), TARGETS[target])
     assert (compiled.info.shared_bytes, compiled.info.spill_bytes) == (32, 0)
     assert 8 <= compiled.info.registers <= 64
 
@@ -86,18 +90,18 @@ def test_spills_are_reported():
     kernel.do("gpu.barrier")
     for value, at in zip(values, reversed(places), strict=True):
         kernel.store(value, kernel.arguments[0], at)
-    assert backends.compile_kernels([kernel.finish()], "sm_90", {})[0].info.spill_bytes > 0
+    assert backends.compile_kernel(kernel.finish(), TARGETS["sm_90"]).info.spill_bytes > 0
 
 
 def test_bad_ptx_is_refused_with_the_assemblers_words():
-    ptx = backends.ptx(row_sums(1, 128), "sm_90").replace("add.rn.f32", "sum.f32")
+    ptx = ptx_of(row_sums(1, 128)).replace("add.rn.f32", "sum.f32")
     with pytest.raises(cubin.AssemblyError, match=r"(?s)kernel on sm_90.*sum"):
         cubin.assemble("kernel", ptx, "sm_90")
 
 
 def compile_last(names, target):
     kernels = [elementwise(f"math.{name}", ["f32"], "f32", 128, 4, 1 if target == "host" else 32) for name in names]
-    return backends.compile_kernels(kernels, target, {})[-1].to_bytes()
+    return [backends.compile_kernel(kernel, TARGETS[target]) for kernel in kernels][-1].to_bytes()
 
 
 def test_a_kernel_has_the_same_bytes_in_any_process_and_any_company():
@@ -107,7 +111,7 @@ def test_a_kernel_has_the_same_bytes_in_any_process_and_any_company():
 
 
 def test_a_compiled_kernel_survives_the_cache_and_damage_shows():
-    (compiled,) = backends.compile_kernels([row_sums(1, 128)], "sm_90", {})
+    compiled = backends.compile_kernel(row_sums(1, 128), TARGETS["sm_90"])
     data = compiled.to_bytes()
     assert backends.CompiledKernel.from_bytes(data) == compiled
     for damaged in (data[:-1], data[1:], b"", b"[]\n"):

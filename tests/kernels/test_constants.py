@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 from tests.support import run
 
 FUSION = """

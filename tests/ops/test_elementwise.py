@@ -9,7 +9,7 @@ from jax import lax
 
 from hlod_compiler.hlo.ops import ELEMENTWISE, OPS
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, FRACTION_BITS, Shape
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 from tests.ops.xla import agrees_with_xla, assert_equal
 from tests.support import run
 

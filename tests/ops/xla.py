@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax._src.lib import _jax, xla_client
 
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 from tests.support import assert_same, run
 
 

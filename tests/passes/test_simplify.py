@@ -6,8 +6,7 @@ from hlod_compiler.hlo.literals import literal_text
 from hlod_compiler.hlo.parser import parse
 from hlod_compiler.hlo.verifier import verify
 from hlod_compiler.options import Limits, Options
-from hlod_compiler.passes.normalize import normalize
-from hlod_compiler.passes.simplify import simplify
+from hlod_compiler.passes.order import run_passes
 
 COMBINERS = """
 plus { a = f32[] parameter(0)  b = f32[] parameter(1)  c = add(a, b) }
@@ -17,8 +16,7 @@ also_plus { p = f32[] parameter(0)  q = f32[] parameter(1)  r = add(p, q) }
 
 def simplified(body, callees=COMBINERS):
     module = parse(f"{callees}\nENTRY main {{ {body} }}", Limits())
-    normalize(module, Options("host"), Limits())
-    simplify(module)
+    run_passes(module, Options("host", verify_passes=True), Limits(), last="simplify")
     for computation in module.computations():
         for op in computation.instructions():
             verify(op)

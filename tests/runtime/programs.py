@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from hlod_runtime import Bundle, Executable, gpu_count, open_device
-from hlod_runtime.bundle import DTYPES, Argument, Manifest, TensorSpec
+from hlod_runtime.bundle import Argument, Manifest, TensorSpec
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import DTYPE_NAMES
 
 DEVICE_NAME = os.environ.get("HLOD_TEST_DEVICE", "host")

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from hlod_runtime import BadInputs, DeviceUnavailable, Executable, OutOfMemory, open_device, random_inputs
-from hlod_runtime.bundle import DTYPES, Argument, TensorSpec
+from hlod_runtime.bundle import Argument, TensorSpec
+from hlod_runtime.dtypes import DTYPES
 from tests.runtime.convolutions import Case
 from tests.runtime.programs import DEVICE_NAME, bundle, copy, counted_loop, device, scal
 

@@ -12,8 +12,8 @@ import pytest
 
 from hlod_ir.types import strides_of
 from hlod_runtime import Bundle, DeviceUnavailable, Executable, OutOfMemory, open_device, tune_bundle
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused, Tensor
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.plans.trial import Trial
 from tests.runtime.convolutions import Case
 from tests.runtime.programs import DEVICE_NAME, bundle

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hlod_runtime import BadInputs, DeviceUnavailable, Executable
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 from tests.runtime.programs import BUFFER, CARRIED, CHAIN, bundle, counted_loop, device, function, needs_replicas, scal
 
 pytestmark = needs_replicas(4)

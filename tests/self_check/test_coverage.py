@@ -14,8 +14,8 @@ import hlod_compiler
 from hlod_compiler.kernels import schedules
 from hlod_compiler.kernels.schedules.grid import WARP, Schedule
 from hlod_runtime import open_device, program
-from hlod_runtime.bundle import CONVOLUTION_KINDS
 from hlod_runtime.devices.base import Blas, Solver
+from hlod_runtime.problems import CONVOLUTION_KINDS
 from hlod_runtime.program import blas, fft
 from hlod_worker.self_check.programs import PROGRAMS
 from hlod_worker.self_check.runner import check_program, prepare
@@ -26,7 +26,7 @@ def compiled():
     """Each program's kernels and bundle, for a GPU."""
     prepared = {each.name: prepare(each, "sm_90") for each in PROGRAMS}
     bundles = {name: hlod_compiler.build(each).bundle for name, each in prepared.items()}
-    return {name: (prepared[name].work.kernels, bundle) for name, bundle in bundles.items()}
+    return {name: (prepared[name].compilation.kernels, bundle) for name, bundle in bundles.items()}
 
 
 @pytest.fixture(scope="module")

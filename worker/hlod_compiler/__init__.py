@@ -1,6 +1,6 @@
 """The compiler. What is named here is all that the rest of hlod uses."""
 
-from hlod_compiler.kernel_cache import KernelCache
+from hlod_compiler.kernel_code import KernelCache
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.pipeline import Compiled, Prepared, build, fingerprint, lower, prepare, warm_up
 

@@ -2,19 +2,23 @@
 
 from dataclasses import dataclass
 
-GPU_TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
-HOST = "host"
+from hlod_targets import TARGETS, Target
 
 
 @dataclass(frozen=True)
 class Options:
-    target: str  # one of GPU_TARGETS, or HOST
+    target: str  # a key of hlod_targets.TARGETS
     language: str = "hlo"  # or lmhlo
     entry: str | None = None
     optimize: bool = True
     precision: str = "default"  # or highest
     elided_constants: str = "refuse"  # or parameters
     verify: bool = True  # only `lower` can do without the shape checks
+    verify_passes: bool = False  # checks the module again after each pass, as the tests do
+
+    @property
+    def machine(self) -> Target:
+        return TARGETS[self.target]
 
 
 @dataclass(frozen=True)

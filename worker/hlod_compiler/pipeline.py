@@ -12,15 +12,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import hlod_ir
+import hlod_targets
 from hlod_compiler import backends
+from hlod_compiler.compilation import Compilation, read_module, refusal
 from hlod_compiler.hlo.printer import canonicalize
 from hlod_compiler.hlo.source_map import SourceMap
-from hlod_compiler.kernel_cache import KernelCache, compiled_kernels
-from hlod_compiler.options import HOST, Limits, Options
-from hlod_compiler.stages import STAGES, Work, read_module
+from hlod_compiler.kernel_code import KernelCache
+from hlod_compiler.options import Limits, Options
+from hlod_compiler.passes.order import PASSES
+from hlod_compiler.stages import STAGES, stages_for
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
+from hlod_targets import HOST
 
 _USUAL_LIMITS = Limits()
 _OPTIONS_IN_KEY = ("language", "optimize", "precision", "elided_constants")
@@ -32,7 +36,7 @@ class Prepared(NamedTuple):
 
     key: dict[str, str]
     name: str
-    work: Work
+    compilation: Compilation
     parse_ms: float
     warnings: Sequence[Diagnostic]
     source_map: SourceMap | None  # None for LMHLO
@@ -51,39 +55,61 @@ class Compiled(NamedTuple):
     timings_ms: dict[str, float]
 
 
-def lower(source: str, stage: str, options: Options, limits: Limits = _USUAL_LIMITS, *, canonical: bool = False) -> str:
-    """The text of a stage. With `canonical`, it is that of the module from which a bundle is built."""
+def lower(
+    source: str,
+    stage: str,
+    options: Options,
+    limits: Limits = _USUAL_LIMITS,
+    *,
+    canonical: bool = False,
+    after: str | None = None,
+) -> str:
+    """Gives the text of a stage. With `canonical`, it is that of the module from which a bundle is built.
+
+    `after` names the last pass to run, for the stage hlo.
+    """
+    if not (show := STAGES[stage].show if stage in STAGES else None):
+        raise ValueError(f"there is no stage {stage!r}; there are {', '.join(n for n in STAGES if STAGES[n].show)}")
+    if after is not None and (stage != "hlo" or after not in PASSES):
+        raise refusal(f"`after` goes with the stage hlo, and names one of its passes: {', '.join(PASSES)}")
     try:
         with _compiling():
-            work = read_module(source, options, limits, canonical, must_run=canonical)
-            for name, (run, show) in STAGES.items():
-                run(work)
-                if name == stage:
-                    return show(work)
+            compilation = read_module(source, options, limits, canonical, must_run=canonical)
+            compilation.last_pass = after
+            for each in stages_for(compilation, stage).values():
+                each.run(compilation)
+            return show(compilation)
     except Exception as error:
         if options.verify or isinstance(error, InvalidModule):
             raise
         # Without the checks, shapes that disagree can stop a stage. The checks then say which ones.
-        return lower(source, stage, replace(options, verify=True), limits, canonical=canonical)
-    raise ValueError(f"there is no stage {stage!r}; there are {', '.join(STAGES)}")
+        return lower(source, stage, replace(options, verify=True), limits, canonical=canonical, after=after)
 
 
 def prepare(source: str, options: Options, limits: Limits = _USUAL_LIMITS) -> Prepared:
     start = time.perf_counter()
     with _compiling():
-        work = read_module(source, replace(options, verify=True), limits, canonical=False, must_run=True)
-        digest = canonicalize(work.hlo) if work.hlo else hashlib.sha256(print_module(work.mlir).encode()).hexdigest()
-        warnings, source_map = (work.hlo.warnings, SourceMap(work.hlo)) if work.hlo else ([], None)
+        compilation = read_module(source, replace(options, verify=True), limits, canonical=False, must_run=True)
+        digest = (
+            canonicalize(compilation.hlo)
+            if compilation.hlo
+            else hashlib.sha256(print_module(compilation.mlir).encode()).hexdigest()
+        )
+        warnings, source_map = (compilation.hlo.warnings, SourceMap(compilation.hlo)) if compilation.hlo else ([], None)
     chosen = {name: str(getattr(options, name)).lower() for name in _OPTIONS_IN_KEY}
-    key = {"module": digest, "entry": work.entry or "", **chosen, **fingerprint(options.target)}
-    name = work.hlo.name if work.hlo else str(work.mlir.attrs.get("sym_name", work.entry))
-    return Prepared(key, name, work, (time.perf_counter() - start) * 1e3, warnings, source_map)
+    key = {"module": digest, "entry": compilation.entry or "", **chosen, **fingerprint(options.target)}
+    name = compilation.hlo.name if compilation.hlo else str(compilation.mlir.attrs.get("sym_name", compilation.entry))
+    return Prepared(key, name, compilation, (time.perf_counter() - start) * 1e3, warnings, source_map)
 
 
 def build(
     prepared: Prepared, kernel_cache: KernelCache | None = None, on_stage: Callable[[str], None] | None = None
 ) -> Compiled:
-    work, target, timings = prepared.work, prepared.work.options.target, {"parse": prepared.parse_ms}
+    compilation, target, timings = (
+        prepared.compilation,
+        prepared.compilation.options.target,
+        {"parse": prepared.parse_ms},
+    )
 
     @contextmanager
     def timed(stage: str) -> Iterator[None]:
@@ -93,15 +119,13 @@ def build(
         yield
         timings[stage] = (time.perf_counter() - start) * 1e3
 
+    compilation.code.aim_at_machine_code(kernel_cache, fingerprint(target))
     with _compiling():
-        for name in ("hlo", "lmhlo", "gpu", "tfrt_gpu"):
+        for name, stage in stages_for(compilation).items():
             with timed(name):
-                STAGES[name].run(work)
-        if on_stage:
-            on_stage("llvm")
-        kernels = compiled_kernels(work.kernels, target, fingerprint(target), kernel_cache, timings)
+                stage.run(compilation)
         with timed("bundle"):
-            return Compiled(_bundle(prepared, kernels), timings)
+            return Compiled(_bundle(prepared), timings)
 
 
 def fingerprint(target: str) -> dict[str, str]:
@@ -115,24 +139,26 @@ def warm_up() -> None:
     gc.freeze()
 
 
-def _bundle(prepared: Prepared, kernels: list[backends.CompiledKernel]) -> Bundle:
-    work, target = prepared.work, prepared.work.options.target
-    assert work.signature and work.program and work.entry
+def _bundle(prepared: Prepared) -> Bundle:
+    compilation, target = prepared.compilation, prepared.compilation.options.target
+    assert compilation.signature and compilation.program and compilation.entry
+    kernels = compilation.code.compiled()
     manifest = Manifest(
         key=prepared.key,
         name=prepared.name,
         target=target,
-        entry=work.entry,
+        entry=compilation.entry,
         kernels=tuple(kernel.info for kernel in kernels),
-        launches=work.program.launches,
-        library_calls=work.program.library_calls,
-        convolutions=work.program.convolutions,
-        peak=work.peak,
+        launches=compilation.program.launches,
+        library_calls=compilation.program.library_calls,
+        convolutions=compilation.program.convolutions,
+        peak=compilation.peak,
+        problems=compilation.program.convolutions,
         host_features=backends.host_features() if target == HOST else (),
-        **work.signature._asdict(),
+        **compilation.signature._asdict(),
     )
     files = {path: data for kernel in kernels for path, data in kernel.files.items()}
-    return Bundle(manifest, print_module(work.program.module), work.program.files | files)
+    return Bundle(manifest, print_module(compilation.program.module), compilation.program.files | files)
 
 
 @contextmanager
@@ -153,7 +179,7 @@ def _compiling() -> Iterator[None]:
 def _source_digest() -> str:
     """The compiler's version is its source: any change to it makes new ids, and no cache can go stale."""
     digest = hashlib.sha256()
-    for package in (Path(__file__).parent, Path(hlod_ir.__file__).parent):
+    for package in (Path(file).parent for file in (__file__, hlod_ir.__file__, hlod_targets.__file__)):
         for path in sorted(package.rglob("*.py")):
             digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()[:16]

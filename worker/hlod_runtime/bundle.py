@@ -9,37 +9,14 @@ import zipfile
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
-from hlod_ir.core import Op
+from hlod_runtime.dtypes import DTYPES
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 PROGRAM = "program.mlir"
 CONSTANTS = "constants.bin"
 
-# Elements narrower than a byte take a whole one, in its low bits.
-DTYPES: dict[str, np.dtype[Any]] = {
-    "pred": np.dtype(np.bool_),
-    **{f"s{bits}": np.dtype(getattr(ml_dtypes if bits < 8 else np, f"int{bits}")) for bits in (2, 4, 8, 16, 32, 64)},
-    **{f"u{bits}": np.dtype(getattr(ml_dtypes if bits < 8 else np, f"uint{bits}")) for bits in (2, 4, 8, 16, 32, 64)},
-    "f8e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-    "f8e5m2": np.dtype(ml_dtypes.float8_e5m2),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"c{bits}": np.dtype(f"complex{bits}") for bits in (64, 128)},
-}
-
 _SHAPE = re.compile(r"(\w+)\[([\d,<=]*)\](?:\{([\d,]*)\})?")
-CUDNN_DTYPES = {
-    "CUDNN_DATA_HALF": "f16",
-    "CUDNN_DATA_BFLOAT16": "bf16",
-    "CUDNN_DATA_FLOAT": "f32",
-    "CUDNN_DATA_DOUBLE": "f64",
-}
-CONVOLUTION_KINDS = {10: "forward", 11: "backward_filter", 12: "backward_input"}
-_RELU = 1
 
 
 class BadBundle(Exception):
@@ -135,6 +112,8 @@ class Manifest:
     plan_device: str | None = None  # the one device on which the plans written into the program hold
     host_features: tuple[str, ...] = ()  # what a CPU must have to run the objects of a `host` bundle
     peak: Peak | None = None
+    problems: tuple[dict[str, Any], ...] = ()  # all that a plan can be tuned for, the convolutions among them
+    estimate: dict[str, Any] | None = None  # as the API spells it
 
     @property
     def id(self) -> str:
@@ -173,29 +152,6 @@ class Bundle:
 
 def executable_id(key: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-
-
-def convolution_problem(build: Op) -> dict[str, Any]:
-    """What a `build_convolution` or `build_fused_convolution` op asks a plan for, as the API spells it."""
-    attrs, fused = build.attrs, "bias_dims" in build.attrs
-    side_input_scale = build.operands[2].op if fused else None
-
-    def tensor(name: str, type_field: str) -> dict[str, Any]:
-        dims, strides = list(attrs[f"{name}_dims"]), list(attrs[f"{name}_strides"])
-        return {"dtype": CUDNN_DTYPES[attrs[type_field]], "dims": dims, "strides": strides}
-
-    return {
-        "kind": CONVOLUTION_KINDS[attrs["operation"]],
-        "x": tensor("x", "input_type"),
-        "w": tensor("w", "input_type"),
-        "y": tensor("y", "output_type"),
-        **{name: list(attrs[name]) for name in ("stride", "padding", "dilation")},
-        "reversed": attrs["mode"] == "CUDNN_CONVOLUTION",
-        "tf32": attrs.get("allow_tf32", False),
-        "bias": fused,
-        "side_input": side_input_scale is not None and side_input_scale.attrs["value"] != 0,
-        "activation": "relu" if fused and attrs["activation"] == _RELU else "none",
-    }
 
 
 def _read_manifest(fields: dict[str, Any]) -> Manifest:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlod_runtime.bundle import DTYPES, Manifest, TensorSpec
+from hlod_runtime.bundle import Manifest, TensorSpec
+from hlod_runtime.dtypes import DTYPES
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import JobRecord, LowerTask, RunTask
 from hlod_worker.child import Child
-from hlod_worker.entry import Outcome, Part
+from hlod_worker.outcome import Outcome, Part
 from hlod_worker.pool import Need, Pool
 
 

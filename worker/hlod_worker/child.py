@@ -15,6 +15,7 @@ from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Abilities, JobRecord
 from hlod_schemas.settings import Settings
 from hlod_worker import entry
+from hlod_worker.outcome import Outcome, Part
 from hlod_worker.self_check import Subject
 
 T = TypeVar("T")
@@ -49,8 +50,8 @@ class Child:
         asyncio.get_running_loop().add_reader(self._progress, self._read_progress)
 
     async def perform(
-        self, job: JobRecord, part: entry.Part, compiled: Executable | None, on_stage: Callable[[str], None]
-    ) -> entry.Outcome:
+        self, job: JobRecord, part: Part, compiled: Executable | None, on_stage: Callable[[str], None]
+    ) -> Outcome:
         self._on_stage = on_stage
         return await self._call(entry.perform, job, part, compiled)
 

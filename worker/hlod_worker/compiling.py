@@ -52,11 +52,11 @@ class Compiling:
         self._counts["compiles/hit" if executable.cached else "compiles/miss"] += 1
         return executable
 
-    def lower(self, source: bytes, options: CompileOptions, stage: Stage, *, verify: bool) -> bytes:
-        if options.autotune and stage == "tfrt_gpu":  # only a compiled program can be tuned
+    def lower(self, source: bytes, options: CompileOptions, stage: Stage, *, verify: bool, after: str | None) -> bytes:
+        if options.autotune and stage == "tfrt_gpu" and after is None:  # only a compiled program can be tuned
             return self._executables.program(self.compile(source, options).id)
         self._on_stage(stage)
-        return compiler.lower(decode_text(source), stage, _options(options, verify), self._limits).encode()
+        return compiler.lower(decode_text(source), stage, _options(options, verify), self._limits, after=after).encode()
 
     def print_stage(self, executable_id: str, stage: Stage) -> bytes:
         self._on_stage(stage)

@@ -16,8 +16,8 @@ from hlod_store.waiting import Shutdown, unless
 from hlod_worker.admission import Admission
 from hlod_worker.assignment import Assignment, need_of
 from hlod_worker.child import Child, ChildDied
-from hlod_worker.entry import Outcome
 from hlod_worker.herald import Herald
+from hlod_worker.outcome import Outcome
 from hlod_worker.pool import Need, Pool
 
 _PROGRESS_SECONDS = 0.1

@@ -3,15 +3,14 @@
 import ctypes
 import os
 import signal
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from hlod_schemas.executables import Executable
-from hlod_schemas.jobs import Abilities, Counts, JobRecord
+from hlod_schemas.jobs import Abilities, JobRecord
 from hlod_schemas.logs import request_id, start_logging
-from hlod_schemas.problems import Problem
 from hlod_schemas.settings import Settings
+from hlod_worker.outcome import Outcome, Part
 from hlod_worker.self_check import Subject
 
 if TYPE_CHECKING:
@@ -19,21 +18,9 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 
-Part = Literal["all", "all but compiling", "compiling"]  # how much of a job one child is to do
 
 _progress: Connection
 _workbench: "Workbench"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The result itself goes through the store, since a pipe is slow for large ones."""
-
-    error: Problem | None
-    counts: Counts
-    is_sound: bool = True  # whether the process can be trusted with another job
-    needs_compiling: bool = False  # the part `all but compiling` found that the module is not stored
-    compiled: Executable | None = None  # what the part `compiling` made
 
 
 def initialize(parent: int, progress: Connection) -> None:

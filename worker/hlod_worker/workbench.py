@@ -3,23 +3,23 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import get_args
 
 import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
 from hlod_runtime import DeviceFailure
-from hlod_schemas.executables import CompileOptions, Executable, Target
+from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import Abilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
 from hlod_schemas.problems import Failure, Trouble
 from hlod_schemas.settings import Settings
 from hlod_schemas.text import decode_object
 from hlod_store import Store
 from hlod_store.jobs import OUTAGE_PATIENCE
+from hlod_targets import TARGETS
 from hlod_worker.compiling import Compiling, compiler_for
 from hlod_worker.devices import Devices
-from hlod_worker.entry import Outcome, Part
 from hlod_worker.inputs import Inputs
 from hlod_worker.memory import hot_tensor_bytes
+from hlod_worker.outcome import Outcome, Part
 from hlod_worker.problems import problem_of
 from hlod_worker.running import Running
 from hlod_worker.self_check import Subject
@@ -51,7 +51,7 @@ class Workbench:
                 "plan_device": device.plan_device,
                 "gpu": gpu and gpu.target,
                 "gpu_targets": gpu.targets if gpu else [],
-                "compilers": {target: compiler_for(target) for target in get_args(Target) if target != "auto"},
+                "compilers": {target: compiler_for(target) for target in TARGETS},
                 "cpu_features": host_features(),
             }
         )
@@ -77,7 +77,7 @@ class Workbench:
             case CompileTask():
                 return self._compile(payload, task.options, compiled).model_dump_json().encode()
             case LowerTask():
-                return self._compiling.lower(payload, task.options, task.stage, verify=task.verify)
+                return self._compiling.lower(payload, task.options, task.stage, verify=task.verify, after=task.after)
             case StageTask():
                 return self._compiling.print_stage(task.executable_id, task.stage)
             case RunTask():

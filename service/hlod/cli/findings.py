@@ -10,6 +10,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
+from hlod_targets import DEFAULT_GPU
+
 _INSTALL_CUDA = "In hlod's source folder: pip install '.[cuda]'"
 _PROBE = "HloModule probe\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] exponential(x)\n}"
 
@@ -45,9 +47,9 @@ def _attempt(look: Callable[[], Finding], remedy: str) -> Finding:
 def _compiler() -> Finding:
     import hlod_compiler as compiler
 
-    for target in ("host", "sm_90"):
+    for target in ("host", DEFAULT_GPU):
         compiler.build(compiler.prepare(_PROBE, compiler.Options(target)))
-    parts = compiler.fingerprint("sm_90")
+    parts = compiler.fingerprint(DEFAULT_GPU)
     return Finding("ok", f"hlod {version('hlod')}, LLVM {parts['llvm']}, ptxas {parts['ptxas']}")
 
 

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from hlod_targets import TARGETS
+
 _SERVICE, _COMPILER = "Service", "Compiler"
 
 
@@ -22,7 +24,7 @@ Retries = Annotated[
 ]
 Timeout = Annotated[float | None, _option("The service's time limit for the job", _SERVICE, "SECONDS")]
 
-Target = Annotated[str, _option("sm_80, sm_86, sm_89, sm_90, sm_100, sm_120, host or auto", _COMPILER, "NAME")]
+Target = Annotated[str, _option(f"{', '.join(TARGETS)} or auto", _COMPILER, "NAME")]
 Language = Annotated[str, _option("hlo or lmhlo", _COMPILER, "NAME")]
 Entry = Annotated[str | None, _option("The LMHLO function to compile", _COMPILER, "NAME")]
 Optimize = Annotated[bool, _option("Without it, only the passes that running needs", _COMPILER)]

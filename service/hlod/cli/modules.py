@@ -57,6 +57,7 @@ def lower(
     file: flags.ModuleFile,
     stage: Annotated[str, typer.Option(metavar="NAME", help="hlo, lmhlo, gpu, llvm, ptx or tfrt_gpu")],
     output: Annotated[str, _output("Where the text goes", "standard output")] = STANDARD_STREAM,
+    after: Annotated[str | None, typer.Option(metavar="PASS", help="With --stage hlo, the last pass to run")] = None,
     verify: Annotated[bool, typer.Option(help="Check the shapes")] = True,
     as_json: flags.Json = False,
     target: flags.Target = "auto",
@@ -74,7 +75,7 @@ def lower(
     with session(as_json) as user:
         _spare(file, output)
         client = user.client(server, retries, timeout)
-        text = client.lower(user.read(file), stage, verify=verify, **_options(context))  # type: ignore[arg-type]
+        text = client.lower(user.read(file), stage, verify=verify, after=after, **_options(context))  # type: ignore[arg-type]
         if output != STANDARD_STREAM or not as_json:
             user.write(output, text.encode())
         if as_json:

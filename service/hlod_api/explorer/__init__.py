@@ -1,10 +1,12 @@
 """The pages `/` and `/docs`: plain files, with no build step, that call the same API as any other client."""
 
+import html
 from pathlib import Path
 
 from fastapi import APIRouter, Response
 
 from hlod_schemas.problems import Failure, Trouble
+from hlod_targets import DEFAULT_GPU, TARGETS
 
 _FOLDER = Path(__file__).with_name("static")
 _MEDIA_TYPES = {
@@ -39,4 +41,12 @@ def get_file(name: str) -> Response:
     if (path := _FILES.get(name)) is None:
         raise Failure.of(Trouble.NOT_FOUND, "the explorer has no such file")
     headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
-    return Response(path.read_bytes(), headers=headers, media_type=_MEDIA_TYPES[path.suffix])
+    content = path.read_bytes().replace(b"<!-- targets -->", _target_options().encode())
+    return Response(content, headers=headers, media_type=_MEDIA_TYPES[path.suffix])
+
+
+def _target_options() -> str:
+    return "".join(
+        f'<option value="{name}"{" selected" * (name == DEFAULT_GPU)}>{name} · {html.escape(target.product)}</option>'
+        for name, target in TARGETS.items()
+    )

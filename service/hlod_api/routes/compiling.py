@@ -37,7 +37,7 @@ async def lower_module(request: Request) -> Response:
     asked, source = await read_module(request, LowerRequest)
     fleet = await service_of(request).fleets.recent()
     options = asked.resolved(fleet.gpu, needs_gpu=asked.needs_gpu)
-    task = LowerTask(options=options, stage=asked.stage, verify=asked.verify)
+    task = LowerTask(options=options, stage=asked.stage, verify=asked.verify, after=asked.after)
     return await call_worker(request, task, fleet.queue_to_compile(options), source, asked.timeout)
 
 

@@ -9,7 +9,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas, cublasLt, cufft, cusolver, cusolverDn
 from scipy.linalg import get_lapack_funcs, solve_triangular
 
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 from tests.runtime.cuda.machine import (
     allocations,
     create,

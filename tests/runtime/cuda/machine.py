@@ -20,7 +20,7 @@ from cuda.bindings import driver as driver_bindings
 from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy.cuda import driver, runtime
 
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 from tests.runtime.cuda import ptx
 from tests.runtime.cuda.h100 import H100
 

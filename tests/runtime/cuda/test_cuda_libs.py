@@ -13,9 +13,9 @@ import pytest
 
 from hlod_compiler.backends import toolkit
 from hlod_runtime import program
-from hlod_runtime.devices.base import GPU_TARGETS
 from hlod_runtime.devices.convolution import Engine, PlanRefused
 from hlod_runtime.program.dnn import BUILDS, convolution_of
+from hlod_targets import gpu_targets
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda.h100 import H100
 
@@ -71,7 +71,7 @@ def test_the_cuda_device_needs_neither_llvm_nor_the_compiler():
     assert "cupy" in loaded and not {"llvmlite", "hlod_compiler"} & set(loaded)
 
 
-@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("target", [target.name for target in gpu_targets()])
 def test_the_runtimes_own_kernel_assembles(target, tmp_path):
     source = files("hlod_runtime.devices.cuda") / "gelu.ptx"
     command = [toolkit.path(toolkit.PTXAS), "--warning-as-error", "-arch", target, source, "-o", tmp_path / "cubin"]

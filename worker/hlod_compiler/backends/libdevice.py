@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 
 from hlod_compiler.backends import machine, toolkit
 from hlod_compiler.backends.translator import LIBRARY_FUNCTIONS
+from hlod_targets import gpu_targets
 
 TRIPLE = "nvptx64-nvidia-cuda"
 PREFIX = "__nv_"
@@ -58,4 +59,4 @@ def _keep_only(module: Any, names: Collection[str]) -> None:
 
 @cache
 def _oldest_target() -> Any:
-    return machine.target(TRIPLE).create_target_machine(cpu="sm_80")
+    return machine.target(TRIPLE).create_target_machine(cpu=gpu_targets()[0].architecture)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hlod_compiler.backends.writer import Operand, Writer
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 
 _FRACTION, _BIAS, _INFINITY, _NAN, _SIGN = 23, 127, 0x7F800000, 0x7FC00000, 0x80000000  # f32's
 

@@ -141,6 +141,7 @@ class Module:
     result_shape: Shape
     aliases: dict[int, int] = field(default_factory=dict)  # result leaf -> parameter leaf, each counted depth first
     replicas: int | None = None
+    has_dynamic_shapes: bool = False  # known once calls are inlined
     elided_constants: int = 0  # how many of the last parameters stand for them
     warnings: list[Diagnostic] = field(default_factory=list)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, FRACTION_BITS, REAL_PART, Shape
 from hlod_ir.diagnostics import Fault, require
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 
 _NAN_PAYLOAD = re.compile(r"nan\(0x([0-9a-fA-F]{1,13})\)")
 _PAIR = re.compile(r"\(([^(),{}]*),([^(),{}]*)\)")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from hlod_compiler.hlo.attribute_syntax import CALLEE_ATTRS, CALLEE_LIST_ATTRS, SYNTAX, braced, shapes_text
-from hlod_compiler.hlo.graph import Computation, Instruction, Module
+from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module
 from hlod_compiler.hlo.literals import literal_text
 from hlod_compiler.hlo.ops import OPS
 from hlod_compiler.hlo.shapes import tuple_of
@@ -48,6 +48,9 @@ def print_hlo(module: Module) -> str:
             if op.opcode == "constant":
                 operands = literal_text(op.attrs["literal"], op.shape)
             name = f"{'ROOT ' * (op is computation.root)}{local.of(op, op.name or op.opcode)}"
+            if op.opcode == ELIDED:
+                lines.append(f"  {name} = {op.shape.text()} constant({{...}})")
+                continue
             attributes = _attributes(op, lambda callee: names.of(callee, callee.name))
             lines.append(f"  {name} = {op.shape.text()} {op.opcode}({op.attrs.get('number', operands)}){attributes}")
         blocks.append("\n".join([*lines, "}"]))

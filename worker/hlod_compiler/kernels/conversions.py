@@ -4,7 +4,7 @@ import ml_dtypes
 
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, NARROW_FLOATS, REAL_PART
 from hlod_compiler.kernels.numbers import Complex, Element, Number, where
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 
 
 def convert(x: Element, dtype: str) -> Element:

@@ -1,23 +1,26 @@
 """Computes any one element of any value in a fusion. Every schedule, for the GPU or the host, is built on this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
-from hlod_compiler.kernels import elementwise, folds, movement
+from hlod_compiler.kernels import elementwise
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.indices import ZERO, Index, position_of
 from hlod_compiler.kernels.numbers import Element, Number, constant, widest
 from hlod_ir.diagnostics import Fault
 
-_MEANINGS: dict[str, Callable[["Emitter", Instruction, Index], Any]] = {**movement.MEANINGS, **folds.MEANINGS}
+# By opcode: how to compute the op's element, or an element of each of its results, at a position.
+Rules = Mapping[str, Callable[["Emitter", Instruction, Index], Any]]
 
 
 class Emitter:
-    def __init__(self, builder: Builder, read_parameter: Callable[[int, Index], Element], lanes: int = 1) -> None:
+    def __init__(
+        self, builder: Builder, rules: Rules, read_parameter: Callable[[int, Index], Element], lanes: int = 1
+    ) -> None:
         """`lanes` is for parameters that are vectors at any position: those of a combiner."""
-        self.builder, self.read_parameter, self._lanes = builder, read_parameter, lanes
+        self.builder, self.read_parameter, self._rules, self._lanes = builder, read_parameter, rules, lanes
 
     def element(self, op: Instruction, position: Index) -> Element:
         """The one at a row-major position, which must lie in the array."""
@@ -45,7 +48,7 @@ class Emitter:
         return elements
 
     def call(self, computation: Computation, arguments: Sequence[Element]) -> list[Element]:
-        inner = Emitter(self.builder, lambda number, _: arguments[number], widest(arguments))
+        inner = Emitter(self.builder, self._rules, lambda number, _: arguments[number], widest(arguments))
         return inner.elements(computation.root, ZERO)
 
     def lanes_at(self, position: Index) -> int:
@@ -58,7 +61,7 @@ class Emitter:
             return elementwise.evaluate(op, [self.element(x, position if x.dims else ZERO) for x in op.operands])
         if op.opcode == "parameter":
             return self.read_parameter(op.attrs["number"], position)
-        if op.opcode not in _MEANINGS:
+        if op.opcode not in self._rules:
             raise Fault(f"{op.opcode} cannot be computed inside this fusion; give it an op of its own")
-        computed: Element | list[Element] = _MEANINGS[op.opcode](self, op, position)
+        computed: Element | list[Element] = self._rules[op.opcode](self, op, position)
         return computed

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from hlod_compiler.hlo.attributes import Window
 from hlod_compiler.hlo.graph import Instruction
@@ -11,16 +10,14 @@ from hlod_compiler.hlo.shapes import NARROW_FLOATS, inverse, other_dimensions, p
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.conversions import convert
 from hlod_compiler.kernels.elementwise import apply
+from hlod_compiler.kernels.emitter import Emitter, Rules
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, position_of
 from hlod_compiler.kernels.movement import undilated
 from hlod_compiler.kernels.numbers import Element, Number, choose, constant, numbers_in, select
 from hlod_compiler.kernels.positions import fold, lies_in, number_of
 
-if TYPE_CHECKING:
-    from hlod_compiler.kernels.emitter import Emitter
 
-
-def inputs_and_initial(emitter: "Emitter", op: Instruction) -> tuple[Sequence[Instruction], list[Element]]:
+def inputs_and_initial(emitter: Emitter, op: Instruction) -> tuple[Sequence[Instruction], list[Element]]:
     count = len(op.operands) // 2
     return op.operands[:count], [emitter.element(value, ZERO) for value in op.operands[count:]]
 
@@ -43,7 +40,7 @@ def _under_window(
     return source, inside
 
 
-def _reduce(emitter: "Emitter", op: Instruction, position: Index) -> list[Element]:
+def _reduce(emitter: Emitter, op: Instruction, position: Index) -> list[Element]:
     inputs, initial = inputs_and_initial(emitter, op)
     dims, reduced = inputs[0].dims, tuple(sorted(op.attrs["dimensions"]))
     kept = other_dimensions(len(dims), reduced)
@@ -55,7 +52,7 @@ def _reduce(emitter: "Emitter", op: Instruction, position: Index) -> list[Elemen
     return fold(emitter.builder, math.prod(pick(dims, reduced)), initial, step, emitter.lanes_at(position))
 
 
-def _reduce_window(emitter: "Emitter", op: Instruction, position: Index) -> list[Element]:
+def _reduce_window(emitter: Emitter, op: Instruction, position: Index) -> list[Element]:
     (inputs, initial), window = inputs_and_initial(emitter, op), op.attrs["window"]
     at, sizes = coordinates(position, next(op.shape.leaves()).dims), [part.size for part in window]
 
@@ -68,7 +65,7 @@ def _reduce_window(emitter: "Emitter", op: Instruction, position: Index) -> list
     return fold(emitter.builder, math.prod(sizes), initial, step, emitter.lanes_at(position))
 
 
-def _select_and_scatter(emitter: "Emitter", op: Instruction, position: Index) -> list[Element]:
+def _select_and_scatter(emitter: Emitter, op: Instruction, position: Index) -> list[Element]:
     """Each element asks the windows that cover it whom they select, so no two threads write one place."""
     builder, (_, source, initial), window = emitter.builder, op.operands, op.attrs["window"]
     at, covering = coordinates(position, op.dims), [-(-part.size // part.stride) for part in window]
@@ -87,7 +84,7 @@ def _select_and_scatter(emitter: "Emitter", op: Instruction, position: Index) ->
     return fold(builder, count, [emitter.element(initial, ZERO)], step, emitter.lanes_at(position), unrolled=1)
 
 
-def _selected_position(emitter: "Emitter", op: Instruction, place: Sequence[Index], lanes: int) -> Number:
+def _selected_position(emitter: Emitter, op: Instruction, place: Sequence[Index], lanes: int) -> Number:
     """-1 if the window covers nothing but padding."""
     builder, operand, window = emitter.builder, op.operands[0], op.attrs["window"]
     sizes = [part.size for part in window]
@@ -103,7 +100,7 @@ def _selected_position(emitter: "Emitter", op: Instruction, place: Sequence[Inde
 
 
 def _sum_of_products(
-    emitter: "Emitter",
+    emitter: Emitter,
     op: Instruction,
     position: Index,
     count: int,
@@ -121,7 +118,7 @@ def _sum_of_products(
     return convert(fold(emitter.builder, count, [zero], step, emitter.lanes_at(position))[0], op.dtype)
 
 
-def _dot(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _dot(emitter: Emitter, op: Instruction, position: Index) -> Element:
     (lhs, rhs), numbers, at = op.operands, dot_dimensions(op), coordinates(position, op.dims)
     left, right = numbers.lhs_batch + numbers.lhs_contracting, numbers.rhs_batch + numbers.rhs_contracting
     left_free, right_free = other_dimensions(len(lhs.dims), left), other_dimensions(len(rhs.dims), right)
@@ -139,7 +136,7 @@ def _dot(emitter: "Emitter", op: Instruction, position: Index) -> Element:
     return _sum_of_products(emitter, op, position, math.prod(contracted), factors)
 
 
-def _convolution(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _convolution(emitter: Emitter, op: Instruction, position: Index) -> Element:
     (image, kernel), attrs, at = op.operands, op.attrs, coordinates(position, op.dims)
     input_order, kernel_order, output_order = attrs["dim_labels"].orders()
     sample, feature, *place = [at[d] for d in output_order]
@@ -160,7 +157,7 @@ def _convolution(emitter: "Emitter", op: Instruction, position: Index) -> Elemen
     return _sum_of_products(emitter, op, position, math.prod(summed), factors)
 
 
-MEANINGS = {
+RULES: Rules = {
     "reduce": _reduce,
     "reduce-window": _reduce_window,
     "select-and-scatter": _select_and_scatter,

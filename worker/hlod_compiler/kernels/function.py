@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.shapes import Shape
+from hlod_compiler.kernels import folds, movement
 from hlod_compiler.kernels.buffers import Buffer, flat_memref
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.emitter import Emitter
@@ -17,6 +19,7 @@ from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, Faults, Location
 from hlod_ir.types import INDEX
 
+_RULES = {**movement.RULES, **folds.RULES}
 _LARGEST_32_BIT_INDEX = (1 << 31) - (1 << 16)  # leaves room for the spare threads of the last block
 
 
@@ -36,6 +39,7 @@ class Kernel:
     inputs: Sequence[Argument]
     outputs: Sequence[Argument]
     schedules: Sequence[Schedule]  # each takes its own range of blocks
+    computation: Computation  # what it computes, alone or with other kernels; parameter i is inputs[i]
     location: Location
 
     @property
@@ -74,7 +78,7 @@ class Kernel:
     def _emit(self, builder: Builder, arguments: Sequence[Argument]) -> None:
         pairs = zip(builder.arguments, arguments, strict=True)
         buffers = [Buffer(builder, memref, argument.shape, self.machine.is_host) for memref, argument in pairs]
-        emitter = Emitter(builder, lambda number, position: buffers[number].load(position))
+        emitter = Emitter(builder, _RULES, lambda number, position: buffers[number].load(position))
         block = variable(builder.pure("gpu.block_id", (), INDEX), self.blocks) if self.blocks > 1 else ZERO
         number = variable(builder.pure("gpu.thread_id", (), INDEX), self.threads) if self.threads > 1 else ZERO
         for schedule in self.schedules:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
@@ -15,7 +15,6 @@ from hlod_compiler.kernels.schedules.grid import VECTOR_BYTES, Machine, Schedule
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.regions import KernelSource, is_kernel, read_kernel
 from hlod_compiler.lowering.value_types import memref_of, shape_of_type
-from hlod_compiler.options import HOST
 from hlod_compiler.passes.expand.sorts import without_ties
 from hlod_compiler.passes.fusion.in_place import parts_of, results_of, updated_count, updater_of
 from hlod_compiler.passes.fusion.reductions import accumulate_in_f32
@@ -24,22 +23,24 @@ from hlod_compiler.passes.rewrite import rewrite
 from hlod_ir.attributes import Symbol
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.diagnostics import Fault, Faults, Location, require
+from hlod_targets import Target
 
 _MOST_ARGUMENTS = 512  # CUDA passes 4 KiB
 _MOST_BLOCKS = (1 << 31) - 1
 
 
-def launch_kernels(function: Op, target: str) -> list[Kernel]:
-    """Changes the function in place, and gives the distinct kernels that it now launches."""
-    launcher = _Launcher(target == HOST)
-    launcher.replace_in(function.body)
+def launch_kernels(functions: Iterable[Op], target: Target, configs: Mapping[str, Mapping[str, int]]) -> list[Kernel]:
+    """Changes the functions in place, and gives the distinct kernels that they now launch."""
+    launcher = _Launcher(target.is_host)
+    for function in functions:
+        launcher.replace_in(function.body)
     launcher.faults.raise_any()
     return list({kernel.name: kernel for kernels in launcher.planned.values() for kernel in kernels}.values())
 
 
-def add_gpu_module(module: Op, kernels: Iterable[Kernel]) -> None:
+def add_gpu_module(module: Op, functions: Iterable[Op]) -> None:
     body = Region()
-    body.ops = [kernel.function() for kernel in kernels]
+    body.ops = list(functions)
     module.body.add("gpu.module", attrs={"sym_name": "kernels"}, regions=[body])
 
 
@@ -91,7 +92,9 @@ class _Launcher:
             distinct: dict[tuple[Schedule, ...], Kernel] = {}
             for schedules in dict.fromkeys(launches):
                 digest = hashlib.sha256(f"{identity} {len(distinct)}".encode()).hexdigest()
-                distinct[schedules] = Kernel(opcode, digest, machine, inputs, outputs, schedules, location)
+                distinct[schedules] = Kernel(
+                    opcode, digest, machine, inputs, outputs, schedules, source.computation, location
+                )
                 require(distinct[schedules].blocks <= _MOST_BLOCKS, "this array is too large for one kernel's grid")
             self.planned[identity] = [distinct[schedules] for schedules in launches]
         return self.planned[identity]

@@ -2,7 +2,6 @@
 
 import cmath
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,13 +10,11 @@ from hlod_compiler.hlo.literals import array_of
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, inverse, other_dimensions
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.conversions import convert, from_bits, to_bits
+from hlod_compiler.kernels.emitter import Emitter, Rules
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, position_of
 from hlod_compiler.kernels.numbers import Element, Number, branch, constant, select
 from hlod_compiler.kernels.positions import clamped, is_zero, lies_in, number_of
 from hlod_ir.diagnostics import require
-
-if TYPE_CHECKING:
-    from hlod_compiler.kernels.emitter import Emitter
 
 _LARGEST_TABLE = 4096
 
@@ -30,7 +27,7 @@ def undilated(builder: Builder, spread: Index, size: int, dilation: int) -> tupl
 
 
 def window_starts(
-    emitter: "Emitter", op: Instruction, starts: Sequence[Instruction], sizes: Sequence[int]
+    emitter: Emitter, op: Instruction, starts: Sequence[Instruction], sizes: Sequence[int]
 ) -> list[Index]:
     """Where a dynamic window starts in the op's first operand."""
     one_vector = len(starts) == 1 and starts[0].dims
@@ -42,14 +39,14 @@ def window_starts(
     ]
 
 
-def index_vector(emitter: "Emitter", indices: Instruction, batch: Sequence[Index], axis: int) -> list[Number]:
+def index_vector(emitter: Emitter, indices: Instruction, batch: Sequence[Index], axis: int) -> list[Number]:
     """The start indices of a gather or scatter for one of its windows."""
     dims = (*indices.dims, 1) if axis == len(indices.dims) else indices.dims
     places = ([*batch[:axis], Index((), n), *batch[axis:]] for n in range(dims[axis]))
     return [emitter.number(indices, position_of(place, dims)) for place in places]
 
 
-def _same_position(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _same_position(emitter: Emitter, op: Instruction, position: Index) -> Element:
     return emitter.element(op.operands[0], position)
 
 
@@ -60,7 +57,7 @@ def _literal(builder: Builder, value: np.generic, dtype: str) -> Element:
     return constant(builder, value.item(), dtype)
 
 
-def _constant(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _constant(emitter: Emitter, op: Instruction, position: Index) -> Element:
     literal, size = op.attrs["literal"], op.shape.size
     values = array_of(literal, op.shape).reshape(-1)
     if literal == values[:1].tobytes() * size:
@@ -72,14 +69,14 @@ def _constant(emitter: "Emitter", op: Instruction, position: Index) -> Element:
     return chosen
 
 
-def _iota(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _iota(emitter: Emitter, op: Instruction, position: Index) -> Element:
     coordinate = coordinates(position, op.dims)[op.attrs["iota_dimension"]]
     return convert(
         number_of(emitter.builder, coordinate).resized("s32" if coordinate.high < 1 << 31 else "s64"), op.dtype
     )
 
 
-def _bitcast_convert(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _bitcast_convert(emitter: Emitter, op: Instruction, position: Index) -> Element:
     """The pieces of a wide element run from its low bits to its high ones."""
     (operand,), bits = op.operands, ELEMENT_TYPES[op.dtype].bits
     source_bits = ELEMENT_TYPES[operand.dtype].bits
@@ -95,7 +92,7 @@ def _bitcast_convert(emitter: "Emitter", op: Instruction, position: Index) -> El
     return from_bits(joined, op.dtype)
 
 
-def _broadcast(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _broadcast(emitter: Emitter, op: Instruction, position: Index) -> Element:
     (operand,) = op.operands
     at = coordinates(position, op.dims) if operand.dims else []
     return emitter.at(
@@ -103,24 +100,24 @@ def _broadcast(emitter: "Emitter", op: Instruction, position: Index) -> Element:
     )
 
 
-def _transpose(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _transpose(emitter: Emitter, op: Instruction, position: Index) -> Element:
     at = coordinates(position, op.dims)
     return emitter.at(op.operands[0], [at[d] for d in inverse(op.attrs["dimensions"])])
 
 
-def _reverse(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _reverse(emitter: Emitter, op: Instruction, position: Index) -> Element:
     at = coordinates(position, op.dims)
     for d in op.attrs["dimensions"]:
         at[d] = at[d] * -1 + (op.dims[d] - 1)
     return emitter.at(op.operands[0], at)
 
 
-def _slice(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _slice(emitter: Emitter, op: Instruction, position: Index) -> Element:
     pairs = zip(coordinates(position, op.dims), op.attrs["slice"], strict=True)
     return emitter.at(op.operands[0], [coordinate * part.stride + part.start for coordinate, part in pairs])
 
 
-def _pad(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _pad(emitter: Emitter, op: Instruction, position: Index) -> Element:
     (operand, filler), at = op.operands, coordinates(position, op.dims)
     inside = Number.of(emitter.builder, True, "pred")
     for d, padding in enumerate(op.attrs["padding"]):
@@ -129,7 +126,7 @@ def _pad(emitter: "Emitter", op: Instruction, position: Index) -> Element:
     return select(inside, emitter.at(operand, at), emitter.element(filler, ZERO))
 
 
-def _concatenate(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _concatenate(emitter: Emitter, op: Instruction, position: Index) -> Element:
     (d,), at = op.attrs["dimensions"], coordinates(position, op.dims)
 
     def search(parts: Sequence[Instruction], start: int) -> Element:
@@ -143,14 +140,14 @@ def _concatenate(emitter: "Emitter", op: Instruction, position: Index) -> Elemen
     return search([part for part in op.operands if part.dims[d]], 0)
 
 
-def _dynamic_slice(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _dynamic_slice(emitter: Emitter, op: Instruction, position: Index) -> Element:
     starts = window_starts(emitter, op, op.operands[1:], op.dims)
     return emitter.at(
         op.operands[0], [start + x for start, x in zip(starts, coordinates(position, op.dims), strict=True)]
     )
 
 
-def _dynamic_update_slice(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _dynamic_update_slice(emitter: Emitter, op: Instruction, position: Index) -> Element:
     operand, update, *starts = op.operands
     inside, at = Number.of(emitter.builder, True, "pred"), coordinates(position, op.dims)
     for d, start in enumerate(window_starts(emitter, op, starts, update.dims)):
@@ -159,7 +156,7 @@ def _dynamic_update_slice(emitter: "Emitter", op: Instruction, position: Index) 
     return select(inside, emitter.at(update, at), emitter.element(operand, position))
 
 
-def _gather(emitter: "Emitter", op: Instruction, position: Index) -> Element:
+def _gather(emitter: Emitter, op: Instruction, position: Index) -> Element:
     (operand, indices), attrs, at = op.operands, op.attrs, coordinates(position, op.dims)
     axis, batching = attrs["index_vector_dim"], attrs["operand_batching_dims"]
     batch = [at[d] for d in other_dimensions(len(at), attrs["offset_dims"])]
@@ -174,7 +171,7 @@ def _gather(emitter: "Emitter", op: Instruction, position: Index) -> Element:
     return emitter.at(operand, source)
 
 
-MEANINGS = {
+RULES: Rules = {
     "constant": _constant,
     "iota": _iota,
     "copy": _same_position,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hlod_compiler.hlo.attributes import DimLabels, Padding, Slice, WindowDimension
 from hlod_compiler.hlo.ops import ELEMENTAL, OPS
-from hlod_compiler.lowering.library_ops.fields import integer_list, integers, rows, spelling
+from hlod_compiler.lowering.fields import integer_list, integers, rows, spelling
 from hlod_ir.attributes import ConvDimensions, Dense, Enum, Struct, Typed
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require

@@ -10,7 +10,7 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple
 from hlod_compiler.hlo.verifier import verify
-from hlod_compiler.lowering.library_ops.fields import integers
+from hlod_compiler.lowering.fields import integers
 from hlod_compiler.lowering.mhlo_attributes import CALLEES, OPCODES, read_attributes
 from hlod_compiler.lowering.value_types import shape_of_type, tensor_of
 from hlod_ir.core import Op, Region, Value

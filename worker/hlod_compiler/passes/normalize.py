@@ -16,14 +16,22 @@ _EXPANSIONS = (forms.RULES, batch_norm.RULES, linalg.RULES, rng.RULES, scans.RUL
 _TAKE_COMBINERS = frozenset(("reduce", "reduce-window", "select-and-scatter", "scatter", "sort"))
 
 
-def normalize(module: Module, options: Options, limits: Limits) -> None:
+def inline_calls(module: Module, options: Options) -> None:
     computations = module.computations()
     for computation in computations:
         spell_out_layouts(computation)
-    is_dynamic = any(map(_has_dynamic_shapes, computations))
-    module.entry = flattened(module.entry, keep_fusions=not options.optimize and not is_dynamic)
-    if is_dynamic:
+    module.has_dynamic_shapes = any(map(_has_dynamic_shapes, computations))
+    module.entry = flattened(module.entry, keep_fusions=not options.optimize and not module.has_dynamic_shapes)
+
+
+def make_shapes_static(module: Module) -> None:
+    """Each dynamic array becomes one that is padded to its bounds, and its sizes."""
+    if module.has_dynamic_shapes:
         make_static(module)
+
+
+def expand_ops(module: Module, options: Options, limits: Limits) -> None:
+    """Writes each op that has no kernel and no library call in terms of those that have."""
     expander = _Expander(module, options, limits)
     expander.expand(module.entry)
     expander.faults.raise_any()

@@ -1,20 +1,55 @@
-"""The passes of the hlo stage, in their order."""
+"""The passes of the hlo stage, by name and in their order."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Module
+from hlod_compiler.hlo.verifier import verify_module
 from hlod_compiler.options import Limits, Options
+from hlod_compiler.passes import normalize
 from hlod_compiler.passes.fusion import fuse
 from hlod_compiler.passes.layouts import assign_layouts
-from hlod_compiler.passes.library_calls import use_libraries
-from hlod_compiler.passes.normalize import normalize
+from hlod_compiler.passes.library_calls import pad_library_calls, use_libraries
 from hlod_compiler.passes.simplify import simplify
+from hlod_ir.diagnostics import InvalidModule
 
 
-def run_passes(module: Module, options: Options, limits: Limits) -> None:
-    normalize(module, options, limits)
-    if options.optimize:
-        simplify(module)
-    use_libraries(module, options)
-    assign_layouts(module, options)
-    if options.optimize:
-        simplify(module)  # the transposes that one library call and the next have asked for often cancel
-    fuse(module, options)
+class Pass(NamedTuple):
+    run: Callable[[Module, Options, Limits], None]
+    is_optional: bool = False  # whether `optimize=false` leaves it out
+
+
+PASSES = {
+    "inline": Pass(lambda module, options, _: normalize.inline_calls(module, options)),
+    "static-shapes": Pass(lambda module, *_: normalize.make_shapes_static(module)),
+    "expand": Pass(normalize.expand_ops),
+    "simplify": Pass(lambda module, *_: simplify(module), is_optional=True),
+    "library-calls": Pass(lambda module, options, _: use_libraries(module, options)),
+    "pad-products": Pass(lambda module, options, _: pad_library_calls(module, options), is_optional=True),
+    "layouts": Pass(lambda module, options, _: assign_layouts(module, options)),
+    # The transposes that one library call and the next have asked for often cancel.
+    "simplify-again": Pass(lambda module, *_: simplify(module), is_optional=True),
+    "fusion": Pass(lambda module, options, _: fuse(module, options)),
+}
+
+
+class BrokenPass(Exception):
+    """A pass left a module that does not verify, which is the compiler's own fault."""
+
+
+def run_passes(module: Module, options: Options, limits: Limits, last: str | None = None) -> None:
+    """Runs them all, or as far as the one named `last`."""
+    for name, (run, is_optional) in PASSES.items():
+        if options.optimize or not is_optional:
+            run(module, options, limits)
+            if options.verify_passes and options.verify:
+                _verify_after(name, module)
+        if name == last:
+            return
+
+
+def _verify_after(name: str, module: Module) -> None:
+    try:
+        verify_module(module)
+    except InvalidModule as faults:
+        raise BrokenPass(f"after the pass {name}: {faults}") from faults

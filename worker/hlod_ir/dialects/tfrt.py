@@ -62,6 +62,7 @@ _GEMM = f"{_GEMM_HEAD}, %a, $type_a, %lda, %b, $type_b, %ldb, %beta, %c, $type_c
 _TENSORS = "$x_dims, $x_strides, $y_dims, $y_strides, $w_dims, $w_strides"
 _WINDOW = "$mode, $rank, $dilation, $padding, $stride, $operation"
 _ENGINE = "$engine, $knob_ids, $knob_values<attrs>"
+_GEMM_PLAN = {"engine?": int, "knob_ids?": list, "knob_values?": list, "plan_device?": str}
 _TF32 = {"allow_tf32?": bool}
 
 FORMS = {
@@ -98,12 +99,13 @@ FORMS = {
     "tfrt_gpu.replica_id": _op("%stream, %target, %chain"),
     "tfrt_gpu.blas.create": _op("%stream", BLAS),
     "tfrt_gpu.blas.gemm.algo": _op("$name", GEMM_ALGO),
-    "tfrt_gpu.blas.gemm": _op(f"{_GEMM}, %algo, %chain"),
+    "tfrt_gpu.blas.gemm": _op(f"{_GEMM}, %algo, %chain<attrs>", attrs=_GEMM_PLAN),
     "tfrt_gpu.blas.gemm.batch": _op(
         f"{_GEMM_HEAD}, %a, $type_a, %lda, %stride_a, %b, $type_b, %ldb, %stride_b, %beta, "
-        "%c, $type_c, %ldc, %stride_c, %count, $compute, %algo, %chain"
+        "%c, $type_c, %ldc, %stride_c, %count, $compute, %algo, %chain<attrs>",
+        attrs=_GEMM_PLAN,
     ),
-    "tfrt_gpu.blas.gemm.epilogue": _op(f"{_GEMM}, %bias, $epilogue, %chain"),
+    "tfrt_gpu.blas.gemm.epilogue": _op(f"{_GEMM}, %bias, $epilogue, %chain<attrs>", attrs=_GEMM_PLAN),
     "tfrt_gpu.blas.trsm.batch": _op(
         "%blas, %stream, $side, $fill, $trans, $diag, %m, %n, $type, %alpha, %a, %lda, %b, %ldb, %count, %chain"
     ),

@@ -12,14 +12,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from hlod_ir.diagnostics import require
-from hlod_runtime.bundle import DTYPES, Manifest
+from hlod_runtime.bundle import Manifest
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Svd, Transfer, Trsm
 from hlod_runtime.devices.convolution import ConvolutionLibrary, Engine, PlanCounters
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable
 from hlod_runtime.tensors import Bytes
 
-GPU_TARGETS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 ALIGNMENT = 256
 _CHUNK_BYTES = 1 << 20
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hlod_ir.diagnostics import Fault, require
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 
 # Work with all its arguments bound. Calling it puts the work on the device's stream.
 Action = Callable[[], object]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from hlod_ir.diagnostics import require
 from hlod_ir.types import order_of, strides_of
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import Action, Buffer
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceFailure
 
 _WRITTEN = {"forward": "y", "backward_input": "x", "backward_filter": "w"}

@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.plans.sample import sample_of
 from hlod_runtime.tensors import Array, Bytes
 

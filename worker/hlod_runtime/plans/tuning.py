@@ -4,10 +4,10 @@ import logging
 import time
 from typing import NamedTuple
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.devices.convolution import Convolution, ConvolutionPlan, Engine, PlanRefused
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable, OutOfMemory
 from hlod_runtime.plans.trial import Trial
 from hlod_runtime.tensors import Bytes

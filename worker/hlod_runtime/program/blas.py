@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 from hlod_ir.diagnostics import Fault, require
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import Gemm, Matrices, Trsm
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.program.binder import Binder, Fields, Handler, choice, nothing
 
 WIDE_TYPES = {"CUDA_R_32F": "f32", "CUDA_R_64F": "f64", "CUDA_C_32F": "c64", "CUDA_C_64F": "c128"}

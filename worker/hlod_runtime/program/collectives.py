@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, Literal
 
 from hlod_ir.diagnostics import require
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import Communicator
 from hlod_runtime.devices.calls import Buffer, Transfer
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import BadInputs
 from hlod_runtime.program import memory
 from hlod_runtime.program.binder import Binder, Fields, Handler, choice

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import require
-from hlod_runtime.bundle import CONVOLUTION_KINDS, CUDNN_DTYPES, convolution_problem
 from hlod_runtime.devices.convolution import Convolution, ConvolutionPlan, Engine, Tensor
+from hlod_runtime.problems import CONVOLUTION_KINDS, CUDNN_DTYPES, convolution_problem
 from hlod_runtime.program import memory
 from hlod_runtime.program.binder import Binder, Fields, Handler, choice, nothing
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hlod_runtime.bundle import DTYPES, TensorSpec
+from hlod_runtime.bundle import TensorSpec
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import Array
 from hlod_worker.self_check.comparison import widened
 

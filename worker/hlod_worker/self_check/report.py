@@ -83,3 +83,7 @@ class Report:
             return cls(**fields | {"subject": subject, "results": [Result(**each) for each in fields["results"]]})
         except (KeyError, TypeError) as error:
             raise ValueError(f"this is not a self-check's report: {error!r}") from None
+
+
+class NoSuchDevice(Exception):
+    """This machine lacks the device that was to be checked."""

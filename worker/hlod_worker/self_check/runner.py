@@ -11,9 +11,8 @@ from hlod_runtime.tensors import Array
 from hlod_worker.self_check.comparison import difference
 from hlod_worker.self_check.program import Program
 from hlod_worker.self_check.programs import PROGRAMS
-from hlod_worker.self_check.report import Result, Status
+from hlod_worker.self_check.report import NoSuchDevice, Result, Status
 from hlod_worker.self_check.subject import subject_of
-from hlod_worker.self_check.supervisor import NoSuchDevice
 
 _RUNS = ("first", "second")
 _LONGEST_DETAIL = 400

@@ -10,16 +10,12 @@ from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from typing import Any
 
-from hlod_worker.self_check.report import Report, Result, Subject
+from hlod_worker.self_check.report import NoSuchDevice, Report, Result, Subject
 
 PATIENCE_SECONDS = 120.0  # for one program, which may be the first to load a large library from a slow disk
 MOST_PROCESSES = 5  # a device that fails everything would otherwise cost a new process for each program
 
 _OPENING = "opening the device"
-
-
-class NoSuchDevice(Exception):
-    """This machine lacks the device that was to be checked."""
 
 
 class NoSuchProgram(Exception):

@@ -1,7 +1,7 @@
 """Replica groups and reductions."""
 
 from hlod_compiler.hlo import nccl
-from hlod_compiler.lowering.library_ops.fields import rows
+from hlod_compiler.lowering.fields import rows
 from hlod_compiler.lowering.regions import read_computation
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require

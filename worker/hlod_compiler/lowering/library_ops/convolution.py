@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hlod_compiler.hlo.attributes import DimLabels, Window, WindowDimension
 from hlod_compiler.hlo.rules.reductions import check_labels
 from hlod_compiler.hlo.shapes import Shape, pick
-from hlod_compiler.lowering.library_ops.fields import integer_list, integers, laid_out, rows, shape_of
+from hlod_compiler.lowering.fields import integer_list, integers, laid_out, rows, shape_of
 from hlod_ir.core import Op, Value
 from hlod_ir.diagnostics import require
 from hlod_ir.dialects import operands_of

@@ -1,7 +1,7 @@
 """Arrays with dynamic dimensions. The data is padded to the bounds, and each dimension's size follows as an i32."""
 
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.lowering.library_ops.fields import shape_of
+from hlod_compiler.lowering.fields import shape_of
 from hlod_ir.core import Op, Value
 from hlod_ir.diagnostics import require
 from hlod_runtime.bundle import TensorSpec

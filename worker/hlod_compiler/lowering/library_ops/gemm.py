@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hlod_compiler.hlo.attributes import DotDimensions
 from hlod_compiler.hlo.rules.checks import check_dimensions
 from hlod_compiler.hlo.strided import Grouping, Strided, dot_groupings
-from hlod_compiler.lowering.library_ops.fields import integer_list, shape_of
+from hlod_compiler.lowering.fields import integer_list, shape_of
 from hlod_ir.core import Op, Value
 from hlod_ir.diagnostics import Fault, require
 from hlod_ir.dialects import operands_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.hlo.strided import column_major, has_layout, row_major
-from hlod_compiler.lowering.library_ops.fields import integers, laid_out, shape_of
+from hlod_compiler.lowering.fields import integers, laid_out, shape_of
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require
 

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from hlod_compiler.lowering.to_tfrt import blas, collectives, control, custom_calls, dnn, fft, memory, solver
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, ProgramBuilder
-from hlod_compiler.options import HOST
 from hlod_ir import core
 from hlod_ir.core import Op
-from hlod_runtime.bundle import CONSTANTS, convolution_problem
+from hlod_runtime.bundle import CONSTANTS
+from hlod_runtime.problems import convolution_problem
+from hlod_targets import HOST
 
 _LOWERINGS: dict[str, Lowering] = {
     name: lowering

@@ -4,7 +4,7 @@ The specification fixes the order of the constants and the handle, and wants no 
 """
 
 from hlod_compiler.hlo.shapes import REAL_PART
-from hlod_compiler.lowering.library_ops.fields import allows_tf32, keyword, library_type, shape_of
+from hlod_compiler.lowering.fields import allows_tf32, keyword, library_type, shape_of
 from hlod_compiler.lowering.library_ops.gemm import GEMMS, Matrices, read_gemm
 from hlod_compiler.lowering.library_ops.solvers import read_stack, triangular_solve_shapes
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hlod_compiler.hlo.nccl import transfer_type
+from hlod_compiler.lowering.fields import rows, shape_of
 from hlod_compiler.lowering.library_ops.collectives import read_reduction, replica_groups
-from hlod_compiler.lowering.library_ops.fields import rows, shape_of
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering
 from hlod_ir.core import Op, Value
 from hlod_ir.dialects import operands_of

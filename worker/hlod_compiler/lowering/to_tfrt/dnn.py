@@ -4,8 +4,8 @@ from typing import Any
 
 from hlod_compiler.hlo.attributes import WindowDimension
 from hlod_compiler.hlo.strided import Strided
+from hlod_compiler.lowering.fields import allows_tf32, integer_list, keyword, library_type, shape_of
 from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, Convolution, read_convolution
-from hlod_compiler.lowering.library_ops.fields import allows_tf32, integer_list, keyword, library_type, shape_of
 from hlod_compiler.lowering.to_tfrt.blas import scale_in_place
 from hlod_compiler.lowering.to_tfrt.builder import Emitter, FunctionBuilder, Lowering
 from hlod_ir.attributes import Struct

@@ -3,7 +3,7 @@
 import math
 
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.lowering.library_ops.fields import integers, keyword, shape_of
+from hlod_compiler.lowering.fields import integers, keyword, shape_of
 from hlod_compiler.lowering.to_tfrt.blas import scale_in_place
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering
 from hlod_ir.core import Op

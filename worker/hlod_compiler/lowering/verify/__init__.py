@@ -3,7 +3,7 @@
 The ops that become kernels are checked when they are read back as HLO, by `regions.read_kernel`.
 """
 
-from hlod_compiler.lowering.library_ops.fields import shape_of
+from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.regions import is_kernel
 from hlod_compiler.lowering.verify import buffers, collectives, convolution, linear_algebra, runtime
 from hlod_compiler.lowering.verify.checks import Check

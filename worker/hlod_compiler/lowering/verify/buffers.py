@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hlod_compiler.lowering.buffers_of import extent
-from hlod_compiler.lowering.library_ops.fields import shape_of
+from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.verify.checks import Check
 from hlod_ir.core import Op, Value
 from hlod_ir.diagnostics import Fault, require

@@ -10,7 +10,7 @@ from hlod_compiler.hlo.shapes import Shape, one_or_tuple
 from hlod_compiler.hlo.strided import has_layout
 from hlod_compiler.hlo.verifier import inferred_shape
 from hlod_compiler.lowering.buffers_of import extent
-from hlod_compiler.lowering.library_ops.fields import shape_of
+from hlod_compiler.lowering.fields import shape_of
 from hlod_ir.core import Op, Value
 from hlod_ir.diagnostics import Fault
 

@@ -2,8 +2,8 @@
 
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.buffers_of import extent
+from hlod_compiler.lowering.fields import rows, shape_of
 from hlod_compiler.lowering.library_ops.collectives import read_reduction, replica_groups
-from hlod_compiler.lowering.library_ops.fields import rows, shape_of
 from hlod_compiler.lowering.regions import read_computation
 from hlod_compiler.lowering.verify.checks import Check, expect_apart, expect_as_in_hlo, expect_layout
 from hlod_ir.core import Op, Value

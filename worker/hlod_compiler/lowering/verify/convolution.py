@@ -3,8 +3,8 @@
 from hlod_compiler.hlo.attributes import Window
 from hlod_compiler.hlo.rules.reductions import convolution_result
 from hlod_compiler.hlo.shapes import Shape
+from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, Convolution, read_convolution
-from hlod_compiler.lowering.library_ops.fields import shape_of
 from hlod_compiler.lowering.verify.checks import Check, expect, expect_apart, expect_exactly
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require

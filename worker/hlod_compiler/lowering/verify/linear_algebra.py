@@ -4,7 +4,7 @@ from hlod_compiler.hlo.custom_calls import flag
 from hlod_compiler.hlo.rules import numerics, reductions
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple
 from hlod_compiler.hlo.strided import column_major, row_major
-from hlod_compiler.lowering.library_ops.fields import integers, keyword, shape_of
+from hlod_compiler.lowering.fields import integers, keyword, shape_of
 from hlod_compiler.lowering.library_ops.gemm import GEMMS, Gemm, read_gemm
 from hlod_compiler.lowering.library_ops.solvers import read_stack, triangular_solve_shapes
 from hlod_compiler.lowering.verify.checks import (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from hlod_compiler.hlo.custom_calls import SOLVERS
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.buffers_of import extent
+from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.library_ops.dynamic import fed_shapes, size_offsets
-from hlod_compiler.lowering.library_ops.fields import shape_of
 from hlod_compiler.lowering.verify.checks import Check, expect, expect_apart, expect_exactly
 from hlod_compiler.lowering.verify.linear_algebra import check_solver_call
 from hlod_ir.core import Op, Value

@@ -9,7 +9,7 @@ from hlod_compiler.hlo.rules.checks import check_dimensions
 from hlod_compiler.hlo.rules.reductions import check_labels
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.hlo.strided import Grouping, Strided, column_major, dot_groupings, has_layout, row_major
-from hlod_compiler.options import HOST
+from hlod_targets import HOST
 
 
 class Demand(NamedTuple):

@@ -1,7 +1,7 @@
 """Dots and convolutions become library calls."""
 
 from hlod_compiler.hlo.graph import Module
-from hlod_compiler.options import HOST, Options
+from hlod_compiler.options import Options
 from hlod_compiler.passes.layouts import lay_out_signature
 from hlod_compiler.passes.library_calls.alignment import pad_products
 from hlod_compiler.passes.library_calls.convolution import convolution_to_library
@@ -26,5 +26,8 @@ def use_libraries(module: Module, options: Options) -> None:
             editor = Editor(computation, options)
             for contraction in contractions:
                 _CONTRACTIONS[contraction.opcode](editor, contraction)
-            if options.target != HOST:
-                pad_products(computation)
+
+
+def pad_library_calls(module: Module, options: Options) -> None:
+    for computation in () if options.machine.is_host else module.sequences():
+        pad_products(computation, options.machine)

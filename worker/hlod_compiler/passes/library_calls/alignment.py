@@ -15,17 +15,15 @@ from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape, pick
 from hlod_compiler.passes.library_calls.element_types import HALVES
 from hlod_compiler.passes.library_calls.padded_regions import work_on_padded_arrays
 from hlod_ir.diagnostics import NOWHERE
+from hlod_targets import Target
 
-_ALIGNMENT_BYTES = 16
-# On an H100, a second: bytes of memory and operations in bf16, and the share of each that an unaligned product reaches.
-_BANDWIDTH, _RATE, _UNALIGNED_BANDWIDTH, _UNALIGNED_RATE = 3e12, 800e12, 1 / 3, 1 / 7
-_LAUNCH_SECONDS = 2.5e-6
+_UNALIGNED_BANDWIDTH, _UNALIGNED_RATE = 1 / 3, 1 / 7  # the share of each that an unaligned product reached on an H100
 
 Sizes = dict[str, int]  # of b, m, n and k
 
 
-def pad_products(computation: Computation) -> None:
-    products = [(op, sizes) for op in computation.instructions() if (sizes := _padded_sizes(op))]
+def pad_products(computation: Computation, target: Target) -> None:
+    products = [(op, sizes) for op in computation.instructions() if (sizes := _padded_sizes(op, target))]
     if not products:
         return
     users, known = computation.users(), set(computation.instructions())
@@ -50,7 +48,7 @@ def pad_products(computation: Computation) -> None:
     work_on_padded_arrays(computation, slices, pads)
 
 
-def _padded_sizes(op: Instruction) -> Sizes | None:
+def _padded_sizes(op: Instruction, target: Target) -> Sizes | None:
     """None unless it is one of our own calls, for the tensor cores, and padding it pays."""
     if op.attrs.get("custom_call_target") not in (GEMM, GEMM_EPILOGUE) or op.attrs["operand_layout_constraints"]:
         return None
@@ -59,27 +57,27 @@ def _padded_sizes(op: Instruction) -> Sizes | None:
         return None
     arrays = [*zip(op.operands, _names(op), strict=False), (op, _result_names(op))]
     sizes = {name: size for x, names in arrays for name, size in zip(names, x.dims, strict=True)}
-    multiple = _ALIGNMENT_BYTES // ELEMENT_TYPES[dtype].nbytes
+    multiple = target.vector_bytes // ELEMENT_TYPES[dtype].nbytes
     minor = {names[x.shape.minor_to_major[0]] for x, names in arrays}
     padded = {name: size + -size % multiple * (name in minor) for name, size in sizes.items()}
     if padded == sizes or 1 in (sizes["m"], sizes["n"]) or max(padded.values()) >= 1 << 31:
         return None
-    return padded if _pays(arrays, sizes, padded) else None
+    return padded if _pays(arrays, sizes, padded, target) else None
 
 
-def _pays(arrays: list[tuple[Instruction, str]], sizes: Sizes, padded: Sizes) -> bool:
+def _pays(arrays: list[tuple[Instruction, str]], sizes: Sizes, padded: Sizes, target: Target) -> bool:
     def nbytes(x: Instruction, names: str, sizes: Sizes) -> int:
         return math.prod(sizes[name] for name in names) * ELEMENT_TYPES[x.dtype].nbytes
 
     def seconds(sizes: Sizes, bandwidth: float, rate: float) -> float:
         return max(sum(nbytes(*array, sizes) for array in arrays) / bandwidth, 2 * math.prod(sizes.values()) / rate)
 
-    rate = _RATE * 2 / ELEMENT_TYPES[arrays[0][0].dtype].nbytes
+    rate = target.rates.half if arrays[0][0].dtype in HALVES else target.rates.tf32
     # An operand that a kernel writes anyway is padded by that kernel, and the result is cut by its readers.
     copied = [x for x, names in arrays[:-1] if nbytes(x, names, padded) != x.shape.nbytes and not _is_computed(x)]
-    copying = sum(2 * x.shape.nbytes / _BANDWIDTH + _LAUNCH_SECONDS for x in copied) + _LAUNCH_SECONDS
-    before = seconds(sizes, _BANDWIDTH * _UNALIGNED_BANDWIDTH, rate * _UNALIGNED_RATE)
-    return seconds(padded, _BANDWIDTH, rate) + copying < before
+    copying = sum(2 * x.shape.nbytes / target.bandwidth + target.launch_seconds for x in copied) + target.launch_seconds
+    before = seconds(sizes, target.bandwidth * _UNALIGNED_BANDWIDTH, rate * _UNALIGNED_RATE)
+    return seconds(padded, target.bandwidth, rate) + copying < before
 
 
 def _is_computed(x: Instruction) -> bool:

@@ -7,12 +7,12 @@ from hlod_compiler.hlo.attributes import ConvConfig, DimLabels, WindowDimension
 from hlod_compiler.hlo.custom_calls import CONV_BACKWARD_FILTER, CONV_FORWARD, CONV_FUSED
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import REAL_PART, Shape, inverse, pick, tuple_of
-from hlod_compiler.options import HOST
 from hlod_compiler.passes.library_calls.convolution_forms import Form, Ordered, recognise
 from hlod_compiler.passes.library_calls.editor import Editor
 from hlod_compiler.passes.library_calls.element_types import HALVES, library_types
 from hlod_compiler.passes.library_calls.epilogue import Epilogue
 from hlod_compiler.passes.library_calls.gemm import dot_to_library
+from hlod_targets import HOST
 
 _NO_SCRATCH = Shape("u8", (0,))  # the runtime gives a plan the workspace that it asks for
 

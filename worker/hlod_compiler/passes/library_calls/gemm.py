@@ -10,13 +10,13 @@ from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
 from hlod_compiler.hlo.shapes import REAL_PART, Shape, inverse, pick
 from hlod_compiler.hlo.strided import Grouping, Strided, dot_groupings
-from hlod_compiler.options import HOST
 from hlod_compiler.passes.library_calls.dots_as_sums import matrix_times_vector, multiply_and_sum
 from hlod_compiler.passes.library_calls.editor import Editor
 from hlod_compiler.passes.library_calls.element_types import HALVES, library_types
 from hlod_compiler.passes.library_calls.epilogue import Epilogue, is_stored
 from hlod_compiler.passes.library_calls.gemm_plan import Arrangement, arrange
 from hlod_compiler.passes.library_calls.views import View, moves_after, view_of
+from hlod_targets import HOST
 
 _LARGEST_SIZE = (1 << 31) - 1
 # Many matrices far smaller than one of cuBLAS's tiles are better left to a kernel, a thread an element.

@@ -16,7 +16,7 @@ from hlod_compiler.hlo.literals import array_of
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
 from hlod_compiler.passes.expand.combiners import extremes
 from hlod_compiler.passes.rewrite import Rule
-from hlod_runtime.bundle import DTYPES
+from hlod_runtime.dtypes import DTYPES
 
 _LARGEST_COPIED = 1 << 12  # bytes; a larger constant is stored once, and rearranged when the program runs
 

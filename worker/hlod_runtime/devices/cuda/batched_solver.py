@@ -8,11 +8,11 @@ import numpy as np
 from cupy.cuda import runtime
 from nvmath.bindings import cublas, cusolver, cusolverDn
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import ALIGNMENT, Device
 from hlod_runtime.devices.calls import LAPACK_PREFIXES, Action, Buffer, Matrices, Svd
 from hlod_runtime.devices.cuda.blas import CudaBlas, fill_mode
 from hlod_runtime.devices.cuda.resources import DATA_TYPES, Argument, Call, Handle, one_by_one, pointer_table
+from hlod_runtime.dtypes import DTYPES
 
 MOST_MATRICES = 1 << 14  # in one call of an iterative routine; XsyevBatched refuses batches of about twice this
 MOST_SCRATCH_BYTES = 1 << 28

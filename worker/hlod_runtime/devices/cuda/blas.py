@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from nvmath.bindings import cublas, cublasLt
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import ALIGNMENT, Device
 from hlod_runtime.devices.calls import LAPACK_PREFIXES, Action, Buffer, Gemm, Matrices, Trsm
 from hlod_runtime.devices.cuda.gelu import DoubleGelu
 from hlod_runtime.devices.cuda.resources import DATA_TYPES, Argument, Call, Handle, one_by_one, pointer_table, scalar
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable
 
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS's manual asks for from Hopper on

@@ -7,9 +7,9 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import Transfer
 from hlod_runtime.devices.cuda.resources import Handle
+from hlod_runtime.dtypes import DTYPES
 
 _TYPES = {
     **{f"{kind}{bits}": f"NCCL_{name}{bits}" for kind, name in (("s", "INT"), ("u", "UINT")) for bits in (8, 32, 64)},

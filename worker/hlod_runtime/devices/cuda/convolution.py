@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from hlod_ir.diagnostics import require
-from hlod_runtime.bundle import CUDNN_DTYPES, DTYPES
 from hlod_runtime.devices.calls import Action, Buffer
 from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused
 from hlod_runtime.devices.cuda import cudnn, memsets
 from hlod_runtime.devices.cuda.cudnn import ENUMS, CudnnError, Descriptor
 from hlod_runtime.devices.cuda.resources import Call, Handle, one_by_one
+from hlod_runtime.dtypes import DTYPES
+from hlod_runtime.problems import CUDNN_DTYPES
 
 _ALIGNMENT = 16  # of every buffer that the compiler lays out
 _MOST_RESULTS = 64  # of a heuristic, or an engine's knobs or notes

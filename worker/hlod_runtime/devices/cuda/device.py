@@ -12,7 +12,7 @@ import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError
 from cupy.cuda import driver, runtime
 
-from hlod_runtime.devices.base import ALIGNMENT, GPU_TARGETS, Communicator, Device, FftPlan
+from hlod_runtime.devices.base import ALIGNMENT, Communicator, Device, FftPlan
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Launch
 from hlod_runtime.devices.cuda import collectives, cudnn, memsets
@@ -24,6 +24,7 @@ from hlod_runtime.devices.cuda.resources import Call, Handle
 from hlod_runtime.devices.cuda.solver import CudaSolver
 from hlod_runtime.errors import DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_runtime.tensors import Bytes
+from hlod_targets import gpu_targets
 
 _BINDINGS = ("cupy", "nvmath")  # each of their libraries has an exception of its own
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -45,9 +46,10 @@ class CudaDevice(Device):
         self._peers: dict[int, CudaDevice] = {}
         with self.in_use():
             gpu = _describe(ordinal)
-            self.targets = tuple(each for each in GPU_TARGETS if int(each.removeprefix("sm_")) <= gpu.capability)
+            self.targets = tuple(each.name for each in gpu_targets() if each.capability <= gpu.capability)
             if not self.targets:
-                raise DeviceUnavailable(f"{self.name} is sm_{gpu.capability}, and the oldest target is sm_80")
+                oldest = gpu_targets()[0].name
+                raise DeviceUnavailable(f"{self.name} is sm_{gpu.capability}, and the oldest target is {oldest}")
             self.target = self.targets[-1]
             self.plan_device = f"{gpu.model} (sm_{gpu.capability}), {cudnn.version_name()}"
             self.stream = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)

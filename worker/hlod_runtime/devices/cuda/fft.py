@@ -2,10 +2,10 @@
 
 from nvmath.bindings import cufft
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import Action, Buffer, Fft
 from hlod_runtime.devices.cuda import memsets
 from hlod_runtime.devices.cuda.resources import Call, Handle, one_by_one
+from hlod_runtime.dtypes import DTYPES
 
 _TYPES = {
     ("c64", "c64"): cufft.Type.C2C,

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Action, Buffer, Matrices
+from hlod_runtime.dtypes import DTYPES
 
 DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "c64": 4, "c128": 5, "bf16": 14}  # cudaDataType
 

@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 from nvmath.bindings import cusolver, cusolverDn
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Action, Buffer, Matrices, Svd
 from hlod_runtime.devices.cuda.batched_solver import BatchedSolver, Loop, routine_for
 from hlod_runtime.devices.cuda.blas import CudaBlas, fill_mode
 from hlod_runtime.devices.cuda.resources import Argument, Call, Handle, integer, one_by_one
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable
 
 _ON_NANS = (cusolver.Status.INVALID_VALUE, cusolver.Status.EXECUTION_FAILED)  # which one depends on the release

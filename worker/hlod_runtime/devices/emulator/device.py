@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from hlod_runtime.bundle import BadBundle
-from hlod_runtime.devices.base import GPU_TARGETS
 from hlod_runtime.devices.calls import Action, Buffer, Launch
 from hlod_runtime.devices.emulator import faults, machine
 from hlod_runtime.devices.emulator.machine import Kernel
 from hlod_runtime.devices.emulator.traffic import Traffic
 from hlod_runtime.devices.host import HostDevice, memory
 from hlod_runtime.errors import DeviceFailure
+from hlod_targets import DEFAULT_GPU, gpu_targets
 
 _POISON = 0xFF  # a NaN in every float type
 _MOST_TRACED_ACCESSES = 1 << 22  # of one block
@@ -23,11 +23,11 @@ _MOST_TRACED_ACCESSES = 1 << 22  # of one block
 
 class EmulatorDevice(HostDevice):
     name = "emulator"
-    target = "sm_90"
-    targets = GPU_TARGETS
+    target = DEFAULT_GPU
 
     def __init__(self) -> None:
         super().__init__()
+        self.targets = tuple(target.name for target in gpu_targets())
         self._traffic: list[Traffic] | None = None
 
     @contextmanager

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import Transfer
 from hlod_runtime.devices.host.memory import bytes_of
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import Array
 
 _REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}

@@ -18,7 +18,6 @@ from functools import partial
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import ALIGNMENT
 from hlod_runtime.devices.calls import Action, Buffer
 from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused, Tensor
@@ -26,6 +25,7 @@ from hlod_runtime.devices.host import native
 from hlod_runtime.devices.host.blas import matmul
 from hlod_runtime.devices.host.elementwise import WITH_BIAS, apply
 from hlod_runtime.devices.host.memory import array_of
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import Array
 
 ENGINES_VERSION = 1  # part of every plan's key: raise it when an engine or a knob changes its meaning

@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 from scipy.linalg import cython_blas, cython_lapack
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import LAPACK_PREFIXES, Buffer, Matrices
 from hlod_runtime.devices.host.native import Function, Tape
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import Array
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.base import ALIGNMENT
 from hlod_runtime.devices.calls import Buffer, Matrices
+from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import OutOfMemory
 from hlod_runtime.tensors import Array, Bytes
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import get_lapack_funcs
 
-from hlod_runtime.bundle import DTYPES
 from hlod_runtime.devices.calls import Action, Buffer, Matrices, Svd
 from hlod_runtime.devices.host import fortran
 from hlod_runtime.devices.host.memory import allocate, stack_of
+from hlod_runtime.dtypes import DTYPES
 
 _PANEL = 64  # columns that LAPACK's blocked QR may work on at once
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from hlod_ir.printer import print_module
 from hlod_runtime import program
-from hlod_runtime.bundle import Bundle, convolution_problem
+from hlod_runtime.bundle import Bundle
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.plans.cache import PlanCache, PlanStore
+from hlod_runtime.problems import convolution_problem
 from hlod_runtime.program.dnn import BUILDS, convolution_of
 
 

@@ -1,0 +1,63 @@
+"""One module on its way through the stages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hlod_compiler.hlo.graph import Module
+from hlod_compiler.hlo.parser import parse
+from hlod_compiler.hlo.printer import canonicalize
+from hlod_compiler.kernel_code import KernelCode
+from hlod_compiler.kernels import Kernel
+from hlod_compiler.lowering.signature import Signature
+from hlod_compiler.lowering.to_tfrt import Program
+from hlod_compiler.lowering.verify import verify_lmhlo
+from hlod_compiler.options import Limits, Options
+from hlod_ir import core
+from hlod_ir.core import Op
+from hlod_ir.diagnostics import Diagnostic, InvalidModule, Location
+from hlod_ir.parser import parse_module
+from hlod_ir.verifier import verify_forms
+from hlod_runtime.bundle import Peak
+
+
+@dataclass
+class Compilation:
+    """The stages fill in the fields, and change the module in place."""
+
+    options: Options
+    limits: Limits
+    code: KernelCode
+    hlo: Module | None = None  # None where the source is LMHLO
+    last_pass: str | None = None  # where the hlo stage is to stop early
+    mlir: Op = field(default_factory=core.module)
+    entry: str | None = None  # None while all functions are lowered
+    signature: Signature | None = None
+    peak: Peak | None = None
+    configs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # tuned ones, by their fusions' digests
+    kernels: list[Kernel] = field(default_factory=list)
+    program: Program | None = None
+
+
+def read_module(source: str, options: Options, limits: Limits, canonical: bool, must_run: bool) -> Compilation:
+    """Parses and verifies the source. With `must_run`, it also refuses what could be printed but never run."""
+    compilation = Compilation(options, limits, KernelCode(options.machine))
+    if options.language == "hlo":
+        allow_elided = options.elided_constants == "parameters"
+        module = parse(source, limits, check_shapes=options.verify, must_run=must_run, allow_elided=allow_elided)
+        if canonical:
+            canonicalize(module)
+        compilation.hlo = module
+        return compilation
+    compilation.mlir = parse_module(source.removeprefix("\ufeff"), limits.nesting)
+    verify_lmhlo(compilation.mlir) if options.verify else verify_forms(compilation.mlir)
+    names = list(core.symbols(compilation.mlir))
+    if must_run or options.entry:
+        compilation.entry = options.entry or (names[0] if len(names) == 1 else "main")
+        if compilation.entry not in names:
+            raise refusal(f"there is no function @{compilation.entry}; set `entry` to one of: {', '.join(names)}")
+    return compilation
+
+
+def refusal(message: str) -> InvalidModule:
+    """An error that is about the request as a whole, and no one line of it."""
+    return InvalidModule([Diagnostic(Location(1, 1), message)])

@@ -1,0 +1,74 @@
+"""Takes each kernel to machine code once. A later module, or an edit of this one, pays only for new kernels."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Protocol
+
+from hlod_compiler import backends
+from hlod_compiler.backends import CompiledKernel
+from hlod_compiler.kernels import Kernel
+from hlod_ir.core import Op
+from hlod_targets import Target
+
+
+class KernelCache(Protocol):
+    """Keys are 64 hex digits."""
+
+    def get(self, key: str, /) -> bytes | None: ...
+
+    def put(self, key: str, data: bytes, /) -> None: ...
+
+
+class KernelCode:
+    """The code of some kernels at each stage, by their names. A kernel that the cache has skips all the stages."""
+
+    def __init__(self, target: Target) -> None:
+        self.functions: list[Op] = []
+        self.llvm: dict[str, str] = {}
+        self.ptx: dict[str, str] = {}
+        self._target = target
+        self._cache: KernelCache | None = None
+        self._versions: Mapping[str, str] | None = None  # None while the code is only to be printed
+        self._keys: dict[str, str] = {}
+        self._assembling: list[Future[CompiledKernel]] = []
+        self._compiled: dict[str, CompiledKernel] = {}
+
+    def aim_at_machine_code(self, cache: KernelCache | None, versions: Mapping[str, str]) -> None:
+        """`versions` names all that the code depends on besides the kernel."""
+        self._cache, self._versions = cache, versions
+
+    def emit(self, kernels: Sequence[Kernel]) -> None:
+        for kernel in kernels:
+            key = self._keys[kernel.name] = hashlib.sha256(f"{kernel.digest} {self._versions}".encode()).hexdigest()
+            if self._cache is not None and (data := self._cache.get(key)):
+                with suppress(ValueError):  # a damaged one is compiled again
+                    self._compiled[kernel.name] = CompiledKernel.from_bytes(data)
+        self.functions = [kernel.function() for kernel in kernels if kernel.name not in self._compiled]
+
+    def translate(self) -> None:
+        self.llvm = {each.attrs["sym_name"]: backends.llvm_ir(each, self._target) for each in self.functions}
+
+    def generate_ptx(self) -> None:
+        """ptxas starts on each kernel at once, on another thread, while LLVM works on the next."""
+        for name, text in self.llvm.items():
+            self.ptx[name] = backends.ptx(text, self._target)
+            if self._versions is not None:
+                self._assembling.append(backends.start_assembling(name, text, self.ptx[name], self._target))
+
+    def collect_cubins(self) -> None:
+        for assembling in self._assembling:
+            self._keep(assembling.result())
+
+    def generate_objects(self) -> None:
+        for name, text in self.llvm.items():
+            self._keep(backends.host_kernel(name, text))
+
+    def compiled(self) -> list[CompiledKernel]:
+        return [self._compiled[name] for name in self._keys]
+
+    def _keep(self, kernel: CompiledKernel) -> None:
+        self._compiled[kernel.info.name] = kernel
+        if self._cache is not None:
+            self._cache.put(self._keys[kernel.info.name], kernel.to_bytes())
