@@ -1,10 +1,13 @@
 """The solver and fft ops. Matrices go in and come out transposed, which makes them column-major."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from scipy.linalg import lu_factor
 
-from hlod_runtime import BadBundle
-from tests.runtime.programs import CUDA_TYPES, assert_close, exact, nans, random, run
+from hlod_runtime import BadBundle, Bundle, Executable, open_device
+from tests.runtime.programs import CUDA_TYPES, DEVICE_NAME, assert_close, exact, nans, random, run
 
 REAL = {"f32": "f32", "f64": "f64", "c64": "f32", "c128": "f64"}
 each_type = pytest.mark.parametrize("dtype", REAL)
@@ -131,6 +134,21 @@ def test_an_iterative_solver_ends_on_nans_and_goes_on_to_the_next_matrix(op, fie
 def test_empty_matrices_are_no_failure():
     fields = "CUBLAS_FILL_MODE_LOWER, i32(0), CUDA_R_32F, %a, i32(0), %info"
     assert solve("potrf", fields, random("f32", 2, 0, 0))["info"].tolist() == [0, 0]
+
+
+def test_a_stored_bundle_with_every_solver_op_still_runs():
+    """An earlier release compiled the fixture from the module beside it: never compile it again."""
+    stored = Bundle.from_bytes((Path(__file__).parent / "fixtures" / "solver-ops.hlod").read_bytes())
+    square, tall = positive_definite("f32", 2, 3), random("c64", 4, 3)
+    executable = Executable(stored, open_device("emulator" if DEVICE_NAME == "host" else DEVICE_NAME))
+    factor, lu, pivots, eigenvalues, q, r, values, u, v, full_u = executable.run([square, tall]).outputs
+    assert_close(np.triu(factor), np.linalg.cholesky(exact(square), upper=True), "f32")
+    assert_close(lu[1], lu_factor(exact(square[1]))[0], "f32")
+    assert (pivots[1] == lu_factor(square[1])[1] + 1).all()
+    assert_close(eigenvalues, np.linalg.eigvalsh(exact(square)), "f32")
+    assert_close(q @ np.triu(r[:3]), exact(tall), "c64")
+    assert_close(u * values @ v.conj().T, exact(tall), "c64")
+    assert_close(full_u @ full_u.conj().T, np.eye(4), "c64")
 
 
 def fft(type, direction, dims, source, target):
