@@ -4,8 +4,8 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from hlod_compiler.hlo.custom_calls import CUSTOM_CALLS
 from hlod_compiler.hlo.ops import ARRAY, OPS
+from hlod_compiler.hlo.rules.custom_calls import CUSTOM_CALLS
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 OUR_OWN = {"literal", "number", "parts", "trip_count"}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlod_compiler.hlo.attributes import DimLabels, Padding, Slice, Window, WindowDimension
-from hlod_compiler.hlo.custom_calls import config_text
+from hlod_compiler.hlo.backend_config import config_text
 from hlod_compiler.hlo.shapes import Shape
 
 _LIST = re.compile(r"\{([^{}]*)\}")

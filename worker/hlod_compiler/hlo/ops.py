@@ -7,9 +7,9 @@ kernels/elementwise.py and kernels/movement.py, under the same names.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hlod_compiler.hlo.custom_calls import custom_call
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules import asynchronous, checks, control, elementwise, movement, numerics, reductions
+from hlod_compiler.hlo.rules.custom_calls import custom_call
 from hlod_compiler.hlo.shapes import TOKEN, Shape
 
 REQUIRED = object()

@@ -5,13 +5,15 @@ from difflib import get_close_matches
 from typing import Any
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.advice import why_unknown
 from hlod_compiler.hlo.attribute_syntax import CALLEE_ATTRS, CALLEE_LIST_ATTRS, IGNORED_ATTRS, SYNTAX, items_of
-from hlod_compiler.hlo.custom_calls import CUSTOM_CALLS, read_config, why_unknown
+from hlod_compiler.hlo.backend_config import read_config
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.header import ATTRIBUTE_NAME, Header
 from hlod_compiler.hlo.literals import WHY_ELIDED, parse_literal
 from hlod_compiler.hlo.ops import OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
+from hlod_compiler.hlo.rules.custom_calls import CUSTOM_CALLS
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
 from hlod_compiler.hlo.verifier import inferred_shape, verify
 from hlod_compiler.options import Limits

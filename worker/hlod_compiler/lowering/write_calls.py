@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from hlod_compiler.hlo import custom_calls
 from hlod_compiler.hlo.attributes import ConvConfig, DotDimensions, GemmConfig
+from hlod_compiler.hlo.backend_config import flag
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.lowering.mhlo_attributes import dense_integers, dense_rows, precision_config, write_attributes
@@ -93,7 +94,7 @@ def _activation(name: str) -> Enum:
 
 def _cholesky(call: Call) -> Op:
     config = call.instruction.attrs["backend_config"]
-    return call.op("lmhlo_gpu.cholesky", is_lower=custom_calls.flag(config, "lower", False))
+    return call.op("lmhlo_gpu.cholesky", is_lower=flag(config, "lower", False))
 
 
 def _custom_call(call: Call) -> Op:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from hlod_compiler.hlo.custom_calls import CUSTOM_CALLS
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.hlo.rules.custom_calls import CUSTOM_CALLS
 from hlod_ir.diagnostics import NOWHERE
 
 Rule = Callable[[Instruction], Instruction | None]

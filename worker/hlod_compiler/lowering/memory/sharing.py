@@ -2,6 +2,7 @@
 
 from hlod_compiler.hlo import custom_calls
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.rules.custom_calls import SOLVERS
 from hlod_compiler.lowering.memory.steps import Buffer, Step
 from hlod_compiler.passes.fusion.in_place import reusable_operands, updated_operands
 
@@ -37,7 +38,7 @@ def _overwritten_by_library(op: Instruction) -> dict[int, int]:
     target = op.attrs.get("custom_call_target")
     if target in (custom_calls.GEMM, custom_calls.GEMM_EPILOGUE):
         return {0: 2} if op.attrs["backend_config"].beta else {}
-    return {0: 0} if target == custom_calls.CHOLESKY or target in custom_calls.SOLVERS else {}
+    return {0: 0} if target == custom_calls.CHOLESKY or target in SOLVERS else {}
 
 
 def _pairs(step: Step, allowed: dict[int, list[int]]) -> list[Pair]:

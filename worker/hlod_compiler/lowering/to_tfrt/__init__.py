@@ -2,7 +2,19 @@
 
 from typing import Any, NamedTuple
 
-from hlod_compiler.lowering.to_tfrt import blas, collectives, control, custom_calls, dnn, fft, memory, solver
+from hlod_compiler.lowering.to_tfrt import (
+    blas,
+    collectives,
+    control,
+    custom_calls,
+    dnn,
+    feeds,
+    fft,
+    launches,
+    memory,
+    rng,
+    solver,
+)
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, ProgramBuilder
 from hlod_ir import core
 from hlod_ir.core import Op
@@ -12,7 +24,7 @@ from hlod_targets import HOST
 
 _LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for part in (memory, control, blas, solver, fft, dnn, collectives, custom_calls)
+    for part in (memory, launches, feeds, rng, control, blas, solver, fft, dnn, collectives, custom_calls)
     for name, lowering in part.LOWERINGS.items()
 }
 _LIBRARY_CALLS = (
@@ -58,6 +70,6 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
 def _lower_function(program: ProgramBuilder, name: str, function: Op) -> None:
     builder = FunctionBuilder(program, function.body.arguments)
     if any(op.name == "lmhlo.rng_get_and_update_state" for op in function.walk()):
-        memory.reset_rng_state(builder)
+        rng.reset_rng_state(builder)
     builder.lower(function.body)
     program.define(name, builder.body, [builder.chain])

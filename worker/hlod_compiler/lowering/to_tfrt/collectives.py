@@ -62,6 +62,8 @@ def _pairs(op: Op) -> Iterable[tuple[Value, Value]]:
 
 
 LOWERINGS: dict[str, Lowering] = {
+    "lmhlo.replica_id": lambda f, op: f.effect("tfrt_gpu.replica_id", f.stream, f.buffer(op.operands[0])),
+    "lmhlo.partition_id": lambda f, op: f.fill(f.buffer(op.operands[0]), 0),
     "lmhlo.all_reduce": _collective(_reducing("tfrt_gpu.ccl.all_reduce")),
     "lmhlo.reduce_scatter": _collective(_reducing("tfrt_gpu.ccl.reduce_scatter")),
     "lmhlo.all_gather": _collective(_all_gather),

@@ -1,6 +1,6 @@
 """lmhlo.custom_call. A target resolves against this table and nothing else."""
 
-from hlod_compiler.hlo.custom_calls import why_unknown
+from hlod_compiler.hlo.advice import why_unknown
 from hlod_compiler.lowering.library_ops.dynamic import SIZE_BYTES, size_offsets
 from hlod_compiler.lowering.to_tfrt import solver
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hlod_compiler.hlo.custom_calls import flag
+from hlod_compiler.hlo.backend_config import flag
 from hlod_compiler.lowering.fields import library_type, shape_of
 from hlod_compiler.lowering.library_ops.solvers import Stack, read_stack
 from hlod_compiler.lowering.to_tfrt.blas import LAPACK_TYPES, fill_mode

@@ -1,6 +1,6 @@
 """Products, solves, factorisations and transforms."""
 
-from hlod_compiler.hlo.custom_calls import flag
+from hlod_compiler.hlo.backend_config import flag
 from hlod_compiler.hlo.rules import numerics, reductions
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple
 from hlod_compiler.hlo.strided import column_major, row_major

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hlod_compiler.hlo.custom_calls import SOLVERS
+from hlod_compiler.hlo.rules.custom_calls import SOLVERS
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.fields import shape_of

@@ -5,7 +5,8 @@ import math
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DotDimensions, WindowDimension
-from hlod_compiler.hlo.custom_calls import CHOLESKY, GEMM_EPILOGUE, TRIANGULAR_SOLVE, solve_options
+from hlod_compiler.hlo.backend_config import solve_options
+from hlod_compiler.hlo.custom_calls import CHOLESKY, GEMM_EPILOGUE, TRIANGULAR_SOLVE
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, over_groups
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, other_dimensions, tuple_of

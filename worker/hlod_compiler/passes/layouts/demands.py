@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hlod_compiler.hlo import custom_calls
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.checks import check_dimensions
+from hlod_compiler.hlo.rules.custom_calls import SOLVERS
 from hlod_compiler.hlo.rules.reductions import check_labels
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.hlo.strided import Grouping, Strided, column_major, dot_groupings, has_layout, row_major
@@ -123,7 +124,7 @@ def _pad_to_static(op: Instruction) -> Demand:
 _DEMANDS: dict[str, Callable[[Instruction], Demand]] = {
     **dict.fromkeys((custom_calls.GEMM, custom_calls.GEMM_EPILOGUE), _gemm),
     **dict.fromkeys(custom_calls.CONVOLUTIONS, _convolution),
-    **dict.fromkeys(custom_calls.SOLVERS, lambda op: _stacks(op, column_major)),
+    **dict.fromkeys(SOLVERS, lambda op: _stacks(op, column_major)),
     **dict.fromkeys((custom_calls.CHOLESKY, "cusolver_potrf_ffi", "triangular-solve"), _either_order),
     "fft": lambda op: _stacks(op, row_major),
     **dict.fromkeys(("all-gather", "reduce-scatter", "all-to-all"), _split_or_joined),

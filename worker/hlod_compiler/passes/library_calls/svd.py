@@ -1,7 +1,7 @@
 """JAX's two SVD calls as one."""
 
 from hlod_compiler.hlo import build
-from hlod_compiler.hlo.custom_calls import flag
+from hlod_compiler.hlo.backend_config import flag
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.verifier import inferred_shape
 from hlod_ir.diagnostics import Diagnostic, InvalidModule

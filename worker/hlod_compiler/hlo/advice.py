@@ -1,0 +1,21 @@
+"""Tells a user what to do about a custom call that hlod does not know."""
+
+
+def why_unknown(target: str) -> str:
+    if target.startswith("lapack_"):
+        advice = (
+            "JAX calls LAPACK when it lowers for a CPU. Lower for cuda, which needs no GPU: "
+            'jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text("hlo")'
+        )
+    elif target in ("cusparse_gtsv2_ffi", "cu_cholesky_update_ffi", "cusolver_syrk_ffi"):
+        advice = 'JAX writes the same in plain ops under .lower(lowering_platforms=("tpu",))'
+    elif "callback" in target:
+        advice = (
+            "it calls back into the Python process that made the module. "
+            "Remove jax.debug.print, jax.debug.callback, jax.pure_callback and io_callback from the function"
+        )
+    elif "SPMD" in target or target.startswith("xla.sdy."):
+        advice = "it comes from shard_map. Lower the function for one device, or with jax.pmap for replicas"
+    else:
+        advice = "hlod runs only the custom calls in its own table, which docs/ops.md lists"
+    return f"the custom call {target!r} is not supported: {advice}"

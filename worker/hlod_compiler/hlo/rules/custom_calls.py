@@ -1,0 +1,148 @@
+"""The shape rules of the custom calls that hlod knows. A target resolves against our own tables and nothing else.
+
+The sizes in a gemm or a convolution are checked later, on its LMHLO op, since users may also write that op themselves.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hlod_compiler.hlo.backend_config import flag, solve_options
+from hlod_compiler.hlo.custom_calls import (
+    ANNOTATIONS,
+    CHOLESKY,
+    CONV_FUSED,
+    CONVOLUTIONS,
+    GEMM,
+    GEMM_EPILOGUE,
+    THREEFRY,
+    TRIANGULAR_SOLVE,
+)
+from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.rules import numerics, reductions
+from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
+from hlod_compiler.hlo.shapes import Shape, tuple_of
+from hlod_ir.diagnostics import require
+
+
+def _array_operands(op: Instruction, *counts: int) -> list[Shape]:
+    target, operands = op.attrs["custom_call_target"], shapes(op)
+    require(len(operands) in counts, f"{target} takes {' or '.join(map(str, counts))} operands, not {len(operands)}")
+    require(all(operand.is_array for operand in operands), f"{target} takes arrays")
+    return operands
+
+
+def _result_and_scratch(op: Instruction) -> Shape:
+    parts = declared(op).elements
+    require(len(parts) == 2 and all(part.is_array for part in parts), "this call gives (result, scratch)")
+    return declared(op)
+
+
+def _gemm(op: Instruction) -> Shape:
+    config = op.attrs["backend_config"]
+    _array_operands(op, 2 + (config.beta != 0) + config.epilogue.startswith("BIAS"))
+    return declared(op) if op.shape.is_array else _result_and_scratch(op)
+
+
+def _convolution(op: Instruction) -> Shape:
+    _array_operands(op, *((3, 4) if op.attrs["custom_call_target"] == CONV_FUSED else (2,)))
+    require(op.attrs["dim_labels"], "a convolution needs dim_labels")
+    return _result_and_scratch(op)
+
+
+def _cholesky(op: Instruction) -> Shape:
+    (a,), parts = _array_operands(op, 1), declared(op).elements
+    numerics.check_square(a)
+    require(len(parts) == 3 and parts[1].is_array, f"{CHOLESKY} gives (factor, scratch, info)")
+    return tuple_of((a, parts[1], Shape("s32", a.dims[:-2])))
+
+
+def _triangular_solve(op: Instruction) -> Shape:
+    require(_array_operands(op, 2)[0].kind in ("float", "complex"), f"{TRIANGULAR_SOLVE} takes floats")
+    solution = numerics.triangular_solve(op.copy(op.operands, **solve_options(op.attrs["backend_config"])))
+    return tuple_of((solution, _result_and_scratch(op).elements[1]))
+
+
+def _solver(op: Instruction) -> Shape:
+    target = op.attrs["custom_call_target"]
+    operands = _array_operands(op, 2 if target == "cusolver_orgqr_ffi" else 1)
+    config = op.attrs["backend_config"]
+    return numerics.solver_results(target, operands, flag(config, "full_matrices", True), declared(op))
+
+
+def _permutation(op: Instruction) -> Shape:
+    (pivots,), result = _array_operands(op, 1), declared(op)
+    sound = pivots.dtype == "s32" and pivots.rank == result.rank > 0 and pivots.dims[-1] <= result.dims[-1]
+    require(sound, f"{pivots} are not the pivots of a permutation {result}")
+    return Shape("s32", (*pivots.dims[:-1], result.dims[-1]))
+
+
+def _top_k(op: Instruction) -> Shape:
+    (operand,), values = _array_operands(op, 1), next(declared(op).leaves(), op.shape)
+    for comparator in op.attrs["called_computations"][:1]:
+        dtypes = [operand.dtype, operand.dtype, "s32", "s32"][: max(len(comparator.parameters), 2)]
+        check_call("comparator", comparator, map(Shape, dtypes), Shape("pred"))
+    return reductions.top(operand, (0, *values.dims)[-1])
+
+
+def _slice_to_dynamic(op: Instruction) -> Shape:
+    data, *sizes = _array_operands(op, op.shape.rank + 1)
+    require(all(size == Shape("s32") for size in sizes), "SliceToDynamic takes an array, and an s32[] a dimension")
+    return data
+
+
+def _pad_to_static(op: Instruction) -> Shape:
+    (data,) = _array_operands(op, 1)
+    return tuple_of((data, *[Shape("s32")] * data.rank))
+
+
+def _threefry(op: Instruction) -> Shape:
+    operands = _array_operands(op, 4)
+    check_same("the keys and the counters", [Shape("u32", operands[0].dims), *operands])
+    return tuple_of(operands[:2])
+
+
+def _allocation(op: Instruction) -> Shape:
+    _array_operands(op, 0)
+    return declared_array(op)
+
+
+def _annotation(op: Instruction) -> Shape:
+    require(len(op.operands) == 1, "an annotation takes one operand")
+    return op.operands[0].shape.plain
+
+
+class CustomCall(NamedTuple):
+    rule: Callable[[Instruction], Shape]
+    runs_as: str
+
+
+SOLVERS = {
+    "cusolver_potrf_ffi": "Cholesky factor",
+    "cusolver_getrf_ffi": "LU factors",
+    "cusolver_geqrf_ffi": "QR reflectors",
+    "cusolver_orgqr_ffi": "Q from reflectors",
+    "cusolver_syevd_ffi": "Hermitian eigenvectors",
+    "cusolver_gesvdj_ffi": "SVD",
+    "cusolver_gesvd_ffi": "SVD",
+}
+CUSTOM_CALLS = {
+    GEMM: CustomCall(_gemm, "cuBLAS"),
+    GEMM_EPILOGUE: CustomCall(_gemm, "cuBLASLt"),
+    TRIANGULAR_SOLVE: CustomCall(_triangular_solve, "cuBLAS"),
+    **dict.fromkeys(CONVOLUTIONS, CustomCall(_convolution, "cuDNN")),
+    CHOLESKY: CustomCall(_cholesky, "cuSOLVER: Cholesky factor"),
+    **{target: CustomCall(_solver, f"cuSOLVER: {gives}") for target, gives in SOLVERS.items()},
+    "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),
+    **dict.fromkeys(THREEFRY, CustomCall(_threefry, "elementwise ops")),
+    "AllocateBuffer": CustomCall(_allocation, "zeros"),
+    "TopK": CustomCall(_top_k, "a sort"),
+    "SliceToDynamic": CustomCall(_slice_to_dynamic, "copies"),
+    "PadToStatic": CustomCall(_pad_to_static, "copies"),
+    **dict.fromkeys(ANNOTATIONS, CustomCall(_annotation, "nothing")),
+}
+
+
+def custom_call(op: Instruction) -> Shape:
+    """A call that we do not know lowers as far as LMHLO, as it is declared."""
+    known = CUSTOM_CALLS.get(op.attrs["custom_call_target"])
+    return known.rule(op) if known else declared(op)
