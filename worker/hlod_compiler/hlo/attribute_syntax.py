@@ -149,10 +149,6 @@ SYNTAX = {
     "backend_config": Syntax('"text"', _string, lambda config: quoted(config_text(config))),
 }
 
-# These need the parser's or the printer's knowledge of the module.
-CALLEE_ATTRS = ("to_apply", "calls", "select", "scatter", "condition", "body")
-CALLEE_LIST_ATTRS = ("branch_computations", "called_computations")
-
 
 def shapes_text(shapes: Iterable[Shape]) -> str:
     return braced(shape.text() for shape in shapes)

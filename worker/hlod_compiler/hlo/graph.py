@@ -5,28 +5,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hlod_compiler.hlo.ops import OPS
 from hlod_compiler.hlo.shapes import Shape
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, Location
 
-COLLECTIVES = frozenset(
-    ("all-reduce", "all-reduce-start", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
-)
-_ASYNCHRONOUS = ("all-reduce-done", *(f"{collective}-start" for collective in COLLECTIVES))
-_EFFECTS = COLLECTIVES | {
-    *_ASYNCHRONOUS,
-    "collective-broadcast",
-    "infeed",
-    "outfeed",
-    "rng",
-    "rng-get-and-update-state",
-}
 ELIDED = "elided-constant"  # printed as `constant({...})`; its `number` is that of the entry's parameter that gives it
-CONTROL_FLOW = frozenset(("while", "conditional"))
-_CALLERS = CONTROL_FLOW | {
-    *("call", "fusion", "custom-call", "map", "scan", "sort", "scatter", "select-and-scatter"),
-    *("reduce", "reduce-window", "all-reduce", "all-reduce-start", "reduce-scatter"),
-    *("async-start", "fusion-start", "call-start", "reduce-scatter-start"),
-}
+_EFFECTS = frozenset(name for name, definition in OPS.items() if definition.has_effect)
+_CALLERS = frozenset(name for name, definition in OPS.items() if definition.callee_attrs)
+CONTROL_FLOW = frozenset(name for name in _CALLERS if OPS[name].family == "runtime")
 
 
 class Instruction:

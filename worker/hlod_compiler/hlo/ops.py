@@ -1,15 +1,16 @@
-"""Every HLO op, once: how many operands it takes and of which types, its attributes and its shape rule.
+"""Defines every HLO op: how many operands it takes and of which types, its attributes, its shape rule and its effects.
 
-The parser, the verifier, the printers and the passes all read this table. What an op means for one element is in
-kernels/elementwise.py and kernels/movement.py, under the same names.
+The graph, the parser, the verifier, the printers and the passes all read this table. What an op means for one element
+is in kernels/elementwise.py and kernels/movement.py, under the same names. hlod_ir/dialects/mhlo.py spells the same ops
+in MLIR; it cannot import the compiler, so a test holds the two together.
 """
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules import asynchronous, checks, control, elementwise, movement, numerics, reductions
 from hlod_compiler.hlo.rules.custom_calls import custom_call
+from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import TOKEN, Shape
 
 REQUIRED = object()
@@ -24,28 +25,39 @@ INEXACT = ("float", "complex")
 NUMBER = (*INTEGER, *INEXACT)
 ARRAY = ("pred", *NUMBER)
 
+# The attributes that name a computation which the op calls, and those that name a list of them.
+CALLEE_ATTRS = ("to_apply", "calls", "select", "scatter", "condition", "body")
+CALLEE_LIST_ATTRS = ("branch_computations", "called_computations")
+
 
 class OpDefinition(NamedTuple):
     family: str  # how it runs; docs/ops.md explains each
     operands: range
-    rule: Callable[[Instruction], Shape]
+    rule: Callable[[InstructionLike], Shape]
     kinds: tuple[str, ...] | None
     attrs: Mapping[str, Any]  # each attribute's default, or REQUIRED
+    has_effect: bool  # if so, it is never dropped, merged or moved past another such op
+
+    @property
+    def callee_attrs(self) -> tuple[str, ...]:
+        return tuple(name for name in self.attrs if name in CALLEE_ATTRS + CALLEE_LIST_ATTRS)
 
 
 def _define(
     family: str,
     names: str,
     operands: int | range,
-    rule: Callable[[Instruction], Shape],
+    rule: Callable[[InstructionLike], Shape],
     kinds: tuple[str, ...] | None = ARRAY,
     /,
     required: str = "",
+    has_effect: bool = False,
     **defaults: Any,
 ) -> dict[str, OpDefinition]:
     count = range(operands, operands + 1) if isinstance(operands, int) else operands
     attrs = {**dict.fromkeys(required.split(), REQUIRED), **defaults}
-    return dict.fromkeys(names.split(), OpDefinition(family, count, rule, kinds, attrs))
+    definition = OpDefinition(family, count, rule, kinds, attrs, has_effect or family == "collective")
+    return dict.fromkeys(names.split(), definition)
 
 
 _SAME = checks.same
@@ -118,7 +130,8 @@ OPS = {
     **_define("own kernel", "scatter", SOME, movement.scatter,
               required="update_window_dims inserted_window_dims scatter_dims_to_operand_dims index_vector_dim to_apply",
               input_batching_dims=(), scatter_indices_batching_dims=(), indices_are_sorted=False, unique_indices=False),
-    **_define("own kernel", "rng-get-and-update-state", 0, lambda _: Shape("u64", (2,)), required="delta"),
+    **_define("own kernel", "rng-get-and-update-state", 0, lambda _: Shape("u64", (2,)),
+              required="delta", has_effect=True),
 
     **_define("library", "fft", 1, numerics.fft, required="fft_type fft_length"),
     **_define("library", "cholesky", 1, numerics.cholesky, INEXACT, lower=False),
@@ -139,8 +152,8 @@ OPS = {
 
     **_define("runtime", "while", 1, control.while_loop, None, required="condition body", trip_count=None),
     **_define("runtime", "conditional", SOME, control.conditional, None, required="branch_computations"),
-    **_define("runtime", "infeed", 1, control.infeed, None, infeed_config=""),
-    **_define("runtime", "outfeed", 2, control.outfeed, None, outfeed_config=""),
+    **_define("runtime", "infeed", 1, control.infeed, None, has_effect=True, infeed_config=""),
+    **_define("runtime", "outfeed", 2, control.outfeed, None, has_effect=True, outfeed_config=""),
     **_define("runtime", "replica-id partition-id", 0, lambda _: Shape("u32")),
 
     **_define("expanded", "call", ANY, control.call, None, required="to_apply"),
@@ -154,21 +167,23 @@ OPS = {
     **_define("expanded", "batch-norm-training", 3, numerics.batch_norm, FLOAT, required="epsilon feature_index"),
     **_define("expanded", "batch-norm-inference batch-norm-grad", 5, numerics.batch_norm, FLOAT,
               required="epsilon feature_index"),
-    **_define("expanded", "rng", 2, numerics.rng, BITS + FLOAT, required="distribution"),
+    **_define("expanded", "rng", 2, numerics.rng, BITS + FLOAT, required="distribution", has_effect=True),
     **_define("expanded", "rng-bit-generator", 1, numerics.rng_bit_generator, required="algorithm"),
     **_define("expanded", "get-dimension-size", 1, control.get_dimension_size, required="dimensions"),
     **_define("expanded", "set-dimension-size", 2, control.set_dimension_size, required="dimensions"),
     **_define("expanded", "dynamic-reshape", SOME, movement.dynamic_reshape),
-    **_define("expanded", "collective-broadcast", 1, control.collective_broadcast, **_GROUPS),
+    **_define("expanded", "collective-broadcast", 1, control.collective_broadcast, has_effect=True, **_GROUPS),
     **_define("expanded", "async-start", ANY, asynchronous.start, None, required="calls"),
     **_define("expanded", "fusion-start", ANY, asynchronous.start, None, required="kind calls"),
     **_define("expanded", "call-start", ANY, asynchronous.start, None, required="to_apply"),
     **_define("expanded", "copy-start", 1, asynchronous.start, None),
-    **_define("expanded", "all-gather-start", SOME, asynchronous.start, required="dimensions", **_GROUPS),
-    **_define("expanded", "all-to-all-start", SOME, asynchronous.start, dimensions=(), **_GROUPS),
-    **_define("expanded", "reduce-scatter-start", SOME, asynchronous.start, required="dimensions to_apply", **_GROUPS),
+    **_define("expanded", "all-gather-start", SOME, asynchronous.start,
+              required="dimensions", has_effect=True, **_GROUPS),
+    **_define("expanded", "all-to-all-start", SOME, asynchronous.start, has_effect=True, dimensions=(), **_GROUPS),
+    **_define("expanded", "reduce-scatter-start", SOME, asynchronous.start,
+              required="dimensions to_apply", has_effect=True, **_GROUPS),
     **_define("expanded", "collective-permute-start", 1, asynchronous.start,
-              required="source_target_pairs", channel_id=None),
+              required="source_target_pairs", has_effect=True, channel_id=None),
     **_define("expanded", f"async-update {asynchronous.DONES}", 1, asynchronous.later, None),
 
     **_define("free", "parameter", 0, checks.declared, required="number"),

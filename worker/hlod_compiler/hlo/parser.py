@@ -6,12 +6,12 @@ from typing import Any
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.advice import why_unknown
-from hlod_compiler.hlo.attribute_syntax import CALLEE_ATTRS, CALLEE_LIST_ATTRS, IGNORED_ATTRS, SYNTAX, items_of
+from hlod_compiler.hlo.attribute_syntax import IGNORED_ATTRS, SYNTAX, items_of
 from hlod_compiler.hlo.backend_config import read_config
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.header import ATTRIBUTE_NAME, Header
 from hlod_compiler.hlo.literals import WHY_ELIDED, parse_literal
-from hlod_compiler.hlo.ops import OPS, REQUIRED
+from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
 from hlod_compiler.hlo.rules.custom_calls import CUSTOM_CALLS
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of

@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from hlod_compiler.hlo.attribute_syntax import CALLEE_ATTRS, CALLEE_LIST_ATTRS, SYNTAX, braced, shapes_text
+from hlod_compiler.hlo.attribute_syntax import SYNTAX, braced, shapes_text
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module
 from hlod_compiler.hlo.literals import literal_text
-from hlod_compiler.hlo.ops import OPS
+from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS
 from hlod_compiler.hlo.shapes import tuple_of
 
 _IN_PARENTHESES = ("literal", "number")

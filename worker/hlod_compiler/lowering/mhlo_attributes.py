@@ -23,10 +23,7 @@ NAMES = {
 OPCODES = {name: opcode for opcode, name in NAMES.items()}
 
 # The attributes that name a computation, in the order of the op's regions.
-CALLEES = {
-    **dict.fromkeys(("reduce", "reduce-window", "scatter", "sort"), ("to_apply",)),
-    "select-and-scatter": ("select", "scatter"),
-}
+CALLEES = {opcode: OPS[opcode].callee_attrs for opcode in NAMES if OPS[opcode].callee_attrs}
 
 
 class _Codec(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from hlod_compiler.hlo.graph import Computation, Instruction
+from hlod_compiler.hlo.rules.protocols import ComputationLike, InstructionLike
 from hlod_compiler.hlo.shapes import (
     Shape,
     one_or_tuple,
@@ -11,16 +11,16 @@ from hlod_compiler.hlo.shapes import (
 from hlod_ir.diagnostics import Fault, require
 
 
-def shapes(op: Instruction) -> list[Shape]:
+def shapes(op: InstructionLike) -> list[Shape]:
     return [operand.shape.plain for operand in op.operands]
 
 
-def declared(op: Instruction) -> Shape:
+def declared(op: InstructionLike) -> Shape:
     require(op.shape.dtype != "unknown", f"{op.opcode} needs its result's shape written out")
     return op.shape.plain
 
 
-def declared_array(op: Instruction) -> Shape:
+def declared_array(op: InstructionLike) -> Shape:
     require(op.shape.is_array, f"{op.opcode} needs an array's shape for its result")
     return op.shape.plain
 
@@ -41,7 +41,7 @@ def check_rank(what: str, values: Sequence[object], shape: Shape) -> None:
         raise Fault(f"{what} must have {shape.rank} entries, one for each dimension of {shape}, but has {len(values)}")
 
 
-def check_call(role: str, callee: Computation, arguments: Iterable[Shape], result: Shape | None = None) -> Shape:
+def check_call(role: str, callee: ComputationLike, arguments: Iterable[Shape], result: Shape | None = None) -> Shape:
     takes, given = tuple_of(parameter.shape.plain for parameter in callee.parameters), tuple_of(arguments)
     gives = callee.root.shape.plain
     if takes != given:
@@ -51,7 +51,7 @@ def check_call(role: str, callee: Computation, arguments: Iterable[Shape], resul
     return gives
 
 
-def check_combiner(callee: Computation, dtypes: Iterable[str]) -> None:
+def check_combiner(callee: ComputationLike, dtypes: Iterable[str]) -> None:
     scalars = [Shape(dtype) for dtype in dtypes]
     check_call("combiner", callee, scalars * 2, one_or_tuple(scalars))
 
@@ -61,13 +61,13 @@ def check_integers(what: str, shape: Shape) -> None:
         raise Fault(f"{what} must be integers, not {shape}")
 
 
-def same(op: Instruction) -> Shape:
+def same(op: InstructionLike) -> Shape:
     found = shapes(op)
     check_same("the operands", found)
     return found[0]
 
 
-def only_dimension(op: Instruction, rank: int) -> int:
+def only_dimension(op: InstructionLike, rank: int) -> int:
     require(len(op.attrs["dimensions"]) == 1, f"{op.opcode} takes exactly one dimension")
     check_dimensions("the dimensions", op.attrs["dimensions"], rank)
     return int(op.attrs["dimensions"][0])

@@ -17,66 +17,66 @@ from hlod_compiler.hlo.custom_calls import (
     THREEFRY,
     TRIANGULAR_SOLVE,
 )
-from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules import numerics, reductions
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
+from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_ir.diagnostics import require
 
 
-def _array_operands(op: Instruction, *counts: int) -> list[Shape]:
+def _array_operands(op: InstructionLike, *counts: int) -> list[Shape]:
     target, operands = op.attrs["custom_call_target"], shapes(op)
     require(len(operands) in counts, f"{target} takes {' or '.join(map(str, counts))} operands, not {len(operands)}")
     require(all(operand.is_array for operand in operands), f"{target} takes arrays")
     return operands
 
 
-def _result_and_scratch(op: Instruction) -> Shape:
+def _result_and_scratch(op: InstructionLike) -> Shape:
     parts = declared(op).elements
     require(len(parts) == 2 and all(part.is_array for part in parts), "this call gives (result, scratch)")
     return declared(op)
 
 
-def _gemm(op: Instruction) -> Shape:
+def _gemm(op: InstructionLike) -> Shape:
     config = op.attrs["backend_config"]
     _array_operands(op, 2 + (config.beta != 0) + config.epilogue.startswith("BIAS"))
     return declared(op) if op.shape.is_array else _result_and_scratch(op)
 
 
-def _convolution(op: Instruction) -> Shape:
+def _convolution(op: InstructionLike) -> Shape:
     _array_operands(op, *((3, 4) if op.attrs["custom_call_target"] == CONV_FUSED else (2,)))
     require(op.attrs["dim_labels"], "a convolution needs dim_labels")
     return _result_and_scratch(op)
 
 
-def _cholesky(op: Instruction) -> Shape:
+def _cholesky(op: InstructionLike) -> Shape:
     (a,), parts = _array_operands(op, 1), declared(op).elements
     numerics.check_square(a)
     require(len(parts) == 3 and parts[1].is_array, f"{CHOLESKY} gives (factor, scratch, info)")
     return tuple_of((a, parts[1], Shape("s32", a.dims[:-2])))
 
 
-def _triangular_solve(op: Instruction) -> Shape:
+def _triangular_solve(op: InstructionLike) -> Shape:
     require(_array_operands(op, 2)[0].kind in ("float", "complex"), f"{TRIANGULAR_SOLVE} takes floats")
     solution = numerics.triangular_solve(op.copy(op.operands, **solve_options(op.attrs["backend_config"])))
     return tuple_of((solution, _result_and_scratch(op).elements[1]))
 
 
-def _solver(op: Instruction) -> Shape:
+def _solver(op: InstructionLike) -> Shape:
     target = op.attrs["custom_call_target"]
     operands = _array_operands(op, 2 if target == "cusolver_orgqr_ffi" else 1)
     config = op.attrs["backend_config"]
     return numerics.solver_results(target, operands, flag(config, "full_matrices", True), declared(op))
 
 
-def _permutation(op: Instruction) -> Shape:
+def _permutation(op: InstructionLike) -> Shape:
     (pivots,), result = _array_operands(op, 1), declared(op)
     sound = pivots.dtype == "s32" and pivots.rank == result.rank > 0 and pivots.dims[-1] <= result.dims[-1]
     require(sound, f"{pivots} are not the pivots of a permutation {result}")
     return Shape("s32", (*pivots.dims[:-1], result.dims[-1]))
 
 
-def _top_k(op: Instruction) -> Shape:
+def _top_k(op: InstructionLike) -> Shape:
     (operand,), values = _array_operands(op, 1), next(declared(op).leaves(), op.shape)
     for comparator in op.attrs["called_computations"][:1]:
         dtypes = [operand.dtype, operand.dtype, "s32", "s32"][: max(len(comparator.parameters), 2)]
@@ -84,35 +84,35 @@ def _top_k(op: Instruction) -> Shape:
     return reductions.top(operand, (0, *values.dims)[-1])
 
 
-def _slice_to_dynamic(op: Instruction) -> Shape:
+def _slice_to_dynamic(op: InstructionLike) -> Shape:
     data, *sizes = _array_operands(op, op.shape.rank + 1)
     require(all(size == Shape("s32") for size in sizes), "SliceToDynamic takes an array, and an s32[] a dimension")
     return data
 
 
-def _pad_to_static(op: Instruction) -> Shape:
+def _pad_to_static(op: InstructionLike) -> Shape:
     (data,) = _array_operands(op, 1)
     return tuple_of((data, *[Shape("s32")] * data.rank))
 
 
-def _threefry(op: Instruction) -> Shape:
+def _threefry(op: InstructionLike) -> Shape:
     operands = _array_operands(op, 4)
     check_same("the keys and the counters", [Shape("u32", operands[0].dims), *operands])
     return tuple_of(operands[:2])
 
 
-def _allocation(op: Instruction) -> Shape:
+def _allocation(op: InstructionLike) -> Shape:
     _array_operands(op, 0)
     return declared_array(op)
 
 
-def _annotation(op: Instruction) -> Shape:
+def _annotation(op: InstructionLike) -> Shape:
     require(len(op.operands) == 1, "an annotation takes one operand")
     return op.operands[0].shape.plain
 
 
 class CustomCall(NamedTuple):
-    rule: Callable[[Instruction], Shape]
+    rule: Callable[[InstructionLike], Shape]
     runs_as: str
 
 
@@ -142,7 +142,7 @@ CUSTOM_CALLS = {
 }
 
 
-def custom_call(op: Instruction) -> Shape:
+def custom_call(op: InstructionLike) -> Shape:
     """A call that we do not know lowers as far as LMHLO, as it is declared."""
     known = CUSTOM_CALLS.get(op.attrs["custom_call_target"])
     return known.rule(op) if known else declared(op)

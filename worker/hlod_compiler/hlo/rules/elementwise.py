@@ -1,7 +1,7 @@
 """Elementwise ops."""
 
-from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared_array, same, shapes
+from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import (
     COMPLEX_OF,
     ELEMENT_TYPES,
@@ -11,32 +11,32 @@ from hlod_compiler.hlo.shapes import (
 from hlod_ir.diagnostics import Fault, require
 
 
-def predicate(op: Instruction) -> Shape:
+def predicate(op: InstructionLike) -> Shape:
     return Shape("pred", same(op).dims)
 
 
-def compare(op: Instruction) -> Shape:
+def compare(op: InstructionLike) -> Shape:
     direction = op.attrs["direction"]
     require(direction in ("EQ", "NE", "LT", "LE", "GT", "GE"), f"unknown direction {direction}")
     return predicate(op)
 
 
-def real_part(op: Instruction) -> Shape:
+def real_part(op: InstructionLike) -> Shape:
     operand = same(op)
     return Shape(REAL_PART.get(operand.dtype, operand.dtype), operand.dims)
 
 
-def complex_pair(op: Instruction) -> Shape:
+def complex_pair(op: InstructionLike) -> Shape:
     operand = same(op)
     require(operand.dtype in COMPLEX_OF, f"a complex number is made of f32 or f64, not {operand.dtype}")
     return Shape(COMPLEX_OF[operand.dtype], operand.dims)
 
 
-def convert(op: Instruction) -> Shape:
+def convert(op: InstructionLike) -> Shape:
     return Shape(declared_array(op).dtype, op.operands[0].dims)
 
 
-def select(op: Instruction) -> Shape:
+def select(op: InstructionLike) -> Shape:
     condition, *choices = shapes(op)
     check_same("the choices", choices)
     if condition.dtype != "pred" or condition.dims not in ((), choices[0].dims):
@@ -44,18 +44,18 @@ def select(op: Instruction) -> Shape:
     return choices[0]
 
 
-def clamp(op: Instruction) -> Shape:
+def clamp(op: InstructionLike) -> Shape:
     low, operand, high = shapes(op)
     check_same("the operand and its bounds", [operand, *(b for b in (low, high) if b != Shape(operand.dtype))])
     return operand
 
 
-def reduce_precision(op: Instruction) -> Shape:
+def reduce_precision(op: InstructionLike) -> Shape:
     require(op.attrs["exponent_bits"] >= 1 and op.attrs["mantissa_bits"] >= 0, "too few bits of exponent or mantissa")
     return same(op)
 
 
-def bitcast_convert(op: Instruction) -> Shape:
+def bitcast_convert(op: InstructionLike) -> Shape:
     operand, dtype = same(op), declared_array(op).dtype
     require((operand.dtype == "pred") == (dtype == "pred"), "pred has no bits to convert")
     source, target = ELEMENT_TYPES[operand.dtype].bits, ELEMENT_TYPES[dtype].bits
@@ -65,7 +65,7 @@ def bitcast_convert(op: Instruction) -> Shape:
     return Shape(dtype, operand.dims[:-1])
 
 
-def elementwise_map(op: Instruction) -> Shape:
+def elementwise_map(op: InstructionLike) -> Shape:
     operands = shapes(op)
     check_same("the operands' dimensions", operands, dims_only=True)
     result = check_call("mapped computation", op.attrs["to_apply"], (Shape(operand.dtype) for operand in operands))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.checks import (
     check_combiner,
     check_dimensions,
@@ -15,6 +14,7 @@ from hlod_compiler.hlo.rules.checks import (
     same,
     shapes,
 )
+from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import (
     ELEMENT_TYPES,
     Shape,
@@ -25,12 +25,12 @@ from hlod_compiler.hlo.shapes import (
 from hlod_ir.diagnostics import Fault, require
 
 
-def iota(op: Instruction) -> Shape:
+def iota(op: InstructionLike) -> Shape:
     check_dimensions("iota_dimension", [op.attrs["iota_dimension"]], declared_array(op).rank)
     return op.shape.plain
 
 
-def bitcast(op: Instruction) -> Shape:
+def bitcast(op: InstructionLike) -> Shape:
     operand, result = same(op), declared_array(op)
     if operand.nbytes != result.nbytes:
         raise Fault(f"a bitcast keeps its size, but {operand} has {operand.nbytes} bytes and {result} {result.nbytes}")
@@ -39,20 +39,20 @@ def bitcast(op: Instruction) -> Shape:
     return result
 
 
-def reshape(op: Instruction) -> Shape:
+def reshape(op: InstructionLike) -> Shape:
     operand, result = op.operands[0].shape, declared_array(op)
     if operand.size != result.size:
         raise Fault(f"{operand} has {operand.size} elements, but {result} has {result.size}")
     return Shape(operand.dtype, result.dims)
 
 
-def dynamic_reshape(op: Instruction) -> Shape:
+def dynamic_reshape(op: InstructionLike) -> Shape:
     result = reshape(op)
     require(shapes(op)[1:] == [Shape("s32")] * result.rank, "dynamic-reshape takes an array, and an s32[] a dimension")
     return result
 
 
-def broadcast(op: Instruction) -> Shape:
+def broadcast(op: InstructionLike) -> Shape:
     operand, result, dimensions = op.operands[0].shape, declared_array(op), op.attrs["dimensions"]
     check_dimensions("the dimensions", dimensions, result.rank)
     if pick(result.dims, dimensions) != operand.dims:
@@ -60,19 +60,19 @@ def broadcast(op: Instruction) -> Shape:
     return Shape(operand.dtype, result.dims)
 
 
-def transpose(op: Instruction) -> Shape:
+def transpose(op: InstructionLike) -> Shape:
     operand = op.operands[0].shape
     check_rank("dimensions", op.attrs["dimensions"], operand)
     check_dimensions("the dimensions", op.attrs["dimensions"], operand.rank)
     return Shape(operand.dtype, pick(operand.dims, op.attrs["dimensions"]))
 
 
-def reverse(op: Instruction) -> Shape:
+def reverse(op: InstructionLike) -> Shape:
     check_dimensions("the dimensions", op.attrs["dimensions"], op.operands[0].shape.rank)
     return same(op)
 
 
-def static_slice(op: Instruction) -> Shape:
+def static_slice(op: InstructionLike) -> Shape:
     operand = op.operands[0].shape
     check_rank("slice", op.attrs["slice"], operand)
     for (start, limit, stride), size in zip(op.attrs["slice"], operand.dims, strict=True):
@@ -81,7 +81,7 @@ def static_slice(op: Instruction) -> Shape:
     return Shape(operand.dtype, tuple(len(range(*part)) for part in op.attrs["slice"]))
 
 
-def pad(op: Instruction) -> Shape:
+def pad(op: InstructionLike) -> Shape:
     operand, value = shapes(op)
     check_same("the padding value and the operand's elements", [value, Shape(operand.dtype)])
     check_rank("padding", op.attrs["padding"], operand)
@@ -92,7 +92,7 @@ def pad(op: Instruction) -> Shape:
     return Shape(operand.dtype, dims)
 
 
-def concatenate(op: Instruction) -> Shape:
+def concatenate(op: InstructionLike) -> Shape:
     operands = shapes(op)
     dimension = only_dimension(op, operands[0].rank)
     for operand in operands:
@@ -114,14 +114,14 @@ def _check_starts(operand: Shape, starts: Sequence[Shape]) -> None:
         raise Fault(f"{operand} needs {operand.rank} scalar start indices")
 
 
-def dynamic_slice(op: Instruction) -> Shape:
+def dynamic_slice(op: InstructionLike) -> Shape:
     operand, *starts = shapes(op)
     _check_starts(operand, starts)
     _check_window_of(operand, op.attrs["dynamic_slice_sizes"])
     return Shape(operand.dtype, op.attrs["dynamic_slice_sizes"])
 
 
-def dynamic_update_slice(op: Instruction) -> Shape:
+def dynamic_update_slice(op: InstructionLike) -> Shape:
     require(len(op.operands) >= 2, "dynamic-update-slice takes an operand, an update and the start indices")
     operand, update, *starts = shapes(op)
     _check_starts(operand, starts)
@@ -145,7 +145,7 @@ def _index_batch(
     return pick(indices.dims, other_dimensions(indices.rank, [vector]))
 
 
-def gather(op: Instruction) -> Shape:
+def gather(op: InstructionLike) -> Shape:
     (operand, indices), attrs = shapes(op), op.attrs
     batching, offsets, sizes = attrs["operand_batching_dims"], attrs["offset_dims"], attrs["slice_sizes"]
     paired, dropped = attrs["start_indices_batching_dims"], attrs["collapsed_slice_dims"] + batching
@@ -161,7 +161,7 @@ def gather(op: Instruction) -> Shape:
     return Shape(operand.dtype, tuple(dims))
 
 
-def scatter(op: Instruction) -> Shape:
+def scatter(op: InstructionLike) -> Shape:
     found, attrs, count = shapes(op), op.attrs, len(op.operands) // 2
     require(count and len(found) % 2, "scatter takes operands, indices, and one update an operand")
     operands, indices, updates = found[:count], found[count], found[count + 1 :]

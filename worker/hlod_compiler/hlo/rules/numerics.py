@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.checks import check_dimensions, check_same, declared, declared_array, same, shapes
+from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import (
     COMPLEX_OF,
     REAL_PART,
@@ -17,12 +17,12 @@ def check_square(a: Shape) -> None:
     require(a.rank >= 2 and a.dims[-1] == a.dims[-2], f"{a} must hold square matrices")
 
 
-def cholesky(op: Instruction) -> Shape:
+def cholesky(op: InstructionLike) -> Shape:
     check_square(op.operands[0].shape)
     return same(op)
 
 
-def triangular_solve(op: Instruction) -> Shape:
+def triangular_solve(op: InstructionLike) -> Shape:
     a, b = shapes(op)
     check_square(a)
     require(op.attrs["transpose_a"] in ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT"), "unknown transpose_a")
@@ -32,7 +32,7 @@ def triangular_solve(op: Instruction) -> Shape:
     return b
 
 
-def fft(op: Instruction) -> Shape:
+def fft(op: InstructionLike) -> Shape:
     operand, kind, lengths = same(op), op.attrs["fft_type"], op.attrs["fft_length"]
     require(kind in ("FFT", "IFFT", "RFFT", "IRFFT"), f"unknown fft_type {kind}")
     require(1 <= len(lengths) <= min(3, operand.rank) and min(lengths) >= 0, f"{operand} has no such fft_length")
@@ -44,7 +44,7 @@ def fft(op: Instruction) -> Shape:
     return Shape(dtype, batch + (halved if kind == "RFFT" else lengths))
 
 
-def batch_norm(op: Instruction) -> Shape:
+def batch_norm(op: InstructionLike) -> Shape:
     operand, *rest = shapes(op)
     check_dimensions("feature_index", [op.attrs["feature_index"]], operand.rank)
     if op.opcode == "batch-norm-grad":
@@ -54,7 +54,7 @@ def batch_norm(op: Instruction) -> Shape:
     return operand if op.opcode == "batch-norm-inference" else tuple_of((operand, feature, feature))
 
 
-def rng(op: Instruction) -> Shape:
+def rng(op: InstructionLike) -> Shape:
     result, distribution = declared_array(op), op.attrs["distribution"]
     check_same("the distribution's parameters and the result's elements", [Shape(result.dtype), *shapes(op)])
     known = distribution == "rng_uniform" or (distribution == "rng_normal" and result.kind == "float")
@@ -62,7 +62,7 @@ def rng(op: Instruction) -> Shape:
     return result
 
 
-def rng_bit_generator(op: Instruction) -> Shape:
+def rng_bit_generator(op: InstructionLike) -> Shape:
     state, result, algorithm = same(op), declared(op), op.attrs["algorithm"]
     require(algorithm in ("rng_default", "rng_three_fry", "rng_philox"), f"unknown algorithm {algorithm}")
     require(state.dtype == "u64" and state.dims in ((2,), (3,)), f"the state must be u64[2] or u64[3], not {state}")

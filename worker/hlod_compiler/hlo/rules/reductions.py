@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from hlod_compiler.hlo.attributes import DimLabels, DotDimensions, Window
-from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.checks import (
     check_call,
     check_combiner,
@@ -14,6 +13,7 @@ from hlod_compiler.hlo.rules.checks import (
     same,
     shapes,
 )
+from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import (
     Shape,
     one_or_tuple,
@@ -24,7 +24,7 @@ from hlod_compiler.hlo.shapes import (
 from hlod_ir.diagnostics import Fault, require
 
 
-def _reduced_inputs(op: Instruction) -> list[Shape]:
+def _reduced_inputs(op: InstructionLike) -> list[Shape]:
     found, count = shapes(op), len(op.operands) // 2
     require(len(found) == 2 * count, f"{op.opcode} takes one initial value an operand")
     check_same("the operands' dimensions", found[:count], dims_only=True)
@@ -34,7 +34,7 @@ def _reduced_inputs(op: Instruction) -> list[Shape]:
     return found[:count]
 
 
-def reduce(op: Instruction) -> Shape:
+def reduce(op: InstructionLike) -> Shape:
     inputs = _reduced_inputs(op)
     check_dimensions("the dimensions", op.attrs["dimensions"], inputs[0].rank)
     dims = pick(inputs[0].dims, other_dimensions(inputs[0].rank, op.attrs["dimensions"]))
@@ -48,13 +48,13 @@ def window_positions(window: Window, dims: Sequence[int]) -> tuple[int, ...]:
     return tuple(part.positions(size) for part, size in zip(window, dims, strict=True))
 
 
-def reduce_window(op: Instruction) -> Shape:
+def reduce_window(op: InstructionLike) -> Shape:
     inputs = _reduced_inputs(op)
     dims = window_positions(op.attrs["window"], inputs[0].dims)
     return one_or_tuple([Shape(operand.dtype, dims) for operand in inputs])
 
 
-def select_and_scatter(op: Instruction) -> Shape:
+def select_and_scatter(op: InstructionLike) -> Shape:
     operand, source, initial = shapes(op)
     scalar, window = Shape(operand.dtype), op.attrs["window"]
     check_same("the source and the windows", [source, Shape(operand.dtype, window_positions(window, operand.dims))])
@@ -65,7 +65,7 @@ def select_and_scatter(op: Instruction) -> Shape:
     return operand
 
 
-def dot_dimensions(op: Instruction) -> DotDimensions:
+def dot_dimensions(op: InstructionLike) -> DotDimensions:
     return DotDimensions(*(op.attrs[f"{name}_dims"] for name in DotDimensions._fields))
 
 
@@ -79,12 +79,12 @@ def dot_result(lhs: Sequence[int], rhs: Sequence[int], numbers: DotDimensions) -
     return pick(lhs, numbers.lhs_batch) + free
 
 
-def dot(op: Instruction) -> Shape:
+def dot(op: InstructionLike) -> Shape:
     lhs, rhs = shapes(op)
     return Shape((op.shape if op.shape.is_array else lhs).dtype, dot_result(lhs.dims, rhs.dims, dot_dimensions(op)))
 
 
-def ragged_dot(op: Instruction) -> Shape:
+def ragged_dot(op: InstructionLike) -> Shape:
     (lhs, rhs, sizes), numbers = shapes(op), dot_dimensions(op)
     ragged, grouped = op.attrs["lhs_ragged_dims"], op.attrs["rhs_group_dims"]
     check_integers("the group sizes", sizes)
@@ -128,14 +128,14 @@ def convolution_result(
     return tuple(result[d] for d in range(len(lhs)))
 
 
-def convolution(op: Instruction) -> Shape:
+def convolution(op: InstructionLike) -> Shape:
     (lhs, rhs), attrs = shapes(op), op.attrs
     groups = attrs["feature_group_count"], attrs["batch_group_count"]
     dims = convolution_result(lhs.dims, rhs.dims, attrs["dim_labels"], attrs["window"], *groups)
     return Shape((op.shape if op.shape.is_array else lhs).dtype, dims)
 
 
-def sort(op: Instruction) -> Shape:
+def sort(op: InstructionLike) -> Shape:
     operands = shapes(op)
     check_same("the operands' dimensions", operands, dims_only=True)
     only_dimension(op, operands[0].rank)
@@ -148,11 +148,11 @@ def top(operand: Shape, k: int) -> Shape:
     return tuple_of(Shape(dtype, (*operand.dims[:-1], k)) for dtype in (operand.dtype, "s32"))
 
 
-def topk(op: Instruction) -> Shape:
+def topk(op: InstructionLike) -> Shape:
     return top(same(op), op.attrs["k"])
 
 
-def scan(op: Instruction) -> Shape:
+def scan(op: InstructionLike) -> Shape:
     found, carried = shapes(op), op.attrs["num_carries"]
     require(0 <= carried < len(found), "scan takes at least one input, and then one initial value a carry")
     inputs, carries = found[: len(found) - carried], found[len(found) - carried :]

@@ -1,4 +1,7 @@
-"""NCCL. An op's transfers are recorded on the handle of its replica groups, and then run together."""
+"""Lowers the ops that concern replicas: their ids, and the collectives, which go to NCCL.
+
+A collective's transfers are recorded on the handle of its replica groups, and then run together.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
