@@ -13,8 +13,9 @@ import pytest
 import hlod_compiler
 from hlod_compiler.kernels import schedules
 from hlod_compiler.kernels.schedules.grid import WARP, Schedule
+from hlod_ir.dialects import operands_of
+from hlod_ir.library.calls import LIBRARY_CALLS, POTRF
 from hlod_runtime import open_device, program
-from hlod_runtime.devices.base import Blas, Solver
 from hlod_runtime.problems import CONVOLUTION_KINDS
 from hlod_runtime.program import blas, fft
 from hlod_worker.self_check.programs import PROGRAMS
@@ -73,7 +74,9 @@ def test_each_program_takes_the_form_of_its_schedule_that_its_name_promises(comp
 
 def test_every_op_of_the_runtime_is_reached(ops):
     known = {name for name in program.HANDLERS if not name.startswith("tfrt.constant.")}
-    assert known - {op.name for op in ops} == set()
+    # Only stored bundles hold these. They reach the devices by the same records as `library.call`.
+    superseded = {f"tfrt_gpu.solver.{name}.batch" for name in ("getrf", "geqrf", "orgqr", "syevd", "gesvd")}
+    assert known - {op.name for op in ops} == superseded
 
 
 @pytest.mark.parametrize(
@@ -91,21 +94,27 @@ def test_every_variant_of_a_library_op_is_reached(ops, op_name, attribute, known
     assert {op.attrs[attribute] for op in ops if op.name == op_name} == set(known)
 
 
-def test_every_solver_takes_one_matrix_and_a_batch(monkeypatch):
-    device, counts = open_device("host"), {}
-    routines = [(device.solver, name) for name in vars(Solver) if not name.startswith("_")]
-    routines += [(device.blas, name) for name in vars(Blas) if name in ("gemm", "trsm")]
-    for library, name in routines:
+def test_every_library_call_takes_one_matrix_and_a_batch(ops):
+    batched = {(op.attrs["target"], op.attrs["count"] > 1) for op in ops if op.name == "tfrt_gpu.library.call"}
+    for op in ops:
+        if op.name == "tfrt_gpu.solver.potrf.batch":
+            batched.add((POTRF.target, operands_of(op)["count"].op.attrs["value"] > 1))
+    assert batched == {(target, many) for target in LIBRARY_CALLS for many in (False, True)}
 
-        def counting(call, *rest, name=name, routine=getattr(library, name)):  # noqa: B008
-            counts.setdefault(name, set()).add(getattr(call, "a", call).count > 1)
+
+def test_every_blas_routine_takes_one_matrix_and_a_batch(monkeypatch):
+    device, counts = open_device("host"), {}
+    for name in ("gemm", "trsm"):
+
+        def counting(call, *rest, name=name, routine=getattr(device.blas, name)):  # noqa: B008
+            counts.setdefault(name, set()).add(call.a.count > 1)
             return routine(call, *rest)
 
-        monkeypatch.setattr(library, name, counting)
+        monkeypatch.setattr(device.blas, name, counting)
     for each in PROGRAMS:
-        if each.name.startswith(("solver", "trsm", "gemm")):
+        if each.name.startswith(("trsm", "gemm")):
             check_program(each, device)
-    assert counts == {name: {False, True} for _, name in routines}
+    assert counts == {"gemm": {False, True}, "trsm": {False, True}}
 
 
 def test_a_lone_kernel_or_library_call_is_captured_too(monkeypatch):

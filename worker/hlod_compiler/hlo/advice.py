@@ -7,8 +7,11 @@ def why_unknown(target: str) -> str:
             "JAX calls LAPACK when it lowers for a CPU. Lower for cuda, which needs no GPU: "
             'jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text("hlo")'
         )
-    elif target in ("cusparse_gtsv2_ffi", "cu_cholesky_update_ffi", "cusolver_syrk_ffi"):
-        advice = 'JAX writes the same in plain ops under .lower(lowering_platforms=("tpu",))'
+    elif target.startswith(("cu_", "cusolver_", "cusparse_")):
+        advice = (
+            "docs/library-calls.md lists the calls of NVIDIA's libraries that hlod has. "
+            'JAX writes many of the others in plain ops under .lower(lowering_platforms=("tpu",))'
+        )
     elif "callback" in target:
         advice = (
             "it calls back into the Python process that made the module. "

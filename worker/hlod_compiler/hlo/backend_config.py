@@ -7,6 +7,7 @@ from typing import Any
 from hlod_compiler.hlo.attributes import ConvConfig, DotDimensions, GemmConfig
 from hlod_compiler.hlo.custom_calls import CONVOLUTIONS, GEMM, GEMM_EPILOGUE
 from hlod_ir.diagnostics import Fault, require
+from hlod_ir.library.record import LibraryCall
 
 _EPILOGUES = ("DEFAULT", "RELU", "GELU", "BIAS", "BIAS_RELU", "BIAS_GELU")
 
@@ -85,6 +86,18 @@ def flag(config: str, name: str, default: bool) -> bool:
     """Returns the value of a boolean field of the config."""
     found = re.search(rf"\b{name}\"?\s*[:=]\s*(true|false)", config)
     return found[1] == "true" if found else default
+
+
+def attributes_of(call: LibraryCall, config: str) -> dict[str, int]:
+    """Returns the attributes that a library call's record names. Any other field of the config is ignored."""
+    attributes = dict(call.attributes)
+    for name, default in call.attributes.items():
+        if found := re.search(rf"\b{name}\"?\s*[:=]\s*([^\s,}}]*)", config):
+            is_flag = isinstance(default, bool)
+            sound = re.fullmatch("true|false" if is_flag else r"-?\d{1,18}", found[1])
+            require(sound, f"{name} must be {'true or false' if is_flag else 'an integer'}, not {found[1][:80]!r}")
+            attributes[name] = found[1] == "true" if is_flag else int(found[1])
+    return attributes
 
 
 def solve_options(config: str) -> dict[str, Any]:

@@ -1,9 +1,13 @@
-"""The targets of the custom calls that the compiler writes or rewrites. rules/custom_calls.py has their shapes."""
+"""The targets of the custom calls that the compiler writes or rewrites. rules/custom_calls.py has their shapes.
+
+Those that go to a library just as they are have a record in hlod_ir/library/calls.py instead.
+"""
 
 GEMM = "__cublas$gemm"
 GEMM_EPILOGUE = "__cublas$lt$matmul"
 TRIANGULAR_SOLVE = "__cublas$triangularSolve"
 CHOLESKY = "__cusolver$cholesky"
+GESVD = "cusolver_gesvd_ffi"
 CONV_FORWARD = "__cudnn$convForward"
 CONV_BACKWARD_INPUT = "__cudnn$convBackwardInput"
 CONV_BACKWARD_FILTER = "__cudnn$convBackwardFilter"

@@ -13,7 +13,7 @@ from hlod_compiler.hlo.header import ATTRIBUTE_NAME, Header
 from hlod_compiler.hlo.literals import WHY_ELIDED, parse_literal
 from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
-from hlod_compiler.hlo.rules.custom_calls import CUSTOM_CALLS
+from hlod_compiler.hlo.rules.custom_calls import is_known
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
 from hlod_compiler.hlo.verifier import inferred_shape, verify
 from hlod_compiler.options import Limits
@@ -187,7 +187,7 @@ class _Parser(Reader):
                 raise Fault(f"the op {op.opcode[:80]} is unknown or not supported{hint}")
             if written or OPS[op.opcode].attrs:
                 op.attrs = self.attributes(op, written)
-            if op.opcode == "custom-call" and self.must_run and op.attrs["custom_call_target"] not in CUSTOM_CALLS:
+            if op.opcode == "custom-call" and self.must_run and not is_known(op.attrs["custom_call_target"]):
                 raise Fault(why_unknown(op.attrs["custom_call_target"]))
             if not self.problems and all(operand.shape is not UNKNOWN for operand in op.operands):
                 if op.shape is UNKNOWN:

@@ -1,7 +1,7 @@
 """Element types and shapes."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlod_ir.diagnostics import Fault
@@ -98,6 +98,9 @@ class Shape(NamedTuple):
             yield self
         for element in self.elements:
             yield from element.leaves()
+
+    def map_leaves(self, change: Callable[["Shape"], "Shape"]) -> "Shape":
+        return tuple_of(element.map_leaves(change) for element in self.elements) if self.is_tuple else change(self)
 
     def paths(self) -> list[tuple[int, ...]]:
         """The indices that lead to each leaf."""

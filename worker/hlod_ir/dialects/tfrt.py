@@ -110,6 +110,10 @@ FORMS = {
         "%blas, %stream, $side, $fill, $trans, $diag, %m, %n, $type, %alpha, %a, %lda, %b, %ldb, %count, %chain"
     ),
     "tfrt_gpu.blas.scal": _op("%blas, %stream, %n, %alpha, $alpha_type, %x, $type, %increment, $compute, %chain"),
+    "tfrt_gpu.library.call": _op(
+        f"%stream, %chain, args(%buffers*:{BUFFER})<attrs>",
+        attrs={"target": str, "type": str, "count": int, "parameters": dict},
+    ),
     "tfrt_gpu.solver.create": _op("%context", SOLVER),
     "tfrt_gpu.solver.potrf.batch": _op("%solver, %stream, $fill, %n, $type, %a, %lda, %info, %count, %chain"),
     "tfrt_gpu.solver.getrf.batch": _op("%solver, %stream, %m, %n, $type, %a, %pivots, %info, %count, %chain"),

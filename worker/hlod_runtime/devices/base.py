@@ -5,7 +5,7 @@ Methods that return an Action do all the work that can be done once, so that cal
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ import numpy as np
 from hlod_ir.diagnostics import require
 from hlod_runtime.bundle import Manifest
 from hlod_runtime.devices.budget import Budget
-from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Svd, Transfer, Trsm
+from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Transfer, Trsm
 from hlod_runtime.devices.convolution import ConvolutionLibrary, Engine, PlanCounters
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable
@@ -31,22 +31,6 @@ class Blas(Protocol):
 
     def scal(self, x: Matrices, alpha: complex) -> Action:
         """`x` is one row, so its `ld` is the increment."""
-
-
-class Solver(Protocol):
-    """LAPACK's routines, in place in `a`. Vectors and `info` are batches of one column."""
-
-    def potrf(self, a: Matrices, lower: bool, info: Matrices) -> Action: ...
-
-    def getrf(self, a: Matrices, pivots: Matrices, info: Matrices) -> Action: ...
-
-    def geqrf(self, a: Matrices, tau: Matrices) -> Action: ...
-
-    def orgqr(self, a: Matrices, tau: Matrices) -> Action: ...
-
-    def syevd(self, a: Matrices, lower: bool, values: Matrices, info: Matrices) -> Action: ...
-
-    def gesvd(self, call: Svd) -> Action: ...
 
 
 class FftPlan(Protocol):
@@ -77,7 +61,6 @@ class Device(ABC):
     targets: tuple[str, ...]  # all that it runs
     plan_device: str
     blas: Blas
-    solver: Solver
     convolutions: ConvolutionLibrary
     needs_warm_up = False  # whether the first run of a program is too slow to be timed
 
@@ -170,6 +153,14 @@ class Device(ABC):
 
     @abstractmethod
     def launch(self, kernel: Any, launch: Launch) -> Action: ...
+
+    @abstractmethod
+    def library_call(self, target: str) -> Callable[..., Action] | None:
+        """Returns this device's implementation of a call in hlod_ir/library/calls.py, if it has one.
+
+        The implementation takes the record's arrays and attributes by name. Each array is a `Matrices`, in which a
+        vector is one column, and the first result is never empty.
+        """
 
     @abstractmethod
     def plan_fft(self, fft: Fft) -> FftPlan: ...

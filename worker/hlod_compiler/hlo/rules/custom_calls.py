@@ -3,10 +3,11 @@
 The sizes in a gemm or a convolution are checked later, on its LMHLO op, since users may also write that op themselves.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from hlod_compiler.hlo.backend_config import flag, solve_options
+from hlod_compiler.hlo.backend_config import attributes_of, solve_options
 from hlod_compiler.hlo.custom_calls import (
     ANNOTATIONS,
     CHOLESKY,
@@ -14,14 +15,17 @@ from hlod_compiler.hlo.custom_calls import (
     CONVOLUTIONS,
     GEMM,
     GEMM_EPILOGUE,
+    GESVD,
     THREEFRY,
     TRIANGULAR_SOLVE,
 )
 from hlod_compiler.hlo.rules import numerics, reductions
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
-from hlod_compiler.hlo.shapes import Shape, tuple_of
+from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
 from hlod_ir.diagnostics import require
+from hlod_ir.library.calls import GESVDJ, LIBRARY_CALLS
+from hlod_ir.library.record import ArrayType, Invocation, LibraryCall
 
 
 def _array_operands(op: InstructionLike, *counts: int) -> list[Shape]:
@@ -62,11 +66,25 @@ def _triangular_solve(op: InstructionLike) -> Shape:
     return tuple_of((solution, _result_and_scratch(op).elements[1]))
 
 
-def _solver(op: InstructionLike) -> Shape:
-    target = op.attrs["custom_call_target"]
-    operands = _array_operands(op, 2 if target == "cusolver_orgqr_ffi" else 1)
-    config = op.attrs["backend_config"]
-    return numerics.solver_results(target, operands, flag(config, "full_matrices", True), declared(op))
+def invocation_of(call: LibraryCall, operands: Sequence[Shape], config: str) -> Invocation:
+    """Applies a library call's record to some operands. Raises a Fault if they do not fit it."""
+    require(all(operand.is_array for operand in operands), f"{call.target} takes arrays")
+    return call.applied_to([ArrayType(shape.dtype, shape.dims) for shape in operands], attributes_of(call, config))
+
+
+def result_of(invocation: Invocation) -> Shape:
+    return one_or_tuple([Shape(*result) for result in invocation.result_types])
+
+
+def _library_call(op: InstructionLike, call: LibraryCall) -> Shape:
+    return result_of(invocation_of(call, shapes(op), op.attrs["backend_config"]))
+
+
+def _gesvd(op: InstructionLike) -> Shape:
+    """U and V come in one of two orientations, which the pass that turns this call into gesvdj's tells apart."""
+    a, values, u, v, info = _library_call(op, replace(GESVDJ, target=GESVD)).elements
+    stated = declared(op).elements
+    return tuple_of((a, values, *(stated[2:4] if len(stated) == 5 else (u, v)), info))
 
 
 def _permutation(op: InstructionLike) -> Shape:
@@ -116,22 +134,13 @@ class CustomCall(NamedTuple):
     runs_as: str
 
 
-SOLVERS = {
-    "cusolver_potrf_ffi": "Cholesky factor",
-    "cusolver_getrf_ffi": "LU factors",
-    "cusolver_geqrf_ffi": "QR reflectors",
-    "cusolver_orgqr_ffi": "Q from reflectors",
-    "cusolver_syevd_ffi": "Hermitian eigenvectors",
-    "cusolver_gesvdj_ffi": "SVD",
-    "cusolver_gesvd_ffi": "SVD",
-}
 CUSTOM_CALLS = {
     GEMM: CustomCall(_gemm, "cuBLAS"),
     GEMM_EPILOGUE: CustomCall(_gemm, "cuBLASLt"),
     TRIANGULAR_SOLVE: CustomCall(_triangular_solve, "cuBLAS"),
     **dict.fromkeys(CONVOLUTIONS, CustomCall(_convolution, "cuDNN")),
     CHOLESKY: CustomCall(_cholesky, "cuSOLVER: Cholesky factor"),
-    **{target: CustomCall(_solver, f"cuSOLVER: {gives}") for target, gives in SOLVERS.items()},
+    GESVD: CustomCall(_gesvd, "cuSOLVER: SVD"),
     "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),
     **dict.fromkeys(THREEFRY, CustomCall(_threefry, "elementwise ops")),
     "AllocateBuffer": CustomCall(_allocation, "zeros"),
@@ -142,7 +151,13 @@ CUSTOM_CALLS = {
 }
 
 
+def is_known(target: str) -> bool:
+    return target in CUSTOM_CALLS or target in LIBRARY_CALLS
+
+
 def custom_call(op: InstructionLike) -> Shape:
     """A call that we do not know lowers as far as LMHLO, as it is declared."""
-    known = CUSTOM_CALLS.get(op.attrs["custom_call_target"])
-    return known.rule(op) if known else declared(op)
+    target = op.attrs["custom_call_target"]
+    if target in CUSTOM_CALLS:
+        return CUSTOM_CALLS[target].rule(op)
+    return _library_call(op, LIBRARY_CALLS[target]) if target in LIBRARY_CALLS else declared(op)

@@ -1,7 +1,5 @@
 """Linear algebra, normalisation and random numbers."""
 
-from collections.abc import Sequence
-
 from hlod_compiler.hlo.rules.checks import check_dimensions, check_same, declared, declared_array, same, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import (
@@ -69,27 +67,3 @@ def rng_bit_generator(op: InstructionLike) -> Shape:
     bits = result.elements[-1] if result.elements else result
     require(bits.is_array and bits.kind in ("signed", "unsigned", "float"), f"there are no random bits of {bits}")
     return tuple_of((state, bits))
-
-
-def solver_results(target: str, operands: Sequence[Shape], full_matrices: bool, stated: Shape) -> Shape:
-    """What one of JAX's cuSOLVER calls gives."""
-    a = operands[0]
-    require(a.rank >= 2 and a.dtype in (*COMPLEX_OF, *REAL_PART), f"{target} takes f32, f64, c64 or c128 matrices")
-    batch, (m, n), real = a.dims[:-2], a.dims[-2:], REAL_PART.get(a.dtype, a.dtype)
-    info, least, routine = Shape("s32", batch), min(m, n), target.split("_")[1]
-    if routine in ("potrf", "syevd"):
-        check_square(a)
-        return tuple_of((a, info) if routine == "potrf" else (a, Shape(real, (*batch, n)), info))
-    if routine == "getrf":
-        return tuple_of((a, Shape("s32", (*batch, least)), info))
-    if routine == "geqrf":
-        return tuple_of((a, Shape(a.dtype, (*batch, least))))
-    if routine == "orgqr":
-        tau = operands[1]
-        sound = (tau.dtype, tau.rank, tau.dims[:-1]) == (a.dtype, a.rank - 1, batch) and tau.dims[-1] <= n <= m
-        require(sound, f"{tau} are not the scales of the reflectors in {a}")
-        return a
-    u, v = (Shape(a.dtype, (*batch, size, size if full_matrices else least)) for size in (m, n))
-    if routine == "gesvd" and len(stated.elements) == 5:
-        u, v = stated.elements[2:4]  # in one of two orientations, which the pass that expands the call tells apart
-    return tuple_of((a, Shape(real, (*batch, least)), u, v, info))

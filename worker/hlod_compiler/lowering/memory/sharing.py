@@ -1,8 +1,9 @@
 """Which outputs of a step may lie in the buffers of its inputs."""
 
-from hlod_compiler.hlo import custom_calls
+from collections.abc import Mapping
+
+from hlod_compiler.hlo.conventions import convention_of
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.hlo.rules.custom_calls import SOLVERS
 from hlod_compiler.lowering.memory.steps import Buffer, Step
 from hlod_compiler.passes.fusion.in_place import reusable_operands, updated_operands
 
@@ -32,13 +33,9 @@ def _takes_arrays(op: Instruction) -> bool:
     return all(operand.shape.is_array for operand in op.operands)
 
 
-def _overwritten_by_library(op: Instruction) -> dict[int, int]:
-    if op.opcode == "triangular-solve":
-        return {0: 1}
-    target = op.attrs.get("custom_call_target")
-    if target in (custom_calls.GEMM, custom_calls.GEMM_EPILOGUE):
-        return {0: 2} if op.attrs["backend_config"].beta else {}
-    return {0: 0} if target == custom_calls.CHOLESKY or target in SOLVERS else {}
+def _overwritten_by_library(op: Instruction) -> Mapping[int, int]:
+    convention = convention_of(op)
+    return convention.overwrites if convention else {}
 
 
 def _pairs(step: Step, allowed: dict[int, list[int]]) -> list[Pair]:

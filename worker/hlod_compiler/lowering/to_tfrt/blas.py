@@ -3,6 +3,7 @@
 The specification fixes the order of the constants and the handle, and wants no two constants merged.
 """
 
+from hlod_compiler.hlo.conventions import TRIANGULAR_SOLVE
 from hlod_compiler.hlo.shapes import REAL_PART
 from hlod_compiler.lowering.fields import allows_tf32, keyword, library_type, shape_of
 from hlod_compiler.lowering.library_ops.gemm import GEMMS, Matrices, read_gemm
@@ -83,7 +84,7 @@ def _algorithm(op: Op) -> str:
 def _triangular_solve(f: FunctionBuilder, op: Op) -> None:
     """With row-major data, the transposed equation is solved: a changes sides, and its triangle is the other one."""
     a_shape, b_shape, output_shape = triangular_solve_shapes(op)
-    stack, (a, b, output) = read_stack(b_shape, a_shape, output_shape), op.operands
+    stack, (a, b, output) = read_stack(TRIANGULAR_SOLVE, b_shape, a_shape, output_shape), op.operands
     left = op.attrs["left_side"] != stack.transposed
     attrs = {
         "side": "CUBLAS_SIDE_LEFT" if left else "CUBLAS_SIDE_RIGHT",

@@ -1,9 +1,10 @@
 """What many checks ask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.conventions import Convention
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import OPS
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple
@@ -40,11 +41,18 @@ def expect_as_in_hlo(opcode: str, inputs: Sequence[Value], outputs: Sequence[Val
     expect("the output", stated, one_or_tuple(list(expected.leaves())))
 
 
-def expect_apart(outputs: Sequence[Value], inputs: Sequence[Value], in_place: Value | None = None) -> None:
-    """A library must not write where it reads. Only the first output may be the very buffer `in_place`."""
+def expect_apart(outputs: Sequence[Value], inputs: Sequence[Value], shared: Mapping[int, int] | None = None) -> None:
+    """Checks that no output overlaps another buffer. It may be the very input that `shared` maps its number to."""
     for number, output in enumerate(outputs):
-        shared = [in_place] if in_place and (number or extent(in_place) != extent(output)) else []
-        for other in (*inputs, *shared, *outputs[:number]):
-            (root, start, size), (other_root, other_start, other_size) = extent(output), extent(other)
+        root, start, size = own = extent(output)
+        allowed = shared.get(number) if shared else None
+        others = [other for at, other in enumerate(inputs) if at != allowed or extent(other) != own]
+        for other in (*others, *outputs[:number]):
+            other_root, other_start, other_size = extent(other)
             if root is other_root and max(start, other_start) < min(start + size, other_start + other_size):
                 raise Fault(f"the output {output.type} overlaps the buffer {other.type}")
+
+
+def expect_aliasing(convention: Convention, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    """Checks that buffers are shared only as a library call's convention allows. The inputs are in HLO's order."""
+    expect_apart(outputs, inputs, {**convention.overwrites, **convention.may_overwrite})

@@ -28,9 +28,7 @@ def _check(op: Op, opcode: str, dimension_name: str = "") -> None:
         # Any operand of an all-to-all without a dimension may end up in any output.
         peer = inputs[0] if opcode == "all-to-all" and not dimensions else source
         _check_layouts([shape_of(buffer) for buffer in (peer, source, target)], dimensions)
-        in_place = opcode == "all-reduce"
-        others = inputs[:number] + inputs[number + 1 :] if in_place else inputs
-        expect_apart([target], others, source if in_place else None)
+        expect_apart([target], inputs, {0: number} if opcode == "all-reduce" else None)
 
 
 def _check_layouts(shapes: list[Shape], major: tuple[int, ...]) -> None:

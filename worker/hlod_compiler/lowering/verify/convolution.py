@@ -1,11 +1,12 @@
 """The five convolutions. x, w and y must be those of one forward convolution, whichever of them is written."""
 
 from hlod_compiler.hlo.attributes import Window
+from hlod_compiler.hlo.conventions import CONVOLUTION
 from hlod_compiler.hlo.rules.reductions import convolution_result
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, Convolution, read_convolution
-from hlod_compiler.lowering.verify.checks import Check, expect, expect_apart, expect_exactly
+from hlod_compiler.lowering.verify.checks import Check, expect, expect_aliasing, expect_exactly
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require
 
@@ -23,7 +24,7 @@ def _convolution(op: Op) -> None:
     if side_input:
         expect_exactly("the side input", shape_of(side_input), shape_of(y.buffer))
     read = [tensor.buffer for tensor in (x, w, y) if tensor is not written]
-    expect_apart([written.buffer], [*read, *([bias] if bias else [])], in_place=side_input)
+    expect_aliasing(CONVOLUTION, [*read, *filter(None, (bias, side_input))], [written.buffer])
 
 
 def _check_window(window: Window) -> None:

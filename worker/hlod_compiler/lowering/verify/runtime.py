@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from hlod_compiler.hlo.rules.custom_calls import SOLVERS
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.library_ops.dynamic import fed_shapes, size_offsets
+from hlod_compiler.lowering.library_ops.records import has_record
 from hlod_compiler.lowering.verify.checks import Check, expect, expect_apart, expect_exactly
-from hlod_compiler.lowering.verify.linear_algebra import check_solver_call
+from hlod_compiler.lowering.verify.linear_algebra import check_against_record
 from hlod_ir.core import Op, Value
 from hlod_ir.diagnostics import require
 from hlod_ir.dialects import operands_of
@@ -32,8 +32,8 @@ def _case(op: Op) -> None:
 def _custom_call(op: Op) -> None:
     """A target that we do not know is refused later, when it is to be lowered."""
     target, operands = op.attrs["call_target_name"], operands_of(op)
-    if target in SOLVERS:
-        check_solver_call(op)
+    if has_record(op):
+        check_against_record(op)
     elif target == "SliceToDynamic":
         _check_dynamic(target, operands["outputs"], operands["inputs"])
     elif target == "PadToStatic":
@@ -48,7 +48,7 @@ def _check_dynamic(target: str, joined: Sequence[Value], parts: Sequence[Value])
     for size in sizes:
         expect("a size", shape_of(size), Shape("s32"))
     _check_room_for_sizes(dynamic)
-    expect_apart([dynamic], [], in_place=data)
+    expect_apart([dynamic], [data], {0: 0})
 
 
 def _check_room_for_sizes(dynamic: Value) -> None:

@@ -8,7 +8,7 @@ from hlod_compiler.hlo.graph import Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.options import Options
 from hlod_compiler.passes.layouts.conversions import as_row_major, laid_out, lies_as
-from hlod_compiler.passes.layouts.demands import demand_of, each_leaf
+from hlod_compiler.passes.layouts.demands import demand_of
 from hlod_compiler.passes.rewrite import rewrite
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, Fault, InvalidModule
 
@@ -51,7 +51,7 @@ def _chosen_results(module: Module) -> Shape:
     def chosen(leaf: Shape) -> Shape:
         return leaf if shared.get(next(numbers)) == leaf.layout else leaf.with_layout(None)
 
-    return each_leaf(module.result_shape, chosen)
+    return module.result_shape.map_leaves(chosen)
 
 
 def _forwarded(op: Instruction) -> Instruction | None:

@@ -2,9 +2,9 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -20,8 +20,9 @@ from hlod_runtime.devices.cuda.blas import CudaBlas
 from hlod_runtime.devices.cuda.convolution import CudaConvolutions
 from hlod_runtime.devices.cuda.fft import CudaFftPlan
 from hlod_runtime.devices.cuda.graphs import Graph
+from hlod_runtime.devices.cuda.libraries import Libraries
+from hlod_runtime.devices.cuda.library_calls import IMPLEMENTATIONS
 from hlod_runtime.devices.cuda.resources import Call, Handle
-from hlod_runtime.devices.cuda.solver import CudaSolver
 from hlod_runtime.errors import DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_runtime.tensors import Bytes
 from hlod_targets import gpu_targets
@@ -53,8 +54,8 @@ class CudaDevice(Device):
             self.target = self.targets[-1]
             self.plan_device = f"{gpu.model} (sm_{gpu.capability}), {cudnn.version_name()}"
             self.stream = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
-        blas = CudaBlas(self, self.stream)
-        self.blas, self.solver = blas, CudaSolver(self, self.stream, blas)
+        self.blas = CudaBlas(self, self.stream)
+        self._libraries = Libraries(self, self.stream, self.blas)
         self.convolutions = CudaConvolutions(self.stream)
 
     @contextmanager
@@ -134,6 +135,9 @@ class CudaDevice(Device):
         parameters = Handle(table.ctypes.data, needs=(table, launch))
         sizes = (*launch.grid, *launch.block, launch.shared_bytes)
         return Call(driver.launchKernel, kernel, *sizes, self.stream, parameters, 0)
+
+    def library_call(self, target: str) -> Callable[..., Action] | None:
+        return partial(IMPLEMENTATIONS[target], self._libraries) if target in IMPLEMENTATIONS else None
 
     def plan_fft(self, fft: Fft) -> FftPlan:
         return CudaFftPlan(fft, self.stream)

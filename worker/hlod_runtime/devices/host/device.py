@@ -3,7 +3,7 @@
 import copy
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from hlod_runtime.devices.host.collectives import HostCommunicator
 from hlod_runtime.devices.host.convolution import ENGINES_VERSION, HostConvolutions
 from hlod_runtime.devices.host.fft import HostFftPlan
 from hlod_runtime.devices.host.kernels import bind_launch
-from hlod_runtime.devices.host.solver import HostSolver
+from hlod_runtime.devices.host.library_calls import IMPLEMENTATIONS
 from hlod_runtime.errors import DeviceUnavailable
 from hlod_runtime.tensors import Bytes
 
@@ -89,6 +89,9 @@ class HostDevice(Device):
         words = target.holding(target.size // 4, "u32")
         return partial(memory.bytes_of(words).view(np.uint32).fill, pattern) if pattern else self.clear(words)
 
+    def library_call(self, target: str) -> Callable[..., Action] | None:
+        return partial(IMPLEMENTATIONS[target], self) if target in IMPLEMENTATIONS else None
+
     def plan_fft(self, fft: Fft) -> FftPlan:
         return HostFftPlan(fft)
 
@@ -104,7 +107,7 @@ class HostDevice(Device):
         return (time.perf_counter() - start) * 1e3
 
     def _open_libraries(self) -> None:
-        self.blas, self.solver = HostBlas(self.workspace), HostSolver(self.workspace)
+        self.blas = HostBlas(self.workspace)
 
     def _twin(self) -> "HostDevice":
         """A device for another thread: it shares all but the lock and the workspace."""

@@ -1,0 +1,80 @@
+"""The table of library calls. Each is a custom call that JAX writes for a GPU, and its names are LAPACK's.
+
+The counts of operations are the leading terms for LAPACK's algorithms. Those of iterative routines are typical ones.
+"""
+
+from types import SimpleNamespace
+
+from hlod_ir.library.record import REAL, Array, LibraryCall
+
+_MATRIX, _SQUARE = Array("a", ("m", "n")), Array("a", ("n", "n"))
+_TAU = Array("tau", ("k",))  # the scales of Householder reflectors
+_INFO = Array("info", dtype="s32")  # 0 for each matrix that succeeded
+
+
+def _shorter(p: SimpleNamespace) -> int:
+    return int(min(p.m, p.n))
+
+
+POTRF = LibraryCall(
+    "cusolver_potrf_ffi",
+    "cuSOLVER: Cholesky factor",
+    operands=(_SQUARE,),
+    results=(_SQUARE, _INFO),
+    attributes={"lower": True},
+    operations=lambda p: p.n**3 / 3,
+    transposed=lambda p: {"lower": not p.lower},
+)
+GETRF = LibraryCall(
+    "cusolver_getrf_ffi",
+    "cuSOLVER: LU factors, and pivots that count from 1",
+    operands=(_MATRIX,),
+    results=(_MATRIX, Array("pivots", ("k",), "s32"), _INFO),
+    derived_sizes={"k": _shorter},
+    operations=lambda p: p.k**2 * (max(p.m, p.n) - p.k / 3),
+)
+GEQRF = LibraryCall(
+    "cusolver_geqrf_ffi",
+    "cuSOLVER: QR reflectors",
+    operands=(_MATRIX,),
+    results=(_MATRIX, _TAU),
+    derived_sizes={"k": _shorter},
+    operations=lambda p: 2 * p.k**2 * (max(p.m, p.n) - p.k / 3),
+)
+ORGQR = LibraryCall(
+    "cusolver_orgqr_ffi",
+    "cuSOLVER: Q from reflectors",
+    operands=(_MATRIX, _TAU),
+    results=(_MATRIX,),
+    checks={"m >= n >= k": lambda p: p.m >= p.n >= p.k},
+    operations=lambda p: 4 * p.m * p.n * p.k - 2 * (p.m + p.n) * p.k**2 + 4 * p.k**3 / 3,
+)
+SYEVD = LibraryCall(
+    "cusolver_syevd_ffi",
+    "cuSOLVER: Hermitian eigenvectors",
+    operands=(_SQUARE,),
+    results=(_SQUARE, Array("values", ("n",), REAL), _INFO),
+    attributes={"lower": True},
+    operations=lambda p: 9 * p.n**3,
+)
+GESVDJ = LibraryCall(
+    "cusolver_gesvdj_ffi",
+    "cuSOLVER: SVD, with V and not its adjoint",
+    operands=(_MATRIX,),
+    results=(
+        _MATRIX,
+        Array("values", ("k",), REAL),
+        Array("u", ("m", "u_columns"), written_if="compute_uv"),
+        Array("v", ("n", "v_columns"), written_if="compute_uv"),
+        _INFO,
+    ),
+    attributes={"compute_uv": True, "full_matrices": True},
+    derived_sizes={
+        "k": _shorter,
+        "u_columns": lambda p: p.m if p.full_matrices else p.k,
+        "v_columns": lambda p: p.n if p.full_matrices else p.k,
+    },
+    operations=lambda p: p.k**2 * (14 * max(p.m, p.n) + 8 * p.k if p.compute_uv else 4 * max(p.m, p.n) - 4 * p.k / 3),
+)
+
+LIBRARY_CALLS = {call.target: call for call in (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ)}

@@ -1,0 +1,95 @@
+"""The CUDA device's implementation of each library call. Their records are in hlod_ir/library/calls.py.
+
+A batch goes to a batched routine where there is one, and otherwise a matrix at a time.
+"""
+
+from collections.abc import Callable
+
+from nvmath.bindings import cusolver, cusolverDn
+
+from hlod_ir.library import calls
+from hlod_runtime.devices.base import Device
+from hlod_runtime.devices.calls import Action, Matrices, Svd
+from hlod_runtime.devices.cuda.blas import fill_mode
+from hlod_runtime.devices.cuda.libraries import Libraries
+from hlod_runtime.devices.cuda.resources import Argument, Handle, one_by_one
+from hlod_runtime.dtypes import DTYPES
+
+
+def _potrf(libraries: Libraries, a: Matrices, info: Matrices, lower: bool) -> Action:
+    if a.count > 1:
+        return libraries.batched.potrf(a, lower, info)
+    return libraries.solve_each("potrf", a, [fill_mode(lower), a.rows, a, a.ld], [info])
+
+
+def _getrf(libraries: Libraries, a: Matrices, pivots: Matrices, info: Matrices) -> Action:
+    problem: list[Argument] = [a.rows, a.columns, a, a.ld]
+    workspace, _ = libraries.workspace("getrf", a, problem)
+    loop = libraries.loop("getrf", a, [*problem, workspace, pivots, info])
+    return libraries.batched.getrf(a, pivots, info, loop)
+
+
+def _geqrf(libraries: Libraries, a: Matrices, tau: Matrices) -> Action:
+    problem: list[Argument] = [a.rows, a.columns, a, a.ld]
+    loop = libraries.loop("geqrf", a, [*problem, tau, *libraries.workspace("geqrf", a, problem), libraries.unread_info])
+    return libraries.batched.geqrf(a, tau, loop)
+
+
+def _orgqr(libraries: Libraries, a: Matrices, tau: Matrices) -> Action:
+    if tau.empty:
+        return _identity(libraries, a)
+    name = "ungqr" if a.dtype.startswith("c") else "orgqr"
+    return libraries.solve_each(name, a, [a.rows, a.columns, tau.rows, a, a.ld, tau], [libraries.unread_info])
+
+
+def _identity(libraries: Libraries, a: Matrices) -> Action:
+    """Given no reflectors, cuSOLVER writes nothing. So it gets one that reflects nothing."""
+    device = libraries.device
+    zero = device.reserve(DTYPES[a.dtype].itemsize)
+    device.clear(zero)()
+    tau = Matrices(zero, a.dtype, 1, 1, 1, 0, a.count)
+    return one_by_one([device.clear(a.buffer.holding(a.count * a.stride, a.dtype)), _orgqr(libraries, a, tau)])
+
+
+def _syevd(libraries: Libraries, a: Matrices, values: Matrices, info: Matrices, lower: bool) -> Action:
+    name = "heevd" if a.dtype.startswith("c") else "syevd"
+    problem: list[Argument] = [cusolver.EigMode.VECTOR, fill_mode(lower), a.rows, a, a.ld, values]
+    loop = libraries.loop(name, a, [*problem, *libraries.workspace(name, a, problem), info], on_nans=info)
+    return libraries.batched.syevd(a, lower, values, info, loop)
+
+
+def _gesvdj(
+    libraries: Libraries,
+    a: Matrices,
+    values: Matrices,
+    u: Matrices | None,
+    v: Matrices | None,
+    info: Matrices,
+    **_: bool,
+) -> Action:
+    """It uses Jacobi's method, which unlike cuSOLVER's `gesvd` takes wide matrices and gives V."""
+    call = Svd(a, values, (u, v) if u and v else None, info)
+    job = cusolver.EigMode.VECTOR if call.vectors else cusolver.EigMode.NOVECTOR
+    u, v = call.vectors or [_unread_vectors(libraries.device, a, rows) for rows in (a.rows, a.columns)]
+    thin = u.rows != u.columns or v.rows != v.columns
+    problem: list[Argument] = [job, int(thin), a.rows, a.columns, a, a.ld, values, u, u.ld, v, v.ld]
+    settings = Handle(cusolverDn.create_gesvdj_info(), cusolverDn.destroy_gesvdj_info)
+    workspace = libraries.workspace("gesvdj", a, [*problem, settings])
+    loop = libraries.loop("gesvdj", a, [*problem, *workspace, info, settings], on_nans=info)
+    return libraries.batched.gesvd(call, loop)
+
+
+def _unread_vectors(device: Device, a: Matrices, rows: int) -> Matrices:
+    """`gesvdj` works in U and V even where they are not wanted."""
+    rank = min(a.rows, a.columns)
+    return Matrices(device.reserve(rows * rank * DTYPES[a.dtype].itemsize), a.dtype, rows, rank, rows, 0, a.count)
+
+
+IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
+    calls.POTRF.target: _potrf,
+    calls.GETRF.target: _getrf,
+    calls.GEQRF.target: _geqrf,
+    calls.ORGQR.target: _orgqr,
+    calls.SYEVD.target: _syevd,
+    calls.GESVDJ.target: _gesvdj,
+}

@@ -1,0 +1,87 @@
+"""The host's implementation of each library call, with LAPACK. Their records are in hlod_ir/library/calls.py."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import get_lapack_funcs
+
+from hlod_ir.library import calls
+from hlod_runtime.devices.base import Device
+from hlod_runtime.devices.calls import Action, Buffer, Matrices
+from hlod_runtime.devices.host import fortran
+from hlod_runtime.devices.host.memory import allocate, stack_of
+from hlod_runtime.dtypes import DTYPES
+
+_PANEL = 64  # columns that LAPACK's blocked routines may work on at once
+
+
+def _potrf(device: Device, a: Matrices, info: Matrices, lower: bool) -> Action:
+    return fortran.call("potrf", a.dtype, a.count, "L" if lower else "U", a.rows, a, a.ld, info)
+
+
+def _getrf(device: Device, a: Matrices, pivots: Matrices, info: Matrices) -> Action:
+    return fortran.call("getrf", a.dtype, a.count, a.rows, a.columns, a, a.ld, pivots, info)
+
+
+def _geqrf(device: Device, a: Matrices, tau: Matrices) -> Action:
+    return fortran.call("geqrf", a.dtype, a.count, a.rows, a.columns, a, a.ld, tau, *_qr_scratch(device, a))
+
+
+def _orgqr(device: Device, a: Matrices, tau: Matrices) -> Action:
+    routine = "ungqr" if a.dtype.startswith("c") else "orgqr"
+    return fortran.call(routine, a.dtype, a.count, a.rows, a.columns, tau.rows, a, a.ld, tau, *_qr_scratch(device, a))
+
+
+def _qr_scratch(device: Device, a: Matrices) -> tuple[Buffer, int, Buffer]:
+    """Returns the work array, its length, and a place for a status that valid arguments leave 0."""
+    length = a.columns * _PANEL
+    return device.workspace(length * DTYPES[a.dtype].itemsize), length, allocate(4)
+
+
+# The iterative routines need not end on input that is not finite, so they are never shown any.
+
+
+def _syevd(device: Device, a: Matrices, values: Matrices, info: Matrices, lower: bool) -> Action:
+    routine = get_lapack_funcs("heevd" if a.dtype.startswith("c") else "syevd", dtype=DTYPES[a.dtype])
+    triangle = np.tril if lower else np.triu
+    stacks = stack_of(a), stack_of(values), stack_of(info)
+
+    def run() -> None:
+        for matrix, eigenvalues, status in zip(*stacks, strict=True):
+            found = routine(matrix, lower=lower) if np.isfinite(triangle(matrix)).all() else (np.nan, np.nan, 1)
+            eigenvalues[:, 0], matrix[:], status[:] = found
+
+    return run
+
+
+def _gesvdj(
+    device: Device,
+    a: Matrices,
+    values: Matrices,
+    u: Matrices | None,
+    v: Matrices | None,
+    info: Matrices,
+    **attributes: bool,
+) -> Action:
+    routine = get_lapack_funcs("gesdd", dtype=DTYPES[a.dtype])  # it names its attributes as JAX does
+    matrices, singular_values, statuses = stack_of(a), stack_of(values), stack_of(info)
+    vectors = [stack_of(each) for each in (u, v) if each]
+
+    def run() -> None:
+        for number, matrix in enumerate(matrices):
+            found = routine(matrix, **attributes) if np.isfinite(matrix).all() else (np.nan, np.nan, np.nan, 1)
+            left, singular_values[number, :, 0], right_adjoint, statuses[number] = found
+            if vectors:
+                vectors[0][number], vectors[1][number] = left, np.conj(right_adjoint).T
+
+    return run
+
+
+IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
+    calls.POTRF.target: _potrf,
+    calls.GETRF.target: _getrf,
+    calls.GEQRF.target: _geqrf,
+    calls.ORGQR.target: _orgqr,
+    calls.SYEVD.target: _syevd,
+    calls.GESVDJ.target: _gesvdj,
+}
