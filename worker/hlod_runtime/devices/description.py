@@ -106,6 +106,7 @@ _VERSIONS: dict[str, Callable[[], str]] = {
     "CUDA runtime": lambda: _cuda("runtimeGetVersion"),
     "cuBLAS": lambda: _math_library("cublas"),
     "cuSOLVER": lambda: _math_library("cusolver"),
+    "cuSPARSE": lambda: _math_library("cusparse"),
     "cuFFT": lambda: _math_library("cufft"),
     "cuDNN": _cudnn,
     "NCCL": _nccl,
