@@ -76,5 +76,14 @@ GESVDJ = LibraryCall(
     },
     operations=lambda p: p.k**2 * (14 * max(p.m, p.n) + 8 * p.k if p.compute_uv else 4 * max(p.m, p.n) - 4 * p.k / 3),
 )
+_RIGHT_SIDES = Array("b", ("m", "n"))
+GTSV2 = LibraryCall(
+    "cusparse_gtsv2_ffi",
+    "cuSPARSE: tridiagonal solve",
+    operands=(Array("dl", ("m",)), Array("d", ("m",)), Array("du", ("m",)), _RIGHT_SIDES),
+    results=(_RIGHT_SIDES,),
+    checks={"m >= 3": lambda p: p.m >= 3},  # cuSPARSE's limit. JAX solves smaller systems in plain ops
+    operations=lambda p: p.m * (3 + 5 * p.n),
+)
 
-LIBRARY_CALLS = {call.target: call for call in (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ)}
+LIBRARY_CALLS = {call.target: call for call in (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ, GTSV2)}

@@ -4,15 +4,18 @@ A batch goes to a batched routine where there is one, and otherwise a matrix at 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from nvmath.bindings import cusolver, cusolverDn
+from nvmath.bindings import cusolver, cusolverDn, cusparse
 
 from hlod_ir.library import calls
-from hlod_runtime.devices.base import Device
+from hlod_runtime.devices.base import ALIGNMENT, Device
 from hlod_runtime.devices.calls import Action, Matrices, Svd
+from hlod_runtime.devices.cuda import memsets
+from hlod_runtime.devices.cuda.batched_solver import routine_for
 from hlod_runtime.devices.cuda.blas import fill_mode
 from hlod_runtime.devices.cuda.libraries import Libraries
-from hlod_runtime.devices.cuda.resources import Argument, Handle, one_by_one
+from hlod_runtime.devices.cuda.resources import Argument, Call, Handle, one_by_one
 from hlod_runtime.dtypes import DTYPES
 
 
@@ -85,6 +88,28 @@ def _unread_vectors(device: Device, a: Matrices, rows: int) -> Matrices:
     return Matrices(device.reserve(rows * rank * DTYPES[a.dtype].itemsize), a.dtype, rows, rank, rows, 0, a.count)
 
 
+def _gtsv2(libraries: Libraries, dl: Matrices, d: Matrices, du: Matrices, b: Matrices) -> Action:
+    """As in jaxlib, a batch of systems with one right side each goes to the batched routine, which does not pivot."""
+    device, handle, batched = libraries.device, libraries.handle(cusparse), b.count > 1 and b.columns == 1
+    name = "gtsv2strided_batch" if batched else "gtsv2"
+
+    def problem(*arrays: Matrices) -> list[Argument]:
+        return [handle, b.rows, *arrays, b.count, b.stride] if batched else [handle, b.rows, b.columns, *arrays, b.ld]
+
+    work_bytes = Call(routine_for(f"{name}_buffer_size_ext", b, cusparse), *problem(dl, d, du, b))()
+    size, itemsize = d.count * d.stride_bytes, DTYPES[d.dtype].itemsize
+    room = size + -size % ALIGNMENT
+    scratch = device.workspace(2 * room + work_bytes)
+    below, above, work = scratch.view(0, size), scratch.view(room, size), scratch.view(2 * room, work_bytes)
+    # cuSPARSE wants zeros in the two elements that lie outside the matrix, whatever the caller has there.
+    corners = below.view(0, itemsize), above.view(d.stride_bytes - itemsize, itemsize)
+    steps = [device.copy(below, dl.buffer.view(0, size)), device.copy(above, du.buffer.view(0, size))]
+    steps += [memsets.clear_column(corner, d.stride_bytes, d.count, libraries.stream) for corner in corners]
+    arrays = replace(dl, buffer=below), d, replace(du, buffer=above), b
+    systems = [arrays] if batched else [[each.part(number, 1) for each in arrays] for number in range(b.count)]
+    return one_by_one([*steps, *(Call(routine_for(name, b, cusparse), *problem(*each), work) for each in systems)])
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.POTRF.target: _potrf,
     calls.GETRF.target: _getrf,
@@ -92,4 +117,5 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.ORGQR.target: _orgqr,
     calls.SYEVD.target: _syevd,
     calls.GESVDJ.target: _gesvdj,
+    calls.GTSV2.target: _gtsv2,
 }

@@ -9,7 +9,7 @@ from hlod_ir.library import calls
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Action, Buffer, Matrices
 from hlod_runtime.devices.host import fortran
-from hlod_runtime.devices.host.memory import allocate, stack_of
+from hlod_runtime.devices.host.memory import allocate, array_of, stack_of
 from hlod_runtime.dtypes import DTYPES
 
 _PANEL = 64  # columns that LAPACK's blocked routines may work on at once
@@ -36,6 +36,21 @@ def _qr_scratch(device: Device, a: Matrices) -> tuple[Buffer, int, Buffer]:
     """Returns the work array, its length, and a place for a status that valid arguments leave 0."""
     length = a.columns * _PANEL
     return device.workspace(length * DTYPES[a.dtype].itemsize), length, allocate(4)
+
+
+def _gtsv2(device: Device, dl: Matrices, d: Matrices, du: Matrices, b: Matrices) -> Action:
+    """LAPACK overwrites the diagonals, so it gets copies. As in JAX on a CPU, a singular system gives NaNs."""
+    diagonals, solutions = [stack_of(each)[..., 0] for each in (dl, d, du)], stack_of(b)
+    copies = array_of(device.workspace(3 * diagonals[0].nbytes), b.dtype, (3, b.count, b.rows))
+    below, on, above, info = *copies, np.zeros(b.count, np.int32)
+    solve = fortran.call("gtsv", b.dtype, b.count, b.rows, b.columns, below[:, 1:], on, above, b, b.ld, info)
+
+    def run() -> None:
+        np.stack(diagonals, out=copies)
+        solve()
+        solutions[info != 0] = np.nan
+
+    return run
 
 
 # The iterative routines need not end on input that is not finite, so they are never shown any.
@@ -84,4 +99,5 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.ORGQR.target: _orgqr,
     calls.SYEVD.target: _syevd,
     calls.GESVDJ.target: _gesvdj,
+    calls.GTSV2.target: _gtsv2,
 }

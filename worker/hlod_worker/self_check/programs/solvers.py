@@ -124,6 +124,27 @@ def _lu_solve(name: str, count: int) -> Program:
     )
 
 
+def _tridiagonal_solve(name: str, dtype: str, count: int, right_sides: int) -> Program:
+    diagonal, b = shape(dtype, count, _ROWS), shape(dtype, count, _ROWS, right_sides)
+
+    def expected(dl: Array, d: Array, du: Array, b: Array) -> Any:
+        a = sum(each[..., None] * np.eye(_ROWS, k=offset) for offset, each in ((-1, dl), (0, d), (1, du)))
+        return np.linalg.solve(a, b)
+
+    return Program(
+        f"solver: tridiagonal, {name}",
+        f"""
+        dl = {diagonal} parameter(0)
+        d = {diagonal} parameter(1)
+        du = {diagonal} parameter(2)
+        b = {b} parameter(3)
+        out = {b} custom-call(dl, d, du, b), custom_call_target="cusparse_gtsv2_ffi"
+        """,
+        expected,
+        inputs=lambda run, dl, d, du, b: (dl, d + 10, du, b),  # a heavy diagonal needs no pivoting
+    )
+
+
 PROGRAMS = [
     *_programs("f32"),
     *_programs("f32", 6),
@@ -131,4 +152,6 @@ PROGRAMS = [
     *_programs("c128", 6),
     _lu_solve("one matrix", 1),
     _lu_solve("a batch", 6),
+    _tridiagonal_solve("one c128 system", "c128", 1, 3),
+    _tridiagonal_solve("a batch of f32", "f32", 6, 1),
 ]
