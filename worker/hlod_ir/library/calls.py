@@ -5,7 +5,7 @@ The counts of operations are the leading terms for LAPACK's algorithms. Those of
 
 from types import SimpleNamespace
 
-from hlod_ir.library.record import REAL, Array, LibraryCall
+from hlod_ir.library.record import COMPLEX, COMPLEX_TYPES, REAL, REAL_TYPES, SAME, Array, LibraryCall
 
 _MATRIX, _SQUARE = Array("a", ("m", "n")), Array("a", ("n", "n"))
 _TAU = Array("tau", ("k",))  # the scales of Householder reflectors
@@ -85,5 +85,39 @@ GTSV2 = LibraryCall(
     checks={"m >= 3": lambda p: p.m >= 3},  # cuSPARSE's limit. JAX solves smaller systems in plain ops
     operations=lambda p: p.m * (3 + 5 * p.n),
 )
+SYTRD = LibraryCall(
+    "cusolver_sytrd_ffi",
+    "cuSOLVER: tridiagonal form of a Hermitian matrix",
+    operands=(_SQUARE,),
+    results=(_SQUARE, Array("d", ("n",), REAL), Array("e", ("k",), REAL), _TAU, _INFO),
+    attributes={"lower": True},
+    derived_sizes={"k": lambda p: p.n - 1},
+    checks={"n >= 1": lambda p: p.n >= 1},
+    operations=lambda p: 4 * p.n**3 / 3,
+)
 
-LIBRARY_CALLS = {call.target: call for call in (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ, GTSV2)}
+
+def _general_eigenproblem(
+    target: str, head: tuple[Array, ...], vector_type: str, dtypes: tuple[str, ...]
+) -> LibraryCall:
+    """JAX has three calls for `eig`. They differ in the results before the vectors, and in the vectors' type."""
+    vectors = (Array(name, ("n", "n"), vector_type, side) for name, side in (("vl", "left"), ("vr", "right")))
+    return LibraryCall(
+        target,
+        "LAPACK, on the CPU: eigenvectors of any matrix",
+        operands=(_SQUARE,),
+        results=(*head, *vectors, _INFO),
+        attributes={"left": False, "right": False},
+        dtypes=dtypes,
+        operations=lambda p: (25 if p.left or p.right else 10) * p.n**3,
+    )
+
+
+_EIGENVALUES = Array("w", ("n",), COMPLEX)
+EIG_REAL = _general_eigenproblem("cuhybrid_eig_real", (Array("wr", ("n",)), Array("wi", ("n",))), COMPLEX, REAL_TYPES)
+EIG_COMPLEX = _general_eigenproblem("cuhybrid_eig_comp", (_EIGENVALUES,), COMPLEX, COMPLEX_TYPES)
+GEEV = _general_eigenproblem("cusolver_geev_ffi", (_SQUARE, _EIGENVALUES), SAME, REAL_TYPES + COMPLEX_TYPES)
+
+LIBRARY_CALLS = {
+    call.target: call for call in (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ, GTSV2, SYTRD, EIG_REAL, EIG_COMPLEX, GEEV)
+}

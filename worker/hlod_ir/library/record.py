@@ -11,6 +11,7 @@ from hlod_ir.diagnostics import Fault, require
 # An array's element type is one of HLO's, such as `s32`, or one of these, which follow from the first operand's.
 SAME, REAL, COMPLEX = "same", "real", "complex"
 _RELATED_TYPES = {REAL: {"c64": "f32", "c128": "f64"}, COMPLEX: {"f32": "c64", "f64": "c128"}}
+REAL_TYPES, COMPLEX_TYPES = ("f32", "f64"), ("c64", "c128")
 _LARGEST_SIZE = (1 << 31) - 1  # the libraries take sizes as 32-bit integers
 
 # A record's functions get the call's sizes and attributes as fields of one object: `lambda p: p.m * p.n`.
@@ -48,7 +49,7 @@ class LibraryCall:
     results: tuple[Array, ...]
     operations: Formula  # the additions and multiplications for one real matrix, roughly
     attributes: Mapping[str, bool | int] = field(default_factory=dict)  # fields of the backend_config, with defaults
-    dtypes: tuple[str, ...] = ("f32", "f64", "c64", "c128")  # that the first operand may have
+    dtypes: tuple[str, ...] = REAL_TYPES + COMPLEX_TYPES  # that the first operand may have
     derived_sizes: Mapping[str, Formula] = field(default_factory=dict)  # those that only results have
     checks: Mapping[str, Formula] = field(default_factory=dict)  # what must hold, by its words in an error message
     # If the call can be restated on the transposes of its matrices, this gives the sizes and attributes that change.
@@ -115,7 +116,7 @@ class Invocation:
     @property
     def operations(self) -> int:
         """Estimates the real additions and multiplications of the whole batch. A complex one is about four."""
-        return round(self.count * float(self.call.operations(self._values)) * (4 if self.dtype[0] == "c" else 1))
+        return round(self.count * float(self.call.operations(self._values)) * (4 if self.dtype in COMPLEX_TYPES else 1))
 
     def dims_of(self, array: Array) -> tuple[int, ...]:
         """Returns the array's sizes without those of the batch."""

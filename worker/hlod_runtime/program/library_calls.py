@@ -26,8 +26,9 @@ def bind_invocation(
             continue
         rows, columns = (*invocation.dims_of(array), 1, 1)[:2]
         ld, dtype = (leading_dims or {}).get(array.name, max(rows, 1)), invocation.type_of(array).dtype
+        stride = ld * columns if rows else 0
         # Making this checks that the matrices lie inside the buffer.
-        arrays[array.name] = Matrices(buffer, dtype, rows, columns, ld, ld * columns, invocation.count)
+        arrays[array.name] = Matrices(buffer, dtype, rows, columns, ld, stride, invocation.count)
     if 0 in invocation.result_types[0].dims:  # a library may refuse empty matrices, and there is nothing to compute
         for array in call.arrays[len(call.operands) :]:
             if (result := arrays[array.name]) and not result.empty:

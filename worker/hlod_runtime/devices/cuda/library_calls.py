@@ -5,6 +5,7 @@ A batch goes to a batched routine where there is one, and otherwise a matrix at 
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from nvmath.bindings import cusolver, cusolverDn, cusparse
 
@@ -16,6 +17,7 @@ from hlod_runtime.devices.cuda.batched_solver import routine_for
 from hlod_runtime.devices.cuda.blas import fill_mode
 from hlod_runtime.devices.cuda.libraries import Libraries
 from hlod_runtime.devices.cuda.resources import Argument, Call, Handle, one_by_one
+from hlod_runtime.devices.eigenvalues import eig
 from hlod_runtime.dtypes import DTYPES
 
 
@@ -110,6 +112,17 @@ def _gtsv2(libraries: Libraries, dl: Matrices, d: Matrices, du: Matrices, b: Mat
     return one_by_one([*steps, *(Call(routine_for(name, b, cusparse), *problem(*each), work) for each in systems)])
 
 
+def _sytrd(
+    libraries: Libraries, a: Matrices, d: Matrices, e: Matrices, tau: Matrices, info: Matrices, lower: bool
+) -> Action:
+    name = "hetrd" if a.dtype.startswith("c") else "sytrd"
+    return libraries.solve_each(name, a, [fill_mode(lower), a.rows, a, a.ld, d, e, tau], [info])
+
+
+def _eig(libraries: Libraries, **arguments: Any) -> Action:
+    return eig(libraries.device, **arguments)
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.POTRF.target: _potrf,
     calls.GETRF.target: _getrf,
@@ -118,4 +131,6 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.SYEVD.target: _syevd,
     calls.GESVDJ.target: _gesvdj,
     calls.GTSV2.target: _gtsv2,
+    calls.SYTRD.target: _sytrd,
+    **dict.fromkeys((calls.EIG_REAL.target, calls.EIG_COMPLEX.target, calls.GEEV.target), _eig),
 }

@@ -8,6 +8,7 @@ from scipy.linalg import get_lapack_funcs
 from hlod_ir.library import calls
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Action, Buffer, Matrices
+from hlod_runtime.devices.eigenvalues import eig
 from hlod_runtime.devices.host import fortran
 from hlod_runtime.devices.host.memory import allocate, array_of, stack_of
 from hlod_runtime.dtypes import DTYPES
@@ -24,15 +25,21 @@ def _getrf(device: Device, a: Matrices, pivots: Matrices, info: Matrices) -> Act
 
 
 def _geqrf(device: Device, a: Matrices, tau: Matrices) -> Action:
-    return fortran.call("geqrf", a.dtype, a.count, a.rows, a.columns, a, a.ld, tau, *_qr_scratch(device, a))
+    return fortran.call("geqrf", a.dtype, a.count, a.rows, a.columns, a, a.ld, tau, *_scratch(device, a))
 
 
 def _orgqr(device: Device, a: Matrices, tau: Matrices) -> Action:
     routine = "ungqr" if a.dtype.startswith("c") else "orgqr"
-    return fortran.call(routine, a.dtype, a.count, a.rows, a.columns, tau.rows, a, a.ld, tau, *_qr_scratch(device, a))
+    return fortran.call(routine, a.dtype, a.count, a.rows, a.columns, tau.rows, a, a.ld, tau, *_scratch(device, a))
 
 
-def _qr_scratch(device: Device, a: Matrices) -> tuple[Buffer, int, Buffer]:
+def _sytrd(device: Device, a: Matrices, d: Matrices, e: Matrices, tau: Matrices, info: Matrices, lower: bool) -> Action:
+    routine, (work, length, _) = "hetrd" if a.dtype.startswith("c") else "sytrd", _scratch(device, a)
+    fill = "L" if lower else "U"
+    return fortran.call(routine, a.dtype, a.count, fill, a.rows, a, a.ld, d, e, tau, work, length, info)
+
+
+def _scratch(device: Device, a: Matrices) -> tuple[Buffer, int, Buffer]:
     """Returns the work array, its length, and a place for a status that valid arguments leave 0."""
     length = a.columns * _PANEL
     return device.workspace(length * DTYPES[a.dtype].itemsize), length, allocate(4)
@@ -100,4 +107,6 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.SYEVD.target: _syevd,
     calls.GESVDJ.target: _gesvdj,
     calls.GTSV2.target: _gtsv2,
+    calls.SYTRD.target: _sytrd,
+    **dict.fromkeys((calls.EIG_REAL.target, calls.EIG_COMPLEX.target, calls.GEEV.target), eig),
 }

@@ -145,6 +145,48 @@ def _tridiagonal_solve(name: str, dtype: str, count: int, right_sides: int) -> P
     )
 
 
+def _eigenproblems(name: str, *batch: int) -> list[Program]:
+    real, complex = (shape(dtype, *batch, _ORDER, _ORDER) for dtype in ("f64", "c128"))
+    parts, values, info = shape("f64", *batch, _ORDER), shape("c128", *batch, _ORDER), shape("s32", *batch)
+    reduced = f"{parts}, {shape('f64', *batch, _ORDER - 1)}, {shape('c128', *batch, _ORDER - 1)}"
+
+    def spectrum(a: Array, d: Array, e: Array, tau: Array, info: Array) -> Any:
+        below = np.concatenate([e, 0 * d[..., :1]], -1)[..., None, :] * np.eye(_ORDER, k=-1)
+        return np.linalg.eigvalsh(d[..., None] * np.eye(_ORDER) + below), info
+
+    def rebuilt(*results: Array) -> Any:
+        (wr, wi, _, vr, _), (w, _, v, _), (_, packed_w, *_) = results[:5], results[5:9], results[9:]
+        products = (x * each[..., None, :] @ np.linalg.inv(x) for each, x in ((wr + 1j * wi, vr), (w, v)))
+        return *products, np.sort(abs(packed_w))
+
+    return [
+        Program(
+            f"solver: tridiagonal form, {name}",
+            f"""
+            a = {complex} parameter(0)
+            out = ({complex}, {reduced}, {info}) {_call("sytrd", "a", "lower = true")}""",
+            lambda a: (np.linalg.eigvalsh(a), np.zeros(batch, np.int32)),
+            inputs=_positive_definite,
+            observe=spectrum,
+            tolerance=_TOLERANCES["f64"],
+        ),
+        Program(
+            f"solver: general eigenvalues, {name}",
+            f"""
+            a = {real} parameter(0)
+            z = {complex} parameter(1)
+            out_a = ({parts}, {parts}, {complex}, {complex}, {info}) custom-call(a),
+                custom_call_target="cuhybrid_eig_real", backend_config={{right = true}}
+            out_z = ({values}, {complex}, {complex}, {info}) custom-call(z),
+                custom_call_target="cuhybrid_eig_comp", backend_config={{right = true}}
+            out_packed = ({real}, {values}, {real}, {real}, {info}) {_call("geev", "a")}""",
+            lambda a, z: (a, z, np.sort(abs(np.linalg.eigvals(a)))),
+            observe=rebuilt,
+            tolerance=_TOLERANCES["f64"],
+        ),
+    ]
+
+
 PROGRAMS = [
     *_programs("f32"),
     *_programs("f32", 6),
@@ -154,4 +196,6 @@ PROGRAMS = [
     _lu_solve("a batch", 6),
     _tridiagonal_solve("one c128 system", "c128", 1, 3),
     _tridiagonal_solve("a batch of f32", "f32", 6, 1),
+    *_eigenproblems("one matrix"),
+    *_eigenproblems("a batch", 3),
 ]
