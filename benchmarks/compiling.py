@@ -1,4 +1,4 @@
-"""One timed compile."""
+"""One timed compile, or as much of a compile as an estimate needs."""
 
 import gc
 import resource
@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 
 import hlod_compiler
 from hlod_compiler import Limits, Options
+from hlod_compiler.compilation import Compilation
+from hlod_compiler.estimate import summarize
+from hlod_compiler.pipeline import _compiling
+from hlod_compiler.stages import stages_for
 from hlod_runtime.bundle import Bundle
 
 TARGET = "sm_90"
@@ -31,6 +35,22 @@ def timed_compile(text: str, target: str = TARGET, cache: KernelCache | None = N
     compiled = hlod_compiler.build(hlod_compiler.prepare(text, Options(target, **options), Limits()), cache)
     compiled.bundle.to_bytes()
     return Compile(compiled.bundle, _cpu_seconds() - start, compiled.timings_ms)
+
+
+def lowered(text: str, target: str = TARGET, **options: Any) -> Compilation:
+    """Takes a module as far as its tfrt_gpu program, which leaves out the slow stages that make machine code."""
+    compilation = hlod_compiler.prepare(text, Options(target, **options)).compilation
+    with _compiling():
+        for stage in stages_for(compilation, "tfrt_gpu").values():
+            stage.run(compilation)
+    return compilation
+
+
+def estimate_of(text: str, target: str = TARGET, **options: Any) -> dict[str, Any]:
+    """Gives the estimate that the module's manifest would have, except that no step is linked to a problem."""
+    compilation = lowered(text, target, **options)
+    assert compilation.program
+    return summarize(compilation.steps(), compilation.program.module, ())
 
 
 def _cpu_seconds() -> float:

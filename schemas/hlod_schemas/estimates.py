@@ -1,10 +1,24 @@
 """What a run is expected to cost, worked out from the target's record with no device."""
 
+from pydantic import Field
+
 from hlod_schemas.base import Answer
+
+
+class StepEstimate(Answer):
+    """Equal steps, taken together. The figures are the sums over all their runs."""
+
+    name: str = Field(description="As a profile names the kernel or the library op, with shapes where two share a name")
+    problem: int | None = Field(default=None, description="Its index in the executable's `problems`, if it has one")
+    count: int = Field(description="How many times it runs in one run of the executable")
+    bytes_moved: int
+    flops: int
+    ms: float
 
 
 class Estimate(Answer):
     bytes_moved: int
-    flops: int
-    steps: int
+    flops: int = Field(description="Arithmetic operations, where a multiplication and an addition are two")
+    steps: int = Field(description="Launches, library calls, copies and fills, with each turn of a counted loop")
     ms: float
+    by_step: list[StepEstimate] = Field(default=[], description="The longest comes first")

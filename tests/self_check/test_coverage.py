@@ -12,7 +12,8 @@ import pytest
 
 import hlod_compiler
 from hlod_compiler.kernels import schedules
-from hlod_compiler.kernels.schedules.grid import WARP, Schedule
+from hlod_compiler.kernels.schedules.config import WARP
+from hlod_compiler.kernels.schedules.grid import Schedule
 from hlod_runtime import open_device, program
 from hlod_runtime.devices.base import Blas, Solver
 from hlod_runtime.problems import CONVOLUTION_KINDS

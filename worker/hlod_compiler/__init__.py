@@ -3,6 +3,7 @@
 from hlod_compiler.kernel_code import KernelCache
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.pipeline import Compiled, Prepared, build, fingerprint, lower, prepare, warm_up
+from hlod_compiler.tunable import TunableKernel
 
 __all__ = [
     "Compiled",
@@ -10,6 +11,7 @@ __all__ = [
     "Limits",
     "Options",
     "Prepared",
+    "TunableKernel",
     "build",
     "fingerprint",
     "lower",

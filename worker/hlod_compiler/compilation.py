@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from hlod_compiler.estimate import Step, steps_of
 from hlod_compiler.hlo.graph import Module
 from hlod_compiler.hlo.parser import parse
 from hlod_compiler.hlo.printer import canonicalize
 from hlod_compiler.kernel_code import KernelCode
 from hlod_compiler.kernels import Kernel
+from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.lowering.signature import Signature
 from hlod_compiler.lowering.to_tfrt import Program
 from hlod_compiler.lowering.verify import verify_lmhlo
@@ -34,8 +36,14 @@ class Compilation:
     signature: Signature | None = None
     peak: Peak | None = None
     configs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # tuned ones, by their fusions' digests
+    fusions: list[Fusion] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     program: Program | None = None
+
+    def steps(self) -> list[Step]:
+        """Gives the entry's steps with their estimated costs, once the stage tfrt_gpu has run."""
+        assert self.entry and self.program
+        return steps_of(core.symbols(self.mlir)[self.entry], self.kernels, self.program, self.options)
 
 
 def read_module(source: str, options: Options, limits: Limits, canonical: bool, must_run: bool) -> Compilation:

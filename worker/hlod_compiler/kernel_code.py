@@ -68,6 +68,13 @@ class KernelCode:
     def compiled(self) -> list[CompiledKernel]:
         return [self._compiled[name] for name in self._keys]
 
+    def compile(self, kernels: Sequence[Kernel]) -> list[CompiledKernel]:
+        """Runs all the stages, for kernels that belong to no module."""
+        self.emit(list({kernel.name: kernel for kernel in kernels}.values()))
+        for function in self.functions:
+            self._keep(backends.compile_kernel(function, self._target))
+        return self.compiled()
+
     def _keep(self, kernel: CompiledKernel) -> None:
         self._compiled[kernel.info.name] = kernel
         if self._cache is not None:

@@ -2,9 +2,11 @@
 
 import gc
 import hashlib
+import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -15,12 +17,15 @@ import hlod_ir
 import hlod_targets
 from hlod_compiler import backends
 from hlod_compiler.compilation import Compilation, read_module, refusal
+from hlod_compiler.estimate import summarize
 from hlod_compiler.hlo.printer import canonicalize
 from hlod_compiler.hlo.source_map import SourceMap
 from hlod_compiler.kernel_code import KernelCache
+from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.order import PASSES
 from hlod_compiler.stages import STAGES, stages_for
+from hlod_compiler.tunable import TunableKernel
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
@@ -53,6 +58,7 @@ class Prepared(NamedTuple):
 class Compiled(NamedTuple):
     bundle: Bundle
     timings_ms: dict[str, float]
+    tunable: list[TunableKernel]
 
 
 def lower(
@@ -103,8 +109,16 @@ def prepare(source: str, options: Options, limits: Limits = _USUAL_LIMITS) -> Pr
 
 
 def build(
-    prepared: Prepared, kernel_cache: KernelCache | None = None, on_stage: Callable[[str], None] | None = None
+    prepared: Prepared,
+    kernel_cache: KernelCache | None = None,
+    on_stage: Callable[[str], None] | None = None,
+    configs: Mapping[str, Mapping[str, int]] | None = None,
 ) -> Compiled:
+    """`configs` has tuned configs by the digests of their kernels' problems. They become a part of the id."""
+    if configs:
+        prepared.compilation.configs = configs
+        digest = hashlib.sha256(json.dumps(configs, sort_keys=True).encode()).hexdigest()
+        prepared = prepared._replace(key=prepared.key | {"configs": digest})
     compilation, target, timings = (
         prepared.compilation,
         prepared.compilation.options.target,
@@ -125,7 +139,8 @@ def build(
             with timed(name):
                 stage.run(compilation)
         with timed("bundle"):
-            return Compiled(_bundle(prepared), timings)
+            tunable = _tunable_kernels(compilation.fusions, target)
+            return Compiled(_bundle(prepared, tunable), timings, tunable)
 
 
 def fingerprint(target: str) -> dict[str, str]:
@@ -139,7 +154,14 @@ def warm_up() -> None:
     gc.freeze()
 
 
-def _bundle(prepared: Prepared) -> Bundle:
+def _tunable_kernels(fusions: list[Fusion], target: str) -> list[TunableKernel]:
+    alike: dict[str, list[Fusion]] = defaultdict(list)
+    for fusion in fusions:
+        alike[fusion.digest].append(fusion)
+    return [TunableKernel(group, fingerprint(target)) for group in alike.values() if len(group[0].configs) > 1]
+
+
+def _bundle(prepared: Prepared, tunable: list[TunableKernel]) -> Bundle:
     compilation, target = prepared.compilation, prepared.compilation.options.target
     assert compilation.signature and compilation.program and compilation.entry
     kernels = compilation.code.compiled()
@@ -153,10 +175,12 @@ def _bundle(prepared: Prepared) -> Bundle:
         library_calls=compilation.program.library_calls,
         convolutions=compilation.program.convolutions,
         peak=compilation.peak,
-        problems=compilation.program.convolutions,
+        problems=(*compilation.program.convolutions, *(kernel.problem for kernel in tunable)),
         host_features=backends.host_features() if target == HOST else (),
         **compilation.signature._asdict(),
     )
+    estimate = summarize(compilation.steps(), compilation.program.module, manifest.problems)
+    manifest = replace(manifest, estimate=estimate)
     files = {path: data for kernel in kernels for path, data in kernel.files.items()}
     return Bundle(manifest, print_module(compilation.program.module), compilation.program.files | files)
 

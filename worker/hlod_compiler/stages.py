@@ -44,7 +44,9 @@ def _plan_kernels(compilation: Compilation) -> None:
     functions = [
         function for name, function in core.symbols(compilation.mlir).items() if compilation.entry in (None, name)
     ]
-    compilation.kernels = launch_kernels(functions, compilation.options.machine, compilation.configs)
+    compilation.fusions, compilation.kernels = launch_kernels(
+        functions, compilation.options.machine, compilation.configs
+    )
     compilation.code.emit(compilation.kernels)
 
 

@@ -13,7 +13,8 @@ from hlod_compiler.kernels.emitter import Emitter
 from hlod_compiler.kernels.indices import ZERO, variable
 from hlod_compiler.kernels.numbers import when
 from hlod_compiler.kernels.positions import lies_in, opaque
-from hlod_compiler.kernels.schedules.grid import Machine, Schedule, Thread
+from hlod_compiler.kernels.schedules.config import Machine
+from hlod_compiler.kernels.schedules.grid import Schedule, Thread
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, Faults, Location

@@ -1,41 +1,40 @@
 """Replaces each LMHLO op that computes by launches, copies and fills."""
 
-import hashlib
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from hlod_compiler.hlo import build
-from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.printer import Digests
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES
 from hlod_compiler.kernels.function import Argument, Kernel
-from hlod_compiler.kernels.schedules import launches_for_update, schedules_for
-from hlod_compiler.kernels.schedules.grid import VECTOR_BYTES, Machine, Schedule
+from hlod_compiler.kernels.planning import Fusion
+from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.regions import KernelSource, is_kernel, read_kernel
 from hlod_compiler.lowering.value_types import memref_of, shape_of_type
-from hlod_compiler.passes.expand.sorts import without_ties
-from hlod_compiler.passes.fusion.in_place import parts_of, results_of, updated_count, updater_of
-from hlod_compiler.passes.fusion.reductions import accumulate_in_f32
-from hlod_compiler.passes.fusion.spaces import is_relabelling, reduction_of
-from hlod_compiler.passes.rewrite import rewrite
+from hlod_compiler.passes.fusion.in_place import updated_count, updater_of
+from hlod_compiler.passes.fusion.spaces import is_relabelling
+from hlod_compiler.passes.kernel_form import to_kernel_form
 from hlod_ir.attributes import Symbol
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.diagnostics import Fault, Faults, Location, require
 from hlod_targets import Target
 
 _MOST_ARGUMENTS = 512  # CUDA passes 4 KiB
-_MOST_BLOCKS = (1 << 31) - 1
 
 
-def launch_kernels(functions: Iterable[Op], target: Target, configs: Mapping[str, Mapping[str, int]]) -> list[Kernel]:
-    """Changes the functions in place, and gives the distinct kernels that they now launch."""
-    launcher = _Launcher(target.is_host)
+Configs = Mapping[str, Mapping[str, int]]  # tuned ones, by their fusions' digests
+
+
+def launch_kernels(functions: Iterable[Op], target: Target, configs: Configs) -> tuple[list[Fusion], list[Kernel]]:
+    """Changes the functions in place. Gives their distinct fusions, and the distinct kernels that they now launch."""
+    launcher = _Launcher(target, configs)
     for function in functions:
         launcher.replace_in(function.body)
     launcher.faults.raise_any()
-    return list({kernel.name: kernel for kernels in launcher.planned.values() for kernel in kernels}.values())
+    kernels = {kernel.name: kernel for _, kernels in launcher.planned.values() for kernel in kernels}
+    return [fusion for fusion, _ in launcher.planned.values()], list(kernels.values())
 
 
 def add_gpu_module(module: Op, functions: Iterable[Op]) -> None:
@@ -45,9 +44,9 @@ def add_gpu_module(module: Op, functions: Iterable[Op]) -> None:
 
 
 class _Launcher:
-    def __init__(self, is_host: bool) -> None:
-        self.is_host, self.faults = is_host, Faults()
-        self.planned: dict[str, list[Kernel]] = {}
+    def __init__(self, target: Target, configs: Configs) -> None:
+        self.target, self.configs, self.faults = target, configs, Faults()
+        self.planned: dict[Hashable, tuple[Fusion, list[Kernel]]] = {}
 
     def replace_in(self, region: Region) -> None:
         ops, region.ops = region.ops, []
@@ -64,52 +63,27 @@ class _Launcher:
         body, ops = source.computation, []
         if not any(output.type.size for output in source.outputs):
             return []
-        if body.root.opcode == "sort" and body.root.attrs["is_stable"]:  # only in LMHLO that a user wrote
-            body.root = without_ties(body.root)
-            added = body.root.operands[len(source.outputs) :]
-            ops += [Op("memref.alloc", (), [memref_of(x.shape)], location=location) for x in added]
+        if added := to_kernel_form(body):
+            ops += [Op("memref.alloc", (), [memref_of(shape)], location=location) for shape in added]
             source = source._replace(outputs=[*source.outputs, *(op.result for op in ops)])
-        body.root = build.one_or_tuple(build.leaves(body.root))
-        rewrite(body, accumulate_in_f32)
         if len(source.outputs) == 1 and (plain := _copy_or_fill(source, location)) is not None:
             return plain
         if updater := updater_of(body):
             for operand, output in zip(updater.operands[: updated_count(updater)], source.outputs, strict=True):
                 before = Computation(body.name, body.parameters, operand)
                 ops += self.lower(KernelSource(before, source.inputs, [output]), location)
-        for kernel in self.kernels_for(source, updater, location):
+        for kernel in self.kernels_for(source, location):
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
             ops.append(Op("gpu.launch_func", [*source.inputs, *source.outputs], attrs=attrs, location=location))
         return ops
 
-    def kernels_for(self, source: KernelSource, updater: Instruction | None, location: Location) -> list[Kernel]:
+    def kernels_for(self, source: KernelSource, location: Location) -> list[Kernel]:
         inputs, outputs = _arguments(source)
-        identity = repr((Digests().of(source.computation), source.parts, inputs, outputs, self.is_host))
+        identity = Digests().of(source.computation), source.parts, tuple(inputs), tuple(outputs)
         if identity not in self.planned:
-            machine = Machine(self.is_host, all(argument.alignment == VECTOR_BYTES for argument in (*inputs, *outputs)))
-            launches = _launches(machine, source, updater)
-            opcode = (updater or _dominant_op(source.computation)).opcode
-            distinct: dict[tuple[Schedule, ...], Kernel] = {}
-            for schedules in dict.fromkeys(launches):
-                digest = hashlib.sha256(f"{identity} {len(distinct)}".encode()).hexdigest()
-                distinct[schedules] = Kernel(
-                    opcode, digest, machine, inputs, outputs, schedules, source.computation, location
-                )
-                require(distinct[schedules].blocks <= _MOST_BLOCKS, "this array is too large for one kernel's grid")
-            self.planned[identity] = [distinct[schedules] for schedules in launches]
-        return self.planned[identity]
-
-
-def _launches(machine: Machine, source: KernelSource, updater: Instruction | None) -> list[tuple[Schedule, ...]]:
-    if updater:
-        return [(schedule,) for schedule in launches_for_update(machine, updater) if schedule.blocks]
-    outputs = iter(range(len(source.outputs)))
-    parts = [[(op, next(outputs)) for op in part] for part in parts_of(source.computation, source.parts)]
-    return [tuple(schedules_for(machine, parts))]
-
-
-def _dominant_op(body: Computation) -> Instruction:
-    return next((op for op in postorder([body.root]) if reduction_of(op)), results_of(body)[0])
+            fusion = Fusion(self.target, source.computation, *identity, location)
+            self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))
+        return self.planned[identity][1]
 
 
 def _copy_or_fill(source: KernelSource, location: Location) -> list[Op] | None:
@@ -137,7 +111,7 @@ def _arguments(source: KernelSource) -> tuple[list[Argument], list[Argument]]:
     require(len(memrefs) <= _MOST_ARGUMENTS, f"a kernel takes at most {_MOST_ARGUMENTS} buffers, not {len(memrefs)}")
     shared, arguments = _overlapping(memrefs, first_output), []
     for number, memref in enumerate(memrefs):
-        shape, alignment = shape_of_type(memref.type), math.gcd(extent(memref)[1], VECTOR_BYTES)
+        shape, alignment = shape_of_type(memref.type), math.gcd(extent(memref)[1], BUFFER_ALIGNMENT)
         if alignment < ELEMENT_TYPES[shape.dtype].nbytes:
             raise Fault(f"a view as {memref.type} must start at a whole element")
         arguments.append(Argument(shape, alignment, number not in shared))

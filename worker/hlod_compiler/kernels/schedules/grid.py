@@ -1,50 +1,22 @@
-"""What all schedules share: the machine that they plan for, and the thread that they write."""
+"""What all schedules share: the thread whose code they write, and how its work is dealt out."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from hlod_compiler.hlo.graph import Instruction, postorder
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, REAL_PART
 from hlod_compiler.kernels.buffers import Buffer
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.emitter import Emitter
 from hlod_compiler.kernels.indices import Index
 from hlod_compiler.kernels.numbers import Number, when
 from hlod_compiler.kernels.positions import lies_in, opaque, repeat
+from hlod_compiler.kernels.schedules.config import Config
 from hlod_compiler.passes.fusion.spaces import keeps_order
 
-WARP = 32
-VECTOR_BYTES, _HOST_LANES = 16, 8
-_FILLS_A_GPU = 1 << 17  # elements; with fewer, threads are to spare and lanes only make more code
-_FEW_OPS = 12
-
 Results = Sequence[tuple[Instruction, int]]  # each with the number of its output
-
-
-class Machine(NamedTuple):
-    """The host is a machine whose blocks have one thread."""
-
-    is_host: bool
-    aligned: bool  # whether every buffer starts where a vector may
-    shared_with_others: bool = False  # whether the schedule must keep to the usual block, as a part of a kernel
-
-    @property
-    def threads(self) -> int:
-        return 1 if self.is_host else 256
-
-    def lanes(self, roots: Sequence[Instruction], size: int, extent: int, at_least: int = 1) -> int:
-        """How many neighbouring elements a thread takes at once, of `size` in all that come in runs of `extent`."""
-        ops = postorder(roots)
-        if not self.aligned or any(op.dtype in REAL_PART for op in ops):
-            return 1
-        if self.is_host:
-            return math.gcd(_HOST_LANES, extent)
-        stored = [op for op in (*roots, *(op for op in ops if op.opcode == "parameter")) if op.shape.size >= size]
-        most = VECTOR_BYTES // max([ELEMENT_TYPES[op.dtype].nbytes for op in stored if op.shape.is_array], default=4)
-        return math.gcd(most if size >= _FILLS_A_GPU or len(ops) <= _FEW_OPS else min(most, at_least), extent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,8 +55,13 @@ class Thread:
 
 
 class Schedule(Protocol):
+    name: str
+    config: Config
     blocks: int
     threads: int
+
+    def alternatives(self) -> Iterable[Config]:
+        """Other configs that are right for the same work, the likeliest to be faster first."""
 
     def emit(self, thread: Thread) -> None: ...
 

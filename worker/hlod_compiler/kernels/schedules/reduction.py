@@ -3,9 +3,16 @@
 A team of threads owns a row, or a vector of columns, and passes over it once for each layer of reduces that depend on
 one another. A softmax takes three passes: the maximum, the sum and the output. Short passes are unrolled, and the
 emitter's memory of what it has computed then keeps the row in registers.
+
+Take the softmax of `f32[4096,2048]`, with 4 lanes and a team of 256. A row is 512 vectors, so each member loads two,
+256 vectors apart, and takes the maximum of its 8 numbers. Five shuffles give each warp its maximum, and the 8 warps
+swap theirs through shared memory. The sum goes the same way. Then each member writes the two vectors that it holds.
+
+For the column sums of the same array, the 256 threads of a block stand 8 abreast and 32 deep. The 8 read 128
+neighbouring bytes of a row, and each of the 32 takes every 32nd row. Those 32 are the team of their 4 columns.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from hlod_compiler.hlo.graph import Instruction, postorder
@@ -13,55 +20,71 @@ from hlod_compiler.kernels.folds import inputs_and_initial
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, position_of
 from hlod_compiler.kernels.numbers import Element, choose, map_values
 from hlod_compiler.kernels.positions import fold, is_zero, lies_in, opaque
-from hlod_compiler.kernels.schedules.grid import (
-    WARP,
-    Machine,
-    Results,
-    Thread,
-    ceil_div,
-    power_of_two_above,
-    power_of_two_below,
-)
+from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
+from hlod_compiler.kernels.schedules.grid import Results, Thread, ceil_div, power_of_two_above, power_of_two_below
 from hlod_compiler.kernels.schedules.teams import Team
 from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of
 
-_MOST_UNROLLED = 4
-_LARGEST_TEAM = 512  # leaves each thread 128 registers
-_ENOUGH_BLOCKS = 256
+_MOST_UNROLLED = 4  # turns of a pass whose values a later pass needs again
+_TEAM_REGISTERS = 128  # for each thread of the largest team that is chosen without tuning
 _SECTORS_ABREAST = 8  # threads side by side that fill a 32-byte sector even with one f32 each
 
 
 class TeamReduction:
-    def __init__(self, machine: Machine, space: Reduction, results: Results) -> None:
-        self.space, (total, kept) = space, space.result_sizes
+    def __init__(self, machine: Machine, space: Reduction, results: Results, config: Config | None = None) -> None:
+        self.name = "row reduction" if space.along_rows else "column reduction"
+        self.machine, self.space, self.roots, (total, kept) = (
+            machine,
+            space,
+            [op for op, _ in results],
+            space.result_sizes,
+        )
         self.full = [result for result in results if result[0].shape.size == total]
         self.reduced = [result for result in results if result[0].shape.size == kept]
-        self.passes = _passes(space, [op for op, _ in results], [op for op, _ in self.full])
-
-        roots, self.threads = [op for op, _ in results], machine.threads
+        self.passes = _passes(space, self.roots, [op for op, _ in self.full])
         wanted = power_of_two_above(ceil_div(space.reduced, machine.threads)) if space.along_rows else 1
-        lanes = machine.lanes(roots, total, space.sizes[-1], wanted)
+        self.config = config or self._best_guess(machine.lanes(self.roots, total, space.sizes[-1], wanted))
+        self.threads, lanes, self.team_size = self.config.threads, self.config.lanes, self.config.team
         self.kept_lanes, self.reduced_lanes = (1, lanes) if space.along_rows else (lanes, 1)
-        self.teams, self.chunks = kept // self.kept_lanes, space.reduced // self.reduced_lanes
-        if space.along_rows:
-            self.team_size, self.abreast = self._row_team(machine), 1
-            self.threads = max(self.threads, self.team_size)
-        else:
-            self.team_size = self._column_team()
-            self.abreast = self.threads // self.team_size
+        self.teams, self.chunks = self._teams_and_chunks(lanes)
+        self.abreast = 1 if space.along_rows else self.threads // self.team_size
         self.blocks = ceil_div(self.teams, self.threads // self.team_size)
 
-    def _row_team(self, machine: Machine) -> int:
-        """No member may be left without a first element."""
-        most = machine.threads
-        if len(self.passes) > 1 and not (machine.is_host or machine.shared_with_others):
-            most = _LARGEST_TEAM if self.chunks > most * _MOST_UNROLLED else most
-        even = min(self.chunks & -self.chunks, most)
-        return even if even >= WARP and self.chunks <= 3 * even else min(power_of_two_below(self.chunks), most)
+    def _teams_and_chunks(self, lanes: int) -> tuple[int, int]:
+        """How many teams there are, and how many vectors each has to combine."""
+        kept, reduced = self.space.kept, self.space.reduced
+        return (kept, reduced // lanes) if self.space.along_rows else (kept // lanes, reduced)
 
-    def _column_team(self) -> int:
-        abreast = WARP if self.teams >= WARP * _ENOUGH_BLOCKS else min(_SECTORS_ABREAST, power_of_two_above(self.teams))
-        return max(1, min(self.threads // abreast, power_of_two_below(self.chunks)))
+    def _best_guess(self, lanes: int) -> Config:
+        """A team is never larger than its chunks, so that each member has a first element."""
+        machine, (teams, chunks) = self.machine, self._teams_and_chunks(lanes)
+        if not self.space.along_rows:
+            is_wide = teams >= WARP * machine.target.enough_blocks
+            abreast = WARP if is_wide else min(_SECTORS_ABREAST, power_of_two_above(teams))
+            return Config(
+                machine.threads, lanes, team=max(1, min(machine.threads // abreast, power_of_two_below(chunks)))
+            )
+        most = machine.threads
+        if len(self.passes) > 1 and chunks > most * _MOST_UNROLLED:
+            most = max(machine.block_sizes(machine.target.registers // _TEAM_REGISTERS))
+        even = min(chunks & -chunks, most)
+        team = even if even >= WARP and chunks <= 3 * even else min(power_of_two_below(chunks), most)
+        return Config(max(machine.threads, team), lanes, team=team)
+
+    def alternatives(self) -> Iterator[Config]:
+        machine, config = self.machine, self.config
+        lane_choices = machine.lane_choices(self.roots, self.space.result_sizes[0], self.space.sizes[-1])
+        if self.space.along_rows:
+            teams = (config.team // 2, config.team * 2, WARP, config.team // 4)
+            shapes = [(max(machine.threads, team), team) for team in teams] + [(max(128, config.team), config.team)]
+        else:  # on an H100, a matrix times a vector was fastest with 4 or 8 threads abreast, and 512 or 1024 in all
+            shapes = [(threads, threads // abreast) for threads, abreast in ((1024, 8), (512, 4), (256, 8), (256, 32))]
+        unroll = 1 if self.space.along_rows else 4
+        for threads, team in shapes:
+            if threads in machine.block_sizes(128, 512, 1024) and 1 <= team <= min(self.chunks, threads):
+                yield Config(threads, config.lanes, unroll if self.chunks >= team * unroll else 1, team)
+        yield from map(self._best_guess, lane_choices)
+        yield from (config._replace(unroll=n) for n in (2, 4) if self.chunks > config.team * max(n, _MOST_UNROLLED))
 
     def emit(self, thread: Thread) -> None:
         emitter, builder, team = thread.emitter, thread.builder, Team(thread, self.team_size, self.abreast)
@@ -99,7 +122,15 @@ class TeamReduction:
 
         turns, start = ceil_div(self.chunks, self.team_size), [x for _, initial in operands for x in initial]
         unrolled = _MOST_UNROLLED if len(self.passes) > 1 else 1
-        return by_reduce(fold(builder, turns, start, step, self.kept_lanes * self.reduced_lanes, unrolled))
+        unroll = 1 if turns <= unrolled else self.config.unroll
+        rounds, rest = divmod(turns, unroll)
+
+        def steps(first: Index, count: int, so_far: list[Element]) -> list[Element]:
+            return reduce(lambda elements, turn: step(first + turn, elements), range(count), so_far)
+
+        lanes = self.config.lanes
+        looped = fold(builder, rounds, start, lambda n, so_far: steps(n * unroll, unroll, so_far), lanes, unrolled)
+        return by_reduce(steps(Index((), rounds * unroll), rest, looped))
 
     def _position(self, kept: Index, reduced: Index) -> Index:
         across = iter(coordinates(kept, self.space.runs(reduced=False)))

@@ -1,6 +1,11 @@
-"""Scatter: a thread for each element of the updates, into outputs that already hold the operands."""
+"""Scatter: a thread for each element of the updates, into outputs that already hold the operands.
 
-from collections.abc import Callable
+Take the gradient of an embedding, which adds `f32[8192,768]` into `f32[50257,768]` at 8,192 row numbers. Thread n takes
+the element in row n // 768 and column n % 768 of the updates, and reads that row's number. If the number is in range,
+it adds the element there. Two rows may have one number, so the addition is atomic.
+"""
+
+from collections.abc import Callable, Iterator
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, REAL_PART, other_dimensions
@@ -10,7 +15,8 @@ from hlod_compiler.kernels.indices import ZERO, Index, coordinates, position_of
 from hlod_compiler.kernels.movement import index_vector
 from hlod_compiler.kernels.numbers import REGISTER_TYPES, Element, Number, numbers_in, when
 from hlod_compiler.kernels.positions import clamped, is_below, number_of, repeat
-from hlod_compiler.kernels.schedules.grid import Machine, Thread, ceil_div
+from hlod_compiler.kernels.schedules.config import Config, Machine
+from hlod_compiler.kernels.schedules.grid import Thread, ceil_div
 from hlod_ir.core import Value
 from hlod_ir.types import memref
 
@@ -32,8 +38,10 @@ _ATOMICS = {
 
 
 class Scatter:
-    def __init__(self, machine: Machine, op: Instruction) -> None:
-        count, self.op = len(op.operands) // 2, op
+    name = "scatter"
+
+    def __init__(self, machine: Machine, op: Instruction, config: Config | None = None) -> None:
+        count, self.op, self.machine = len(op.operands) // 2, op, machine
         self.dims, self.indices, self.updates = op.operands[0].dims, op.operands[count], op.operands[count + 1 :]
         self.size, dtype = self.updates[0].shape.size, self.updates[0].dtype
         combine = op.attrs["to_apply"]
@@ -44,8 +52,12 @@ class Scatter:
         # Nothing swaps several values, or 128 bits, in one step: there, as on the host, one thread takes all in turn.
         has_atomic = count == 1 and (self.atomic or ELEMENT_TYPES[dtype].bits <= 64)
         self.in_turn = machine.is_host or (self.may_collide and not has_atomic)
-        self.threads = 1 if self.in_turn else machine.threads
+        self.config = config or Config(1 if self.in_turn else machine.threads)
+        self.threads = self.config.threads
         self.blocks = min(self.size, 1) if self.in_turn else ceil_div(self.size, self.threads)
+
+    def alternatives(self) -> Iterator[Config]:
+        return map(Config, () if self.in_turn else self.machine.block_sizes(128, 1024))
 
     def emit(self, thread: Thread) -> None:
         if self.in_turn:

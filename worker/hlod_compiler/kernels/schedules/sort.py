@@ -4,10 +4,14 @@ Rows are taken as padded to a power of two and laid end to end. Stage s sorts ru
 pairs each place with its mirror image in the run, and the others with the place 2^(s-1), ..., 2, 1 away. Every step
 puts the lesser element first, so padding never has to move, and a pair that includes it is skipped. Steps that stay
 within a tile run in shared memory, all in one launch.
+
+Take a row of 5,000 with a tile of 2,048. It counts as 8,192 places, which need 13 stages. The first launch runs 11 of
+them within each tile. Stage 11 has one step across tiles, and stage 12 has two. Each of these steps is a launch, and so
+is the rest of each stage, which makes six launches.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES
@@ -15,22 +19,17 @@ from hlod_compiler.kernels.buffers import Buffer, shared_buffers
 from hlod_compiler.kernels.indices import Index, position_of, variable
 from hlod_compiler.kernels.numbers import Element, Number, loop, numbers_in, when, where
 from hlod_compiler.kernels.positions import lies_in, number_of
-from hlod_compiler.kernels.schedules.grid import (
-    Machine,
-    Schedule,
-    Thread,
-    ceil_div,
-    power_of_two_above,
-    power_of_two_below,
-)
+from hlod_compiler.kernels.schedules.config import Config, Machine
+from hlod_compiler.kernels.schedules.grid import Schedule, Thread, ceil_div, power_of_two_above, power_of_two_below
 
 _LARGEST_TILE, _SMALLEST_TILE = 2048, 512
-_SHARED_BYTES = 32 << 10
+_MOST_SHARED_BYTES = 32 << 10
+_BLOCKS_AT_ONCE = 4  # that a multiprocessor should have the shared memory for
 
 
-def sort_launches(machine: Machine, op: Instruction) -> list[Schedule]:
+def sort_launches(machine: Machine, op: Instruction, config: Config | None) -> list[Schedule]:
     """A kernel that is launched several times is the same object each time."""
-    network = _Network(machine, op)
+    network = _Network(machine, op, config)
     if network.length < 2:
         return []
     in_tile = min(network.padded, network.tile).bit_length() - 1
@@ -43,15 +42,26 @@ def sort_launches(machine: Machine, op: Instruction) -> list[Schedule]:
 
 
 class _Network:
-    def __init__(self, machine: Machine, op: Instruction) -> None:
+    def __init__(self, machine: Machine, op: Instruction, config: Config | None) -> None:
         (d,), dims = op.attrs["dimensions"], op.operands[0].dims
         self.comparator, self.dtypes = op.attrs["to_apply"], [operand.dtype for operand in op.operands]
         self.outer, self.length, self.inner = math.prod(dims[:d]), dims[d], math.prod(dims[d + 1 :])
         self.padded = power_of_two_above(self.length)
         self.places = self.outer * self.inner * self.padded
-        fits = power_of_two_below(max(_SHARED_BYTES // sum(ELEMENT_TYPES[dtype].nbytes for dtype in self.dtypes), 2))
-        self.tile = min(max(self.padded, _SMALLEST_TILE), _LARGEST_TILE, fits)
-        self.threads = min(machine.threads, self.tile // 2)
+        self.machine, self.width = machine, sum(ELEMENT_TYPES[dtype].nbytes for dtype in self.dtypes)
+        room = machine.target.shared_bytes // (1 if machine.is_host else _BLOCKS_AT_ONCE)
+        self.config = config or self._with_tile(
+            min(max(self.padded, _SMALLEST_TILE), _LARGEST_TILE), machine.threads, room
+        )
+        self.tile, self.threads = self.config.tile, self.config.threads
+
+    def _with_tile(self, tile: int, threads: int, room: int = _MOST_SHARED_BYTES) -> Config:
+        tile = min(tile, power_of_two_below(max(min(room, _MOST_SHARED_BYTES) // self.width, 2)))
+        return Config(min(threads, tile // 2), tile=tile)
+
+    def alternatives(self) -> Iterator[Config]:
+        for threads in self.machine.block_sizes(512):
+            yield from (self._with_tile(tile, threads) for tile in (2 * self.tile, self.tile, max(self.tile // 2, 2)))
 
     def holds_an_element(self, thread: Thread, place: Index) -> Number:
         return lies_in(thread.builder, place, self.places) & lies_in(thread.builder, place % self.padded, self.length)
@@ -76,10 +86,21 @@ def _partners(pair: Number, step: Number, mirrored: Number, places: int) -> tupl
     return variable(first.value, places), variable((first ^ where(mirrored, 2 * distance - 1, distance)).value, places)
 
 
-class _AcrossTiles:
+class _SortLaunch:
+    name = "sort"
+
+    def __init__(self, network: _Network) -> None:
+        self.network, self.config, self.threads = network, network.config, network.threads
+
+    def alternatives(self) -> Iterator[Config]:
+        return self.network.alternatives()
+
+
+class _AcrossTiles(_SortLaunch):
     def __init__(self, network: _Network, step: int, mirrored: bool) -> None:
-        self.network, self.step, self.mirrored = network, step, mirrored
-        self.threads, self.blocks = network.threads, ceil_div(network.places // 2, network.threads)
+        super().__init__(network)
+        self.step, self.mirrored = step, mirrored
+        self.blocks = ceil_div(network.places // 2, network.threads)
 
     def emit(self, thread: Thread) -> None:
         network, builder = self.network, thread.builder
@@ -93,12 +114,13 @@ class _AcrossTiles:
                 network.put_in_order(thread, thread.outputs, network.position(first), network.position(second))
 
 
-class _WithinTiles:
+class _WithinTiles(_SortLaunch):
     """Runs the first `steps` stages from scratch, or the last `steps` steps of a later one."""
 
     def __init__(self, network: _Network, steps: int, from_scratch: bool) -> None:
-        self.network, self.steps, self.from_scratch = network, steps, from_scratch
-        self.threads, self.blocks = network.threads, ceil_div(network.places, network.tile)
+        super().__init__(network)
+        self.steps, self.from_scratch = steps, from_scratch
+        self.blocks = ceil_div(network.places, network.tile)
 
     def emit(self, thread: Thread) -> None:
         network, builder = self.network, thread.builder

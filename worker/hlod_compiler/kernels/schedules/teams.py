@@ -8,7 +8,8 @@ from hlod_compiler.kernels.builder import lanes_of
 from hlod_compiler.kernels.indices import Index, coordinates, lane
 from hlod_compiler.kernels.numbers import Element, map_values, when, widest
 from hlod_compiler.kernels.positions import is_zero
-from hlod_compiler.kernels.schedules.grid import WARP, Thread
+from hlod_compiler.kernels.schedules.config import WARP
+from hlod_compiler.kernels.schedules.grid import Thread
 from hlod_ir.core import Value
 from hlod_ir.types import I32
 

@@ -35,6 +35,7 @@ class Program(NamedTuple):
     launches: int
     library_calls: int
     convolutions: tuple[dict[str, Any], ...]  # the distinct problems that need a plan
+    lowered: dict[Op, list[Op]]  # the ops that each op of the gpu stage became
 
 
 def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Program:
@@ -52,6 +53,7 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
         launches=names.count("tfrt_gpu.function.launch"),
         library_calls=sum(map(names.count, _LIBRARY_CALLS)),
         convolutions=tuple({repr(problem): problem for problem in problems}.values()),
+        lowered=program.lowered,
     )
 
 

@@ -32,6 +32,7 @@ class ProgramBuilder:
         self.constants = bytearray()
         self.constant_offsets: dict[bytes, int] = {}
         self.makers: dict[Hashable, Op] = {}  # the functions that `tfrt.once` calls, by what they make
+        self.lowered: dict[Op, list[Op]] = {}  # the ops that each op of the source became
         self._names = set(core.symbols(source))
         self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
@@ -97,7 +98,9 @@ class FunctionBuilder(Emitter):
         for op in region.ops:
             try:
                 require(op.name in self.program.lowerings, f"{op.name} cannot stand here")
+                start = len(self.body.ops)
                 self.program.lowerings[op.name](self, op)
+                self.program.lowered[op] = self.body.ops[start:]
             except Fault as fault:
                 self.program.faults.add(op.location, str(fault))
 

@@ -1,5 +1,7 @@
 """Fusion: decides which ops share a kernel."""
 
+from functools import partial
+
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.options import Options
@@ -10,13 +12,15 @@ from hlod_compiler.passes.fusion.outline import outline
 from hlod_compiler.passes.fusion.reductions import accumulate_in_f32, combine_in_order, split_long_reduction
 from hlod_compiler.passes.fusion.windows import pooling_as_reduce, select_then_scatter
 from hlod_compiler.passes.rewrite import by_opcode, rewrite
+from hlod_targets import Target
 
 Replacements = list[tuple[Instruction, Instruction]]
 
-_RESHAPINGS = by_opcode(
-    {"reduce-window": pooling_as_reduce, "select-and-scatter": select_then_scatter, "reduce": accumulate_in_f32},
-    {"reduce": split_long_reduction},
-)
+_RESHAPINGS = {
+    "reduce-window": pooling_as_reduce,
+    "select-and-scatter": select_then_scatter,
+    "reduce": accumulate_in_f32,
+}
 
 
 def fuse(module: Module, options: Options) -> None:
@@ -24,17 +28,19 @@ def fuse(module: Module, options: Options) -> None:
         for op in computation.instructions():
             if op.opcode == "reduce":
                 combine_in_order(op)
-        for op, replacement in _fused(computation) if options.optimize else _one_kernel_an_op(computation):
+        for op, replacement in (
+            _fused(computation, options.machine) if options.optimize else _one_kernel_an_op(computation)
+        ):
             op.become(replacement)
 
 
-def _fused(computation: Computation) -> Replacements:
-    rewrite(computation, _RESHAPINGS)
+def _fused(computation: Computation, target: Target) -> Replacements:
+    rewrite(computation, by_opcode(_RESHAPINGS, {"reduce": partial(split_long_reduction, target)}))
     order = computation.instructions()
     stored = {computation.root, *computation.effects}
-    clusters = find_clusters(order, stored)
+    clusters = find_clusters(order, stored, target)
     unfused = [op for op in order if op in stored and op not in clusters]
-    kernels = find_kernels(computation, order, clusters, unfused)
+    kernels = find_kernels(computation, order, clusters, unfused, target)
     results = _read_by_others(computation, unfused, kernels)
     position = {op: number for number, op in enumerate(order)}
 

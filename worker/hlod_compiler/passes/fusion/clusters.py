@@ -17,12 +17,13 @@ from hlod_compiler.passes.fusion.spaces import (
     reduction_of,
     transposition_of,
 )
+from hlod_targets import Target
 
 MOST_WEIGHT = 400  # bounds a kernel's compile time, and keeps its arguments within CUDA's 4 KiB
 _MOST_COPIES = 8
 _MOST_MOVES = 48  # in a row: they weigh nothing, but each may leave a division in the index
 _MOST_REPEATS = 16  # of nested loops, which multiply both the code and the work that one thread does alone
-_WORK_OF_A_LAUNCH = 1 << 18
+_BYTES_FOR_AN_OP = 16  # a launch is worth about as many additions as the bytes that it could move, over this
 _CACHED_ELEMENTS = 1 << 15  # below this, a strided read costs less than one more kernel
 
 # How a kernel finds the element that it needs of a value: IN_ORDER, a broadcast's Reduction, or any other way's number.
@@ -59,9 +60,9 @@ class Demand(NamedTuple):
 Uses = dict[tuple[Cluster, Access], Demand]  # what is asked of a value, by whom and how
 
 
-def find_clusters(order: Sequence[Instruction], stored: set[Instruction]) -> dict[Instruction, Cluster]:
+def find_clusters(order: Sequence[Instruction], stored: set[Instruction], target: Target) -> dict[Instruction, Cluster]:
     """By their roots. `stored` starts as the values that must be in memory, and ends as all that are."""
-    finder = _Finder(Costs(order), stored)
+    finder = _Finder(Costs(order, target), stored)
     for op in reversed(order):
         finder.visit(op)
     return finder.clusters
@@ -109,7 +110,9 @@ class _Finder:
             return False
         if op.opcode == "slice" or (len(uses) <= _MOST_COPIES and self.costs.is_cheap(op)):
             return True
-        return len(uses) == 1 and (asked <= op.shape.size or asked * self.costs.work(op) <= _WORK_OF_A_LAUNCH)
+        return len(uses) == 1 and (
+            asked <= op.shape.size or asked * self.costs.work(op) * _BYTES_FOR_AN_OP <= self.costs.small_bytes
+        )
 
     def inline(self, op: Instruction, uses: Uses) -> None:
         in_order, tiles, updated = not op.operands or keeps_order(op), _tiles_needed(op), updated_count(op)

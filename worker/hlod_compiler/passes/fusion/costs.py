@@ -10,8 +10,9 @@ from hlod_compiler.hlo.ops import ELEMENTAL, ELEMENTWISE, INEXACT, OPS
 from hlod_compiler.hlo.shapes import pick
 from hlod_compiler.passes.fusion.in_place import updated_count
 from hlod_compiler.passes.fusion.spaces import reduction_of
+from hlod_targets import Target
 
-LAUNCH_BYTES = 4 << 20  # about what memory moves in the time of one launch
+_SMALL_ON_THE_HOST = 4 << 20  # bytes; a call costs nothing there, but each kernel has to be compiled
 _CHEAP_WORK = 10  # additions an element that hide behind its memory traffic
 _WORK_FOR_A_BYTE = 20  # more of them for each byte an element that is then neither written, kept nor read
 _TRANSCENDENTAL = {name for name in ELEMENTWISE if OPS[name].kinds == INEXACT} - {"real", "imag"}
@@ -27,6 +28,11 @@ _FREE_OPS = frozenset(("constant", "iota", "reshape", "broadcast", "transpose", 
 class Cost(NamedTuple):
     work: int  # for one element, in additions
     reads: dict[Instruction, int]  # the bytes that the whole array needs of each stored value
+
+
+def small_bytes(target: Target) -> int:
+    """How many bytes a piece of work may move and still be worth less than a kernel of its own."""
+    return _SMALL_ON_THE_HOST if target.is_host else target.launch_bytes
 
 
 def is_fusible(op: Instruction) -> bool:
@@ -70,7 +76,8 @@ def weight(op: Instruction) -> int:
 class Costs:
     """The cost of each value, with all that would be inlined into it."""
 
-    def __init__(self, order: Sequence[Instruction]) -> None:
+    def __init__(self, order: Sequence[Instruction], target: Target) -> None:
+        self.small_bytes = small_bytes(target)
         readers = Counter(operand for op in order for operand in dict.fromkeys(op.operands))
         self._of: dict[Instruction, Cost] = {}
         inlined: dict[Instruction, Cost] = {}
@@ -98,5 +105,5 @@ class Costs:
         work, reads = self._of[op].work, sum(self._of[op].reads.values())
         size, stored = op.shape.size, op.shape.nbytes
         # Storing it would move its bytes twice, out and back in.
-        saved = max(2 * stored - reads, 0) / size if stored > LAUNCH_BYTES else 0
+        saved = max(2 * stored - reads, 0) / size if stored > self.small_bytes else 0
         return work <= _CHEAP_WORK + _WORK_FOR_A_BYTE * saved and reads <= 1.25 * stored + 1024

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.passes.fusion.clusters import IN_ORDER, MOST_WEIGHT, Cluster
-from hlod_compiler.passes.fusion.costs import LAUNCH_BYTES
+from hlod_compiler.passes.fusion.costs import small_bytes
 from hlod_compiler.passes.fusion.in_place import updated_count
 from hlod_compiler.passes.fusion.spaces import Space, domain_of
+from hlod_targets import Target
 
 _MOST_PARTS = 16
+_LARGE_BYTES = 4 << 20
 _MOST_LARGE_RESULTS = 5  # a kernel's results are all live at once; an optimiser's step has up to five
 
 
@@ -42,6 +44,7 @@ def find_kernels(
     order: Sequence[Instruction],
     clusters: dict[Instruction, Cluster],
     unfused: Iterable[Instruction],
+    target: Target,
 ) -> list[list[Group]]:
     """The independent parts of each kernel."""
     groups = _follow_producers(computation, order, clusters)
@@ -51,7 +54,7 @@ def find_kernels(
     waves: dict[int, list[Group]] = defaultdict(list)
     for group in dict.fromkeys(groups.values()):
         waves[group.wave].append(group)
-    return [kernel for wave in waves.values() for kernel in _side_by_side(wave)]
+    return [kernel for wave in waves.values() for kernel in _side_by_side(wave, small_bytes(target))]
 
 
 def _follow_producers(
@@ -120,7 +123,7 @@ def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups
     weight = sum(group.weight for group in everyone)
     if (
         weight > MOST_WEIGHT
-        or sum(c.root.shape.nbytes > LAUNCH_BYTES for group in everyone for c in group.clusters) > _MOST_LARGE_RESULTS
+        or sum(c.root.shape.nbytes > _LARGE_BYTES for group in everyone for c in group.clusters) > _MOST_LARGE_RESULTS
         or any(access not in (IN_ORDER, space) for access in accesses)
         or any(g.space not in (None, space) or g.size not in sizes or g.updates_in_place for g in everyone)
     ):
@@ -131,13 +134,13 @@ def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups
         groups[cluster.root] = first
 
 
-def _side_by_side(wave: list[Group]) -> list[list[Group]]:
+def _side_by_side(wave: list[Group], most_bytes: int) -> list[list[Group]]:
     """Groups too small to be worth a launch each take a range of one kernel's blocks."""
     alone: list[list[Group]] = []
     shared: list[list[Group]] = []
     # In this order, waves that are alike make kernels that are equal, and those compile once.
     for group in sorted(wave, key=lambda group: (group.weight, group.size)):
-        if group.updates_in_place or group.traffic > LAUNCH_BYTES:
+        if group.updates_in_place or group.traffic > most_bytes:
             alone.append([group])
         elif shared and len(shared[-1]) < _MOST_PARTS and sum(g.weight for g in [*shared[-1], group]) <= MOST_WEIGHT:
             shared[-1].append(group)

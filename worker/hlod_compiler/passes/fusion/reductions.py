@@ -7,9 +7,11 @@ from hlod_compiler.hlo.ops import INTEGER
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape
 from hlod_compiler.passes.expand.combiners import combiner, identity
 from hlod_compiler.passes.fusion.spaces import reduction_of
+from hlod_targets import Target
 
 _NOT_IDEMPOTENT = ("add", "multiply", "xor")
-_ENOUGH_ROWS, _ENOUGH_COLUMNS = 256, 1 << 15  # to give each multiprocessor of a large GPU a few blocks
+_COLUMNS_A_BLOCK = 128
+_PIECES_ON_THE_HOST = 256  # more than its cores need, since shorter sums also round less
 _SHORTEST_ROW, _SHORTEST_COLUMN = 8192, 128  # that a block should be left with
 
 
@@ -45,11 +47,12 @@ def combine_in_order(op: Instruction) -> None:
     op.map_callees(lambda _: build.computation(combine.name, [x.shape for x in combine.parameters], ordered))
 
 
-def split_long_reduction(op: Instruction) -> Instruction | None:
+def split_long_reduction(target: Target, op: Instruction) -> Instruction | None:
     """One with few results becomes two: many blocks each reduce a piece, and then the pieces are reduced."""
     if not (space := reduction_of(op)):
         return None
-    enough, shortest = (_ENOUGH_ROWS, _SHORTEST_ROW) if space.along_rows else (_ENOUGH_COLUMNS, _SHORTEST_COLUMN)
+    blocks = _PIECES_ON_THE_HOST if target.is_host else target.enough_blocks
+    enough, shortest = (blocks, _SHORTEST_ROW) if space.along_rows else (blocks * _COLUMNS_A_BLOCK, _SHORTEST_COLUMN)
     reduced = [run for run, flag in enumerate(space.is_reduced) if flag]
     run = max(reduced, key=space.sizes.__getitem__)
     length = space.sizes[run]

@@ -1,0 +1,69 @@
+"""The costs of library calls, from their arrays' shapes. They may be hlod's calls or another compiler's."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from hlod_compiler.estimate.cost import Cost, matrix_rate, scalar_rate, step_cost
+from hlod_compiler.hlo.attributes import DimLabels, DotDimensions
+from hlod_compiler.hlo.shapes import REAL_PART, Shape, pick
+from hlod_compiler.hlo.strided import dot_groupings
+from hlod_targets import Target
+
+# The operations of LAPACK's routines on one matrix, by its longer and its shorter side. The last two iterate, and
+# their counts are the usual ones of Golub and Van Loan.
+_FACTORISATIONS: dict[str, Callable[[int, int], int]] = {
+    "potrf": lambda _, n: n**3 // 3,
+    "getrf": lambda m, n: m * n**2 - n**3 // 3,
+    "geqrf": lambda m, n: 2 * m * n**2 - 2 * n**3 // 3,
+    "orgqr": lambda m, n: 2 * m * n**2 - 2 * n**3 // 3,
+    "syevd": lambda _, n: 9 * n**3,
+    "gesvd": lambda m, n: 14 * m * n**2 + 8 * n**3,
+}
+
+
+def gemm_cost(target: Target, arrays: Sequence[Shape], numbers: DotDimensions, tf32: bool) -> Cost:
+    """Gives the cost of a GEMM. `arrays` are its two factors, then any addend or bias, and last its result."""
+    lhs, rhs, *_, result = arrays
+    left, _, _ = dot_groupings(numbers, lhs.rank, rhs.rank)
+    flops = _real(lhs.dtype, 2 * result.size * math.prod(pick(lhs.dims, left[2])))
+    return step_cost(target, _nbytes(arrays), flops, flops / matrix_rate(target, lhs.dtype, tf32))
+
+
+def convolution_cost(target: Target, arrays: Sequence[Shape], labels: DimLabels, tf32: bool) -> Cost:
+    """Gives the cost of a convolution or of either gradient.
+
+    `arrays` are the forward convolution's input, filter and output, and then any bias or side input.
+    """
+    x, w, y, *_ = arrays
+    flops = 2 * y.size * (w.size // max(w.dims[labels.kernel.index("o")], 1))
+    return step_cost(target, _nbytes(arrays), flops, flops / matrix_rate(target, x.dtype, tf32))
+
+
+def fft_cost(target: Target, given: Shape, result: Shape, lengths: Sequence[int]) -> Cost:
+    """Gives the cost of a Fourier transform, which takes 5 log2(n) operations for each complex element."""
+    flops = int(5 * min(given.size, result.size) * math.log2(max(math.prod(lengths), 1)))
+    return step_cost(target, given.nbytes + result.nbytes, flops, flops / scalar_rate(target, given.dtype))
+
+
+def triangular_solve_cost(target: Target, a: Shape, b: Shape) -> Cost:
+    flops = _real(b.dtype, b.size * a.dims[-1])
+    return step_cost(target, a.nbytes + 2 * b.nbytes, flops, flops / scalar_rate(target, b.dtype))
+
+
+def call_cost(target: Target, name: str, arrays: Sequence[Shape]) -> Cost:
+    """Gives the cost of any other call. Only its bytes count, unless its name has a LAPACK routine's in it."""
+    count = next((count for routine, count in _FACTORISATIONS.items() if routine in name), None)
+    if not count or not arrays or arrays[0].rank < 2:
+        return step_cost(target, _nbytes(arrays))
+    dtype, (*batch, rows, columns) = arrays[0].dtype, arrays[0].dims
+    flops = _real(dtype, math.prod(batch) * count(max(rows, columns), min(rows, columns)))
+    return step_cost(target, _nbytes(arrays), flops, flops / scalar_rate(target, dtype))
+
+
+def _nbytes(arrays: Sequence[Shape]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def _real(dtype: str, operations: int) -> int:
+    """Turns a count of complex multiplications and additions into one of real ones."""
+    return 4 * operations if dtype in REAL_PART else operations

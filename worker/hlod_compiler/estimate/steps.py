@@ -1,0 +1,131 @@
+"""The steps of a function after the gpu stage: each launch, copy, fill and library call, with how often it runs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hlod_compiler.estimate import libraries
+from hlod_compiler.estimate.cost import Cost, loop_runs, step_cost
+from hlod_compiler.estimate.kernels import kernel_cost
+from hlod_compiler.hlo.shapes import Shape
+from hlod_compiler.kernels import Kernel
+from hlod_compiler.lowering.fields import allows_tf32, integers, shape_of
+from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, read_convolution
+from hlod_compiler.lowering.library_ops.gemm import GEMMS, read_gemm
+from hlod_compiler.lowering.to_tfrt import Program
+from hlod_compiler.options import Options
+from hlod_compiler.passes.fusion.in_place import updater_of
+from hlod_ir.core import Op, Region, Value
+from hlod_ir.dialects import FORMS, operands_of, tfrt
+
+# The ops that go over one array, and how many times each moves its bytes.
+_PASSES = {"tfrt_gpu.mem.copy": 2, "tfrt_gpu.mem.set": 1, "tfrt_gpu.blas.scal": 2}
+
+
+class Step(NamedTuple):
+    name: str  # as a profile has it
+    shapes: str  # that tell it from other steps of that name; a kernel's name is enough by itself
+    runs: int
+    cost: Cost  # of one run
+    source: Op  # of the gpu stage
+    call: Op  # of the tfrt_gpu program
+    kernel: Kernel | None = None
+
+
+def steps_of(function: Op, kernels: Sequence[Kernel], program: Program, options: Options) -> list[Step]:
+    """Gives the steps of a function in their order. `kernels` are those that it launches, and `program` its lowering.
+
+    A loop whose trip count is unknown counts once, and of several branches only the slowest counts.
+    """
+    return list(_Walk(function, kernels, program, options).region(function.body, 1))
+
+
+class _Walk:
+    def __init__(self, function: Op, kernels: Sequence[Kernel], program: Program, options: Options) -> None:
+        self._kernels = {kernel.name: kernel for kernel in kernels}
+        self._program, self._target, self._precision = program, options.machine, options.precision
+        self._launches = _launches_of_each(function, self._kernels)
+        self._costs: dict[str, Cost] = {}
+
+    def region(self, region: Region, runs: int) -> Iterator[Step]:
+        for op in region.ops if runs else ():
+            if op.name == "gpu.launch_func":
+                yield self._launch(op, runs)
+            elif op.name == "lmhlo.while" and "trip_count" in op.attrs:  # the host counts, and skips the condition
+                yield from self.region(op.regions[1], loop_runs(runs, op.attrs["trip_count"]))
+            elif op.name == "lmhlo.while":
+                for part in op.regions:
+                    yield from self.region(part, runs)
+            elif op.name == "lmhlo.case":
+                branches = [list(self.region(branch, runs)) for branch in op.regions]
+                yield from max(branches, key=lambda steps: sum(step.runs * step.cost.seconds for step in steps))
+            else:
+                yield from (self._call(op, call, runs) for call in self._program.lowered[op] if _is_work(call))
+
+    def _launch(self, op: Op, runs: int) -> Step:
+        kernel = self._kernels[name := op.attrs["kernel"].name]
+        if name not in self._costs:
+            body = kernel.computation
+            self._costs[name] = kernel_cost(
+                body, self._target, in_place=updater_of(body) is not None, launches=self._launches.get(name, 1)
+            )
+        return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], kernel)
+
+    def _call(self, op: Op, call: Op, runs: int) -> Step:
+        """A library op can become several calls, such as a copy of the operand that a routine then overwrites."""
+        name, (given, written) = call.name.removeprefix("tfrt_gpu."), _arrays(op)
+        if call.name in _PASSES:
+            array = _array_passed_over(call, written)
+            return Step(name, str(array), runs, step_cost(self._target, _PASSES[call.name] * array.nbytes), op, call)
+        shapes = " -> ".join(", ".join(map(str, side)) for side in (given, written) if side)
+        return Step(name, shapes, runs, self._library_cost(op, call, [*given, *written]), op, call)
+
+    def _library_cost(self, op: Op, call: Op, arrays: Sequence[Shape]) -> Cost:
+        if op.name in GEMMS:
+            return libraries.gemm_cost(self._target, arrays, read_gemm(op).numbers, self._tf32(op))
+        if op.name in CONVOLUTIONS:
+            convolution = read_convolution(op)
+            extras = map(shape_of, filter(None, (convolution.bias, convolution.side_input)))
+            tensors = [convolution.x.shape, convolution.w.shape, convolution.y.shape, *extras]
+            return libraries.convolution_cost(self._target, tensors, convolution.labels, self._tf32(op))
+        if op.name == "lmhlo.fft":
+            return libraries.fft_cost(self._target, arrays[0], arrays[1], integers(op, "fft_length"))
+        if op.name == "lmhlo.triangular_solve":
+            return libraries.triangular_solve_cost(self._target, arrays[0], arrays[1])
+        return libraries.call_cost(self._target, call.name, arrays)
+
+    def _tf32(self, op: Op) -> bool:
+        return self._precision != "highest" and allows_tf32(op)
+
+
+def _launches_of_each(function: Op, kernels: dict[str, Kernel]) -> dict[str, int]:
+    """Gives, for each kernel of a sort, how many launches in all that sort takes."""
+    sorts = {name: kernel.computation for name, kernel in kernels.items() if kernel.opcode == "sort"}
+    launches = (op for op in function.walk() if op.name == "gpu.launch_func") if sorts else ()
+    counts = Counter(name for op in launches if (name := op.attrs["kernel"].name) in sorts)
+    siblings = {name: [counts[other] for other in sorts if sorts[other] is body] for name, body in sorts.items()}
+    # Its first kernel is launched once, so the least count is how many times the function has the sort.
+    return {name: sum(each) // max(min(each), 1) for name, each in siblings.items()}
+
+
+def _is_work(call: Op) -> bool:
+    """Says whether an op of the program puts work on the stream."""
+    takes_stream = any(operand.type is tfrt.STREAM for operand in call.operands)
+    return takes_stream and call.result.type is tfrt.CHAIN and call.name != "tfrt_gpu.stream.synchronize"
+
+
+def _arrays(op: Op) -> tuple[list[Shape], list[Shape]]:
+    """Gives the shapes of what an op reads and of what it writes, without its scratch."""
+    sides: tuple[list[Shape], list[Shape]] = [], []
+    for operand, group in zip(FORMS[op.name].operands, operands_of(op).values(), strict=True):
+        buffers = () if operand.scratch else [group] if isinstance(group, Value) else group
+        sides[operand.written].extend(shape_of(buffer) for buffer in buffers if buffer.type.kind == "memref")
+    return sides
+
+
+def _array_passed_over(call: Op, written: Sequence[Shape]) -> Shape:
+    """Gives the array that a copy, a fill or a scaling writes: the op's largest result, unless a view says less."""
+    largest = max(written, key=lambda shape: shape.nbytes)
+    views = [x.op for x in call.operands if x.op and x.op.name == "tfrt_gpu.mem.view"]
+    nbytes = next((size.attrs["value"] for view in views if (size := view.operands[2].op)), largest.nbytes)
+    return next((shape for shape in written if shape.nbytes == nbytes), Shape("u8", (nbytes,)))

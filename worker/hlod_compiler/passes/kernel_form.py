@@ -1,0 +1,19 @@
+"""What the passes do to our own fusions, for a fusion that comes from hand-written LMHLO."""
+
+from hlod_compiler.hlo import build
+from hlod_compiler.hlo.graph import Computation
+from hlod_compiler.hlo.shapes import Shape
+from hlod_compiler.passes.expand.sorts import without_ties
+from hlod_compiler.passes.fusion.reductions import accumulate_in_f32
+from hlod_compiler.passes.rewrite import rewrite
+
+
+def to_kernel_form(body: Computation) -> list[Shape]:
+    """Changes the body in place. Gives the shapes of any results that it has gained, which need buffers."""
+    added = []
+    if body.root.opcode == "sort" and body.root.attrs["is_stable"]:
+        count, body.root = len(body.root.operands), without_ties(body.root)
+        added = [operand.shape for operand in body.root.operands[count:]]
+    body.root = build.one_or_tuple(build.leaves(body.root))
+    rewrite(body, accumulate_in_f32)
+    return added

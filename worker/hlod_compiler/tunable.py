@@ -1,0 +1,52 @@
+"""What a tuner needs of the compiler: a kernel's candidate configs, and the machine code of each."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hlod_compiler.kernel_code import KernelCache, KernelCode
+from hlod_compiler.kernels.planning import Fusion
+
+
+class VariantLaunch(NamedTuple):
+    path: str  # among the variant's files
+    name: str
+    blocks: int
+    threads: int
+
+
+class Variant(NamedTuple):
+    """A kernel under one config. Each launch takes the operands, and then the results."""
+
+    files: dict[str, bytes]
+    launches: list[VariantLaunch]
+
+
+class TunableKernel:
+    """A kernel with more than one candidate config. `versions` names all that its machine code depends on."""
+
+    def __init__(self, fusions: list[Fusion], versions: Mapping[str, str]) -> None:
+        self._fusions, self._versions = fusions, versions  # which differ only in which of their buffers overlap
+
+    @property
+    def problem(self) -> dict[str, Any]:
+        return self._fusions[0].problem
+
+    @property
+    def configs(self) -> list[dict[str, int]]:
+        """The default comes first."""
+        return [config._asdict() for config in self._fusions[0].configs]
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """Those that it has under the default config."""
+        return list(dict.fromkeys(kernel.name for fusion in self._fusions for kernel in fusion.kernels()))
+
+    def variant(self, config: Mapping[str, int], cache: KernelCache | None = None) -> Variant:
+        target, kernels = self._fusions[0].target, self._fusions[0].kernels(config)
+        code = KernelCode(target)
+        code.aim_at_machine_code(cache, self._versions)
+        files = {path: data for each in code.compile(kernels) for path, data in each.files.items()}
+        suffix = "o" if target.is_host else "cubin"
+        return Variant(
+            files, [VariantLaunch(f"kernels/{k.name}.{suffix}", k.name, k.blocks, k.threads) for k in kernels]
+        )
