@@ -60,7 +60,7 @@ def test_the_runtimes_tests_pass_on_the_cuda_device_with_stand_ins_behind_its_bi
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "tests.runtime.cuda.stand_in", *paths]
     options = {"cwd": HERE.parents[2], "env": os.environ | {"HLOD_TEST_DEVICE": "cuda:0"}, "text": True}
     done = subprocess.run(
-        [*command, "-k", "not host_ and not format_1_still_runs"], capture_output=True, check=False, **options
+        [*command, "-k", "not host_ and not a_stored_bundle_still_runs"], capture_output=True, check=False, **options
     )
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-5000:] + done.stderr[-2000:]
 
