@@ -3,16 +3,14 @@
 import numpy as np
 import pytest
 
-from hlod_compiler.lowering.library_ops.records import has_record, read_library_op
 from hlod_ir.diagnostics import InvalidModule
 from hlod_ir.library.calls import LIBRARY_CALLS
 from hlod_ir.library.record import REAL, Array, LibraryCall
-from hlod_ir.parser import parse_module
 from hlod_runtime import DeviceUnavailable
 from hlod_runtime.devices.host.library_calls import IMPLEMENTATIONS
 from hlod_runtime.devices.host.memory import stack_of
 from tests.library.stages import arrays
-from tests.support import assert_same, compile_bundle, lower, run
+from tests.support import assert_same, compile_bundle, executable, lower, run
 
 MATRIX = Array("a", ("m", "n"))
 SCALE_ROWS = LibraryCall(
@@ -92,9 +90,11 @@ def test_an_operand_that_is_still_needed_is_copied_first():
     assert_same(run(text, [factors, a]), [a + a * factors[:, None]])
 
 
-def test_its_operations_are_counted_for_the_whole_batch():
-    (op,) = filter(has_record, parse_module(lower(MODULE, "lmhlo")).walk())
-    assert read_library_op(op).invocation.operations == 2 * (3 * 4) * 4
+def test_the_estimate_counts_its_operations_and_names_it_as_a_profile_does():
+    loaded = executable(MODULE)
+    steps = {step["name"]: step for step in compile_bundle(MODULE).manifest.estimate["by_step"]}
+    assert steps[SCALE_ROWS.target]["flops"] == 2 * (3 * 4) * 4  # a batch of two, and complex
+    assert SCALE_ROWS.target in loaded.run(arrays((2, 3), (2, 3, 4), dtype=np.complex64), profile=True).kernel_ms
 
 
 @pytest.mark.parametrize(

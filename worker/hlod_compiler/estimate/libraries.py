@@ -7,6 +7,7 @@ from hlod_compiler.estimate.cost import Cost, matrix_rate, scalar_rate, step_cos
 from hlod_compiler.hlo.attributes import DimLabels, DotDimensions
 from hlod_compiler.hlo.shapes import REAL_PART, Shape, pick
 from hlod_compiler.hlo.strided import dot_groupings
+from hlod_ir.library.record import Invocation
 from hlod_targets import Target
 
 # The operations of LAPACK's routines on one matrix, by its longer and its shorter side. The last two iterate, and
@@ -48,6 +49,12 @@ def fft_cost(target: Target, given: Shape, result: Shape, lengths: Sequence[int]
 def triangular_solve_cost(target: Target, a: Shape, b: Shape) -> Cost:
     flops = _real(b.dtype, b.size * a.dims[-1])
     return step_cost(target, a.nbytes + 2 * b.nbytes, flops, flops / scalar_rate(target, b.dtype))
+
+
+def record_cost(target: Target, invocation: Invocation, arrays: Sequence[Shape]) -> Cost:
+    """Gives the cost of a library call whose record counts its operations."""
+    flops = invocation.operations
+    return step_cost(target, _nbytes(arrays), flops, flops / scalar_rate(target, invocation.dtype))
 
 
 def call_cost(target: Target, name: str, arrays: Sequence[Shape]) -> Cost:

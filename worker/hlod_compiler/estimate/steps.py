@@ -12,6 +12,7 @@ from hlod_compiler.kernels import Kernel
 from hlod_compiler.lowering.fields import allows_tf32, integers, shape_of
 from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, read_convolution
 from hlod_compiler.lowering.library_ops.gemm import GEMMS, read_gemm
+from hlod_compiler.lowering.library_ops.records import has_record, read_library_op
 from hlod_compiler.lowering.to_tfrt import Program
 from hlod_compiler.options import Options
 from hlod_compiler.passes.fusion.in_place import updater_of
@@ -73,7 +74,7 @@ class _Walk:
 
     def _call(self, op: Op, call: Op, runs: int) -> Step:
         """A library op can become several calls, such as a copy of the operand that a routine then overwrites."""
-        name, (given, written) = call.name.removeprefix("tfrt_gpu."), _arrays(op)
+        name, (given, written) = call.attrs.get("target", call.name.removeprefix("tfrt_gpu.")), _arrays(op)
         if call.name in _PASSES:
             array = _array_passed_over(call, written)
             return Step(name, str(array), runs, step_cost(self._target, _PASSES[call.name] * array.nbytes), op, call)
@@ -92,6 +93,8 @@ class _Walk:
             return libraries.fft_cost(self._target, arrays[0], arrays[1], integers(op, "fft_length"))
         if op.name == "lmhlo.triangular_solve":
             return libraries.triangular_solve_cost(self._target, arrays[0], arrays[1])
+        if has_record(op):
+            return libraries.record_cost(self._target, read_library_op(op).invocation, arrays)
         return libraries.call_cost(self._target, call.name, arrays)
 
     def _tf32(self, op: Op) -> bool:

@@ -12,7 +12,11 @@ from hlod_runtime.program.binder import Binder, Fields, Handler
 
 
 def bind_invocation(
-    binder: Binder, invocation: Invocation, buffers: Sequence[Buffer], leading_dims: Mapping[str, int] | None = None
+    binder: Binder,
+    invocation: Invocation,
+    buffers: Sequence[Buffer],
+    leading_dims: Mapping[str, int] | None = None,
+    step_name: str | None = None,
 ) -> None:
     """Takes a buffer for each of the record's arrays. Those that `leading_dims` does not name are packed."""
     call = invocation.call
@@ -38,12 +42,13 @@ def bind_invocation(
     if implementation is None:
         raise DeviceUnavailable(f"{binder.device.name} has no implementation of {call.target}")
     # A library may wait for the device, so the call is not merged with other work.
-    binder.enqueue(implementation(**arrays, **invocation.attributes), call.target, mergeable=False)
+    binder.enqueue(implementation(**arrays, **invocation.attributes), step_name, mergeable=False)
 
 
 def _call(binder: Binder, op: Fields) -> None:
     require(op.target in LIBRARY_CALLS, f"this release of hlod has no library call {op.target!r}")
-    bind_invocation(binder, Invocation(LIBRARY_CALLS[op.target], op.type, [op.count], op.parameters), op.buffers)
+    invocation = Invocation(LIBRARY_CALLS[op.target], op.type, [op.count], op.parameters)
+    bind_invocation(binder, invocation, op.buffers, step_name=op.target)
 
 
 HANDLERS: dict[str, Handler] = {"tfrt_gpu.library.call": _call}
