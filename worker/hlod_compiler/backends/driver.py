@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 from hlod_compiler.backends import cubin, libdevice, machine, nvptx, toolkit, x86
@@ -62,6 +63,7 @@ def warm_up() -> None:
 
 def _gpu_kernel(name: str, text: str, assembly: str, target: str) -> CompiledKernel:
     image, info = cubin.assemble(name, assembly, target)
+    info = replace(info, shared_bytes=info.shared_bytes + nvptx.dynamic_shared_bytes(text))
     files = {"cubin": image, "ptx": assembly.encode(), "ll": text.encode()}
     return CompiledKernel(info, {f"kernels/{name}.{suffix}": data for suffix, data in files.items()})
 

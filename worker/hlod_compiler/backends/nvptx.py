@@ -1,5 +1,6 @@
 """The GPU targets: LLVM IR for NVPTX, and from it PTX."""
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,10 +10,13 @@ from hlod_compiler.backends.narrow_floats import BF16, F16, Format
 from hlod_compiler.backends.translator import WIDEST_ACCESS, Address, Arithmetic, Memory, Translator
 from hlod_compiler.backends.writer import Operand, constant
 from hlod_ir.core import Op, Value
+from hlod_ir.types import F32, Type, vector
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 _NATIVE_FLOATS = {F16: "half", BF16: "bfloat"}  # the f8 instructions of sm_89 saturate, which XLA's convert does not
 _ALL_LANES, _LAST_LANE = constant(-1, "i32"), constant(31, "i32")
+_WHOLE_COPY = constant(16, "i32")
+_DYNAMIC_SIZE = re.compile(r"^@shared\d+ = external .* ; (\d+) bytes$", re.MULTILINE)
 
 
 class NvptxTranslator(Translator):
@@ -38,6 +42,10 @@ class NvptxTranslator(Translator):
         promises = " noalias" * attrs.get("llvm.noalias", False) + " readonly" * memory.constant
         return f"{_GLOBAL}{promises} align {memory.align} {memory.base.name}"
 
+    def is_split(self, type: Type) -> bool:
+        """From sm_100 on, LLVM keeps a pair of floats in one 64-bit register, which ptxas then copies at each phi."""
+        return type is vector(2, F32)
+
     def gpu_block_id(self, op: Op) -> Operand:
         return self._special_register("ctaid", self.kernel.attrs["blocks"])
 
@@ -52,6 +60,12 @@ class NvptxTranslator(Translator):
     def gpu_workgroup_buffer(self, op: Op) -> None:
         name, size = f"@shared{len(self.globals)}", op.result.type.nbytes
         self.globals.append(f"{name} = internal addrspace(3) global [{size} x i8] undef, align {WIDEST_ACCESS}")
+        self.memories[op.result] = Memory(Operand(name, _SHARED), WIDEST_ACCESS)
+
+    def gpu_dynamic_shared_memory(self, op: Op) -> None:
+        """An external array of no length is the launch's memory. The comment is for `dynamic_shared_bytes`."""
+        name, size = f"@shared{len(self.globals)}", op.result.type.nbytes
+        self.globals.append(f"{name} = external addrspace(3) global [0 x i8], align {WIDEST_ACCESS} ; {size} bytes")
         self.memories[op.result] = Memory(Operand(name, _SHARED), WIDEST_ACCESS)
 
     def gpu_barrier(self, op: Op) -> None:
@@ -69,6 +83,46 @@ class NvptxTranslator(Translator):
         else:
             moved = out.resize(exchange(out.resize(out.as_integer(value), "i32")), f"i{value.bits}")
         return out.cast("bitcast", moved, value.element, 0)
+
+    def nvvm_barrier0_or(self, op: Op, condition: Operand) -> Operand:
+        return self.out.call("llvm.nvvm.barrier.cta.red.or.aligned.all", [constant(0, "i32"), condition], "i1")
+
+    def nvvm_mma_sync(self, op: Op, *pairs: Operand) -> None:
+        out, is_f16 = self.out, op.operands[0].type.element.text == "f16"
+        suffix, register = ("f32.f32", ("half", 2)) if is_f16 else ("bf16", ("i32", 0))
+        factors = [out.cast("bitcast", pair, *register) for pair in pairs[:6]]
+        addends = [out.extract(pair, lane) for pair in pairs[6:] for lane in range(2)]
+        sums = self._call_warp(f"llvm.nvvm.mma.m16n8k16.row.col.{suffix}", [*factors, *addends], "float")
+        self.values.update(zip(op.results, (out.gather(sums[:2]), out.gather(sums[2:])), strict=True))
+
+    def nvgpu_ldmatrix(self, op: Op, index: Operand) -> None:
+        name = f"llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4{'.trans' * op.attrs.get('transpose', False)}.b16.p3"
+        words = self._call_warp(name, [self.address(op.operands[0], index).pointer], "i32")
+        for result, word in zip(op.results, words, strict=True):
+            self.values[result] = self.out.cast("bitcast", word, *self.type(result.type))
+
+    def _call_warp(self, name: str, arguments: Sequence[Operand], element: str) -> list[Operand]:
+        """Calls an intrinsic that the whole warp runs together, and gives its four results."""
+        results = self.out.call(name, arguments, f"{{{', '.join([element] * 4)}}}")
+        self.out.lines[-1] += " convergent"  # or LLVM would be free to move it into a branch that some lanes skip
+        return [self.out.assign(f"extractvalue {results}, {number}", element) for number in range(4)]
+
+    def nvvm_cp_async_shared_global(self, op: Op, at: Operand, index: Operand, bytes_read: Operand) -> None:
+        name = "llvm.nvvm.cp.async.cg.shared.global.16"
+        pointers = [self.address(op.operands[0], at).pointer, self.address(op.operands[2], index).pointer]
+        if bytes_read.name == _WHOLE_COPY.name:
+            self.out.call(name, pointers, "void")
+        else:
+            self.out.call(f"{name}.s", [*pointers, bytes_read], "void")
+
+    def nvvm_cp_async_commit_group(self, op: Op) -> None:
+        self.out.call("llvm.nvvm.cp.async.commit.group", (), "void")
+
+    def nvvm_cp_async_wait_group(self, op: Op) -> None:
+        self.out.call("llvm.nvvm.cp.async.wait.group", [constant(op.attrs["pending"], "i32")], "void")
+
+    def fast_exp2(self, x: Operand) -> Operand:
+        return self.lane_by_lane(lambda lane: self.out.intrinsic("nvvm.ex2.approx.ftz", lane), [x])
 
     def library(self, name: str, arguments: Sequence[Operand]) -> Operand:
         return self.call_scalar(libdevice.PREFIX, name, arguments)
@@ -91,6 +145,11 @@ class NvptxTranslator(Translator):
 
     def add_narrow(self, address: Address, value: Operand, narrow: Format) -> None:
         self.atomic("fadd", address, self.out.cast("bitcast", value, _NATIVE_FLOATS[narrow]))
+
+
+def dynamic_shared_bytes(text: str) -> int:
+    """Reads from a kernel's LLVM IR how much shared memory its launch provides, which ptxas cannot know."""
+    return sum(map(int, _DYNAMIC_SIZE.findall(text)))
 
 
 def compile_ptx(text: str, target: str) -> str:

@@ -4,6 +4,7 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from hlod_compiler.backends import narrow_floats
@@ -84,6 +85,10 @@ class Translator(ABC):
     def library(self, name: str, arguments: Sequence[Operand]) -> Operand:
         """A function of the maths library, by the name of its form for doubles."""
 
+    @abstractmethod
+    def fast_exp2(self, x: Operand) -> Operand:
+        """Gives 2 to the power of some floats, with zero in place of a subnormal result."""
+
     def widen(self, code: Operand, narrow: Format) -> Operand:
         return narrow_floats.widen(self.out, code, narrow)
 
@@ -124,6 +129,8 @@ class Translator(ABC):
             return self._binary(_BINARY[name], op, *operands)
         if name in _INTRINSICS:
             return self.out.intrinsic(_INTRINSICS[name], *operands)
+        if name == "exp2" and op.attrs.get("fastmath") == "afn":
+            return self.fast_exp2(*operands)
         if name in _LIBRARY:
             return self.library(_LIBRARY[name], operands)
         if name in _RESIZES:
@@ -263,9 +270,29 @@ class Translator(ABC):
 
     # Control.
 
+    def is_split(self, type: Type) -> bool:
+        """Says whether a vector that a loop or a branch yields takes one phi for each lane."""
+        return False
+
+    def _split(self, op: Op, yielded: Sequence[Operand]) -> list[Operand]:
+        parts = []
+        for result, x in zip(op.results, yielded, strict=True):
+            parts += [self.out.extract(x, lane) for lane in range(x.lanes)] if self.is_split(result.type) else [x]
+        return parts
+
+    def _join(self, op: Op, parts: Sequence[Operand]) -> list[Operand]:
+        rest = iter(parts)
+        return [
+            self.out.gather(list(islice(rest, result.type.size))) if self.is_split(result.type) else next(rest)
+            for result in op.results
+        ]
+
     def scf_for(self, op: Op, lower: Operand, upper: Operand, step: Operand, *initial: Operand) -> None:
-        final = self.loop(lower, upper, step, initial, lambda arguments: self.region(op.body, arguments))
-        self.values.update(zip(op.results, final, strict=True))
+        def body(arguments: Sequence[Operand]) -> list[Operand]:
+            return self._split(op, self.region(op.body, [arguments[0], *self._join(op, arguments[1:])]))
+
+        final = self.loop(lower, upper, step, self._split(op, initial), body)
+        self.values.update(zip(op.results, self._join(op, final), strict=True))
 
     def loop(
         self,
@@ -293,12 +320,15 @@ class Translator(ABC):
         arms = []
         for label, region in zip(labels, op.regions, strict=True):
             out.begin(label)
-            arms.append([f"[{value.name}, %{out.block}]" for value in self.region(region)])
+            parts = self._split(op, self.region(region))
+            arms.append([f"[{part.name}, %{out.block}]" for part in parts])
             out.jump(after)
         out.begin(after)
-        for result, *sources in zip(op.results, *arms, strict=True):
-            type = self.type(result.type)
-            self.values[result] = out.assign(f"phi {type_text(*type)} {', '.join(sources)}", *type)
+        phis = [
+            out.assign(f"phi {part.type} {', '.join(sources)}", part.element, part.lanes)
+            for part, *sources in zip(parts, *arms, strict=True)
+        ]
+        self.values.update(zip(op.results, self._join(op, phis), strict=True))
 
 
 def _written(kernel: Op) -> set[Value]:

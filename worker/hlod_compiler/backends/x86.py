@@ -16,6 +16,7 @@ from hlod_ir.core import Op
 TRIPLE = "x86_64-unknown-linux-gnu"
 _VECTOR_ABI_LETTERS = {128: "b", 256: "d", 512: "e"}
 _EXP_IS_ZERO_BELOW = {"float": -104.0, "double": -746.0}
+_EXP2_IS_SUBNORMAL_BELOW = -126.0
 _COMBINERS = {"max": "smax", "min": "smin", "umax": "umax", "umin": "umin"}
 
 # The psABI's levels, each with the features that it adds. Machines of one level share their executables.
@@ -90,6 +91,12 @@ class X86Translator(Translator):
         self.allocas.append(f"  {buffer.name} = alloca [{op.result.type.nbytes} x i8], align 64")
         self.memories[op.result] = Memory(buffer, WIDEST_ACCESS)
 
+    def nvvm_barrier0_or(self, op: Op, condition: Operand) -> Operand:
+        return condition  # a block has one thread
+
+    def fast_exp2(self, x: Operand) -> Operand:
+        return self._zero_below(_EXP2_IS_SUBNORMAL_BELOW, x, lambda rest: self.library("exp2", [rest]))
+
     def library(self, name: str, arguments: Sequence[Operand]) -> Operand:
         first = arguments[0]
         if name == "rsqrt":
@@ -98,9 +105,12 @@ class X86Translator(Translator):
             return self.call_scalar("", name, arguments)
         if name != "exp":
             return self._call_vector(name, arguments)
-        # A masked softmax is full of lanes that underflow, and libmvec would do those one at a time.
-        vanishes = self.out.compare("olt", first, _EXP_IS_ZERO_BELOW[first.element])
-        return self.out.select(vanishes, 0.0, self._call_vector(name, [self.out.select(vanishes, 0.0, first)]))
+        return self._zero_below(_EXP_IS_ZERO_BELOW[first.element], first, lambda rest: self._call_vector(name, [rest]))
+
+    def _zero_below(self, limit: float, x: Operand, function: Callable[[Operand], Operand]) -> Operand:
+        """A masked softmax is full of lanes that underflow, and libmvec would do those one at a time."""
+        vanishes = self.out.compare("olt", x, limit)
+        return self.out.select(vanishes, 0.0, function(self.out.select(vanishes, 0.0, x)))
 
     def _call_vector(self, name: str, arguments: Sequence[Operand]) -> Operand:
         """libmvec takes one register at a time: a shorter vector is padded, and a longer one goes in pieces."""

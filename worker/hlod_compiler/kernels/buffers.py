@@ -13,6 +13,8 @@ from hlod_compiler.kernels.positions import number_of
 from hlod_ir.core import Value
 from hlod_ir.types import I8, Type, memref, vector
 
+_SHARED_ALIGNMENT = 16  # bytes; what the widest loads, ldmatrix and cp.async need
+
 
 def flat_memref(shape: Shape) -> Type:
     element = I8 if shape.dtype == "pred" else REGISTER_TYPES[REAL_PART.get(shape.dtype, shape.dtype)]
@@ -26,6 +28,10 @@ class Buffer:
     shape: Shape
     unaligned: bool = False  # whether a vector may be read from anywhere, and not only a multiple of its length
     start: int = 0  # in the memref
+
+    @property
+    def is_shared(self) -> bool:
+        return self.memref.op is not None  # a global one is an argument of the kernel
 
     def load(self, position: Index) -> Element:
         dtype = REAL_PART.get(self.shape.dtype, self.shape.dtype)
@@ -71,15 +77,28 @@ class Buffer:
 
 
 def shared_buffers(builder: Builder, dtypes: Iterable[str], size: int) -> list[Buffer]:
-    """They take the place of any that were made before, so a barrier must come between the uses."""
+    """Lays out one buffer of `size` elements for each type, as `shared_arrays` does."""
+    return shared_arrays(builder, [Shape(dtype, (size,)) for dtype in dtypes])
+
+
+def shared_arrays(builder: Builder, shapes: Iterable[Shape]) -> list[Buffer]:
+    """Lays out a buffer of each shape in shared memory, one after the other and each aligned to 16 bytes.
+
+    They take the place of any that were made before, so a barrier must come between the uses.
+    """
     buffers, used = [], 0
-    for dtype in dtypes:
-        flat = flat_memref(Shape(dtype, (size,)))
+    for shape in shapes:
+        flat = flat_memref(shape)
         start = used // flat.element.nbytes
         memory = builder.shared_memory(memref((start + flat.size,), flat.element))
-        buffers.append(Buffer(builder, memory, Shape(dtype, (size,)), start=start))
-        used += -(-flat.nbytes // 16) * 16
+        buffers.append(Buffer(builder, memory, shape, start=start))
+        used += shared_bytes_of([shape])
     return buffers
+
+
+def shared_bytes_of(shapes: Iterable[Shape]) -> int:
+    """Gives the shared memory that `shared_arrays` takes for these shapes, without writing a kernel."""
+    return sum(-(-flat_memref(shape).nbytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT for shape in shapes)
 
 
 def stored_form(number: Number) -> Number:

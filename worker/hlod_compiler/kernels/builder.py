@@ -16,19 +16,25 @@ def lanes_of(value: Value) -> int:
 
 
 class Builder:
-    def __init__(self, argument_types: Sequence[Type]) -> None:
+    def __init__(self, argument_types: Sequence[Type], dynamic_shared_bytes: int = 0) -> None:
+        """With `dynamic_shared_bytes`, the block's shared buffer is the memory that the launch provides."""
         self.known: dict[Hashable, Any] = {}  # whatever has been computed, and is in scope
         self.largest_index = 0
         self._region = self._body = Region(argument_types)
         self._prologue = Region()
         self._constants: dict[Hashable, Value] = {}
-        self._shared: Value | None = None
+        kind = "gpu.dynamic_shared_memory" if dynamic_shared_bytes else "gpu.workgroup_buffer"
+        self._shared = Op(kind, (), [memref((dynamic_shared_bytes,), I8)])
         self._used: set[Value] = set()
         self._count = 0
 
     @property
     def arguments(self) -> list[Value]:
         return self._body.arguments
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shared.result.type.size
 
     def finish(self) -> Region:
         self._body.add("gpu.return")
@@ -43,9 +49,10 @@ class Builder:
 
     def shared_memory(self, type: Type) -> Value:
         """The start of the block's one shared buffer, which grows to fit."""
-        self._shared = self._shared or self._prologue.add("gpu.workgroup_buffer", (), [memref((0,), I8)]).result
-        self._shared.type = memref((max(self._shared.type.size, type.nbytes),), I8)
-        return self.pure("memref.reinterpret_cast", [self._shared], type)
+        if self._shared.result not in self._used:
+            self._prologue.ops.append(self._shared)
+        self._shared.result.type = memref((max(self.shared_bytes, type.nbytes),), I8)
+        return self.pure("memref.reinterpret_cast", [self._shared.result], type)
 
     def add(
         self,

@@ -17,11 +17,12 @@ from hlod_compiler.kernels.schedules.config import Machine
 from hlod_compiler.kernels.schedules.grid import Schedule, Thread
 from hlod_ir import core
 from hlod_ir.core import Op
-from hlod_ir.diagnostics import Fault, Faults, Location
+from hlod_ir.diagnostics import Fault, Faults, Location, require
 from hlod_ir.types import INDEX
 
 _RULES = {**movement.RULES, **folds.RULES}
 _LARGEST_32_BIT_INDEX = (1 << 31) - (1 << 16)  # leaves room for the spare threads of the last block
+_MOST_STATIC_SHARED_BYTES = 48 << 10  # on every GPU; a launch must ask for more
 
 
 class Argument(NamedTuple):
@@ -55,14 +56,22 @@ class Kernel:
     def threads(self) -> int:
         return self.schedules[0].threads
 
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory that a launch must ask for. It is 0 where a static buffer is enough."""
+        needed: int = max(getattr(schedule, "shared_bytes", 0) for schedule in self.schedules)
+        return needed if needed > _MOST_STATIC_SHARED_BYTES and not self.machine.is_host else 0
+
     def function(self) -> Op:
         arguments = [*self.inputs, *self.outputs]
-        builder, faults = Builder([flat_memref(argument.shape) for argument in arguments]), Faults()
+        builder, faults = Builder([flat_memref(argument.shape) for argument in arguments], self.shared_bytes), Faults()
         with faults.at(self.location):
             try:
                 self._emit(builder, arguments)
             except RecursionError:  # the emitter recurses along operands
                 raise Fault("this chain of ops is too long for one kernel; split the fusion") from None
+            if not self.machine.is_host:
+                self._check_shared_memory(builder.shared_bytes)
         faults.raise_any()
         largest = max(builder.largest_index, self.blocks * self.threads, *[x.type.size for x in builder.arguments])
         function = core.function(self.name, builder.finish(), op_name="gpu.func")
@@ -75,6 +84,12 @@ class Kernel:
             "threads": self.threads,
         }
         return function
+
+    def _check_shared_memory(self, used: int) -> None:
+        target, given = self.machine.target, self.shared_bytes or _MOST_STATIC_SHARED_BYTES
+        needs = f"this kernel needs {used} bytes of shared memory"
+        require(used <= given, f"{needs}, and its launch provides {given}")
+        require(self.shared_bytes <= target.shared_bytes, f"{needs}, and {target.name} has {target.shared_bytes}")
 
     def _emit(self, builder: Builder, arguments: Sequence[Argument]) -> None:
         pairs = zip(builder.arguments, arguments, strict=True)

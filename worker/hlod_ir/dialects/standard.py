@@ -5,7 +5,7 @@ Modules, functions, globals, `scf.for` and `scf.if` bind names in their headers,
 
 from hlod_ir.attributes import Dense, Symbol
 from hlod_ir.forms import Form
-from hlod_ir.types import INDEX, Type
+from hlod_ir.types import I1, INDEX, Type
 
 _BINARY = (
     "addf subf mulf divf remf maximumf minimumf "
@@ -34,7 +34,10 @@ FORMS = {
     # The host side of the gpu stage.
     "gpu.module": Form(regions=1),
     "gpu.func": Form(regions=1),
-    "gpu.launch_func": Form("$kernel blocks in $blocks threads in $threads args(%arguments*) : (<type arguments>)"),
+    "gpu.launch_func": Form(
+        "$kernel blocks in $blocks threads in $threads args(%arguments*)<attrs> : (<type arguments>)",
+        attrs={"dynamic_shared_memory_size?": int},
+    ),
     "gpu.memcpy": Form("%target!, %source : <type target>, <type source>"),
     "gpu.memset": Form("%target!, $bits : <type target>"),
     # Kernels.
@@ -48,6 +51,7 @@ FORMS = {
     "gpu.barrier": Form(),
     "gpu.shuffle": Form("xor %value, %offset, $width : <result>", None),
     "gpu.workgroup_buffer": Form(": <result>", None),
+    "gpu.dynamic_shared_memory": Form(": <result>", None),
     "gpu.return": Form(),
     "memref.reinterpret_cast": _CAST,
     "memref.load": Form("%memref[%index] : <type memref>", None),
@@ -62,4 +66,11 @@ FORMS = {
     "scf.for": Form(results=None, regions=1),
     "scf.if": Form(results=None, regions=None),
     "scf.yield": Form("%values* : <type values>"),
+    # Tiles. Each has one shape: a product is m16n8k16, a load is of four matrices, and a copy is of 16 bytes.
+    "nvvm.mma.sync": Form("A[%a0, %a1, %a2, %a3] B[%b0, %b1] C[%c0, %c1] : <signature>", None),
+    "nvgpu.ldmatrix": Form("%memref[%index]<attrs> : <signature>", None, {"transpose?": bool}),
+    "nvvm.cp.async.shared.global": Form("%target![%at], %source[%index], %bytes_read : <type target>, <type source>"),
+    "nvvm.cp.async.commit.group": Form(),
+    "nvvm.cp.async.wait.group": Form("$pending", attrs={"pending": int}),
+    "nvvm.barrier0.or": Form("%condition", (I1,)),
 }
