@@ -1,5 +1,6 @@
 """The emulator device. Its memory and its library calls are the host's."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,10 +16,11 @@ from hlod_runtime.devices.emulator.machine import Kernel
 from hlod_runtime.devices.emulator.traffic import Traffic
 from hlod_runtime.devices.host import HostDevice, memory
 from hlod_runtime.errors import DeviceFailure
-from hlod_targets import DEFAULT_GPU, gpu_targets
+from hlod_targets import DEFAULT_GPU, TARGETS, Target, gpu_targets
 
 _POISON = 0xFF  # a NaN in every float type
 _MOST_TRACED_ACCESSES = 1 << 22  # of one block
+_PTX_TARGET = re.compile(rb"^\.target (\w+)", re.MULTILINE)
 
 
 class EmulatorDevice(HostDevice):
@@ -49,12 +51,19 @@ class EmulatorDevice(HostDevice):
         source = str(PurePosixPath(path).with_suffix(".ll"))
         if source not in files:
             raise BadBundle(f"the bundle lacks {source}, which the emulator runs")
-        return machine.load_kernel(name, files[source].decode(errors="replace"))
+        ptx = files.get(str(PurePosixPath(path).with_suffix(".ptx")), b"")
+        return machine.load_kernel(name, files[source].decode(errors="replace")), self._target_of(ptx)
 
     def launch(self, kernel: Any, launch: Launch) -> Action:
-        if found := list(faults.launch_faults(kernel.code, launch)):
-            raise DeviceFailure(f"{kernel.name} cannot be launched: {'; '.join(found)}")
-        return partial(self._run, _Grid(kernel, launch))
+        loaded, target = kernel
+        if found := list(faults.launch_faults(loaded.code, launch, target)):
+            raise DeviceFailure(f"{loaded.name} cannot be launched: {'; '.join(found)}")
+        return partial(self._run, _Grid(loaded, launch))
+
+    def _target_of(self, ptx: bytes) -> Target:
+        """Gives the target whose limits hold for a kernel. Its PTX names it, and its LLVM IR is the same for all."""
+        named = found[1].decode() if (found := _PTX_TARGET.search(ptx)) else ""
+        return next((each for each in gpu_targets() if each.architecture == named), TARGETS[self.target])
 
     def _run(self, grid: "_Grid") -> None:
         with machine.lock:
@@ -67,9 +76,10 @@ class EmulatorDevice(HostDevice):
 class _Grid:
     def __init__(self, kernel: Kernel, launch: Launch) -> None:
         self.kernel, self.launch, self.machine = kernel, launch, machine.the_machine()
-        *offsets, shared_bytes = faults.shared_offsets(kernel.code)
+        shared = faults.shared_regions(kernel.code, launch)
+        shared_bytes = max((offset + size for offset, size in shared), default=0)
         regions = [(buffer.address, buffer.size) for buffer in launch.arguments if isinstance(buffer, Buffer)]
-        regions += zip((self.machine.shared_address + at for at in offsets), kernel.code.shared_sizes, strict=True)
+        regions += [(self.machine["shared"] + offset, size) for offset, size in shared]
         self.regions = np.array(regions, np.int64).reshape(-1, 2)
         self.settings = {
             "kernel": kernel.function.address,
@@ -78,8 +88,8 @@ class _Grid:
             "threads": launch.block[0],
             "first_turn": 0,
             "end_turn": launch.grid[0],
-            "cooperative": int(kernel.code.has_barriers or kernel.code.has_shuffles),
-            "shared_bytes": shared_bytes,
+            "cooperative": int(kernel.code.has_barriers or kernel.code.needs_whole_warps),
+            "shared_bytes": shared_bytes + -shared_bytes % 16,
             "trace": 0,
         }
 

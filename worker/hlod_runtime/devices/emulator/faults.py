@@ -6,17 +6,18 @@ from collections.abc import Iterator, Sequence
 from hlod_runtime.devices.calls import Buffer, Launch
 from hlod_runtime.devices.emulator.instrument import Instrumented
 from hlod_runtime.devices.emulator.machine import MOST_THREADS, Machine
+from hlod_targets import Target
 
 MOST_BLOCKS = 2**31 - 1
-MOST_SHARED_BYTES = 48 << 10  # for static buffers, on every target
+MOST_STATIC_SHARED_BYTES = 48 << 10  # on every target
 MOST_PARAMETERS = 4096 // 8
 WARP = 32
 
-# The codes that scheduler.ll and builtins.ll give.
-_OUT_OF_BOUNDS, _MISALIGNED, _DIVERGENT, _RACE, _TRACE_FULL = range(1, 6)
+# The codes that the .ll files give.
+_OUT_OF_BOUNDS, _MISALIGNED, _DIVERGENT, _RACE, _TRACE_FULL, _IN_FLIGHT, _ABANDONED = range(1, 8)
 
 
-def launch_faults(code: Instrumented, launch: Launch) -> Iterator[str]:
+def launch_faults(code: Instrumented, launch: Launch, target: Target) -> Iterator[str]:
     (blocks, *higher_blocks), (threads, *higher_threads) = launch.grid, launch.block
     if any(size != 1 for size in (*higher_blocks, *higher_threads)):
         yield f"the grid {launch.grid} and the block {launch.block} must have one dimension"
@@ -26,10 +27,12 @@ def launch_faults(code: Instrumented, launch: Launch) -> Iterator[str]:
         yield f"a block has 1 to {MOST_THREADS} threads, not {threads}"
     if threads != code.threads:
         yield f"it was compiled for {code.threads} threads a block, not {threads}"
-    if code.has_shuffles and threads % WARP:
-        yield f"its shuffles need whole warps, and a block has {threads} threads"
-    if (shared := shared_offsets(code)[-1] + launch.shared_bytes) > MOST_SHARED_BYTES:
-        yield f"a block has at most {MOST_SHARED_BYTES} bytes of shared memory, not {shared}"
+    if code.needs_whole_warps and threads % WARP:
+        yield f"its shuffles or matrix instructions need whole warps, and a block has {threads} threads"
+    if (static := _static_offsets(code)[-1]) > MOST_STATIC_SHARED_BYTES:
+        yield f"a block has at most {MOST_STATIC_SHARED_BYTES} bytes of shared memory in static buffers, not {static}"
+    elif not static <= (shared := static + launch.shared_bytes) <= target.shared_bytes:
+        yield f"a block of {target.name} has at most {target.shared_bytes} bytes of shared memory, not {shared}"
     if len(code.parameters) > MOST_PARAMETERS:
         yield f"a kernel has at most {MOST_PARAMETERS} arguments, not {len(code.parameters)}"
     buffers = [argument for argument in launch.arguments if isinstance(argument, Buffer)]
@@ -39,9 +42,15 @@ def launch_faults(code: Instrumented, launch: Launch) -> Iterator[str]:
         yield f"it takes {len(code.parameters)} buffers, and has {len(buffers)} in {len(launch.arguments)} arguments"
 
 
-def shared_offsets(code: Instrumented) -> list[int]:
-    """Where each shared buffer starts, and then where the last one ends."""
-    return [0, *itertools.accumulate(size + -size % 16 for size in code.shared_sizes)]
+def shared_regions(code: Instrumented, launch: Launch) -> list[tuple[int, int]]:
+    """Gives the offset and the size of each shared buffer. Dynamic memory comes after all the static buffers."""
+    *offsets, end = _static_offsets(code)
+    pairs = zip(offsets, code.shared_sizes, strict=True)
+    return [(end, launch.shared_bytes) if size is None else (offset, size) for offset, size in pairs]
+
+
+def _static_offsets(code: Instrumented) -> list[int]:
+    return [0, *itertools.accumulate(size + -size % 16 if size else 0 for size in code.shared_sizes)]
 
 
 def _broken_promises(code: Instrumented, buffers: Sequence[Buffer]) -> Iterator[str]:
@@ -62,20 +71,25 @@ def run_fault(code: Instrumented, machine: Machine, sizes: Sequence[int]) -> str
     kind, site, detail = machine["fault"], machine["fault_site"], machine["fault_detail"]
     who = f"thread {machine['thread']} of block {machine['block']}"
     if kind == _DIVERGENT:
-        return f"threads diverge: {who} stops at {_stop(site)}, and another at {_stop(detail)}"
+        return f"threads diverge: {who} stops at {_stop(code, site)}, and another at {_stop(code, detail)}"
     if kind == _TRACE_FULL:
         return "one block makes too many accesses to count"
     access, shared = code.accesses[site], code.accesses[site].region - len(code.parameters)
     region = f"argument {access.region}" if shared < 0 else f"shared buffer {shared}"
     what = f"{who} {'writes' if access.writes else 'reads'} {access.bytes} bytes"
-    other = f"another thread {'read' if access.writes else 'wrote'}"
+    other = f"another thread {'read' if detail else 'wrote'}"
     reasons = {
         _OUT_OF_BOUNDS: f"out of bounds: {what} at offset {detail} of {region}, which has {sizes[access.region]}",
         _MISALIGNED: f"misaligned: {what} at offset {detail} of {region}, which must be aligned to {access.align}",
         _RACE: f"a race: {what} of {region} that {other}, with no barrier between",
+        _IN_FLIGHT: f"a copy is in flight: {what} of {region} before the wait for the copy on line {detail}",
+        _ABANDONED: f"a copy is in flight: {who} ends without waiting for it",
     }
-    return f"{reasons[kind]} (line {site}: {code.lines[site - 1].strip()})"
+    return f"{reasons[kind]} (line {abs(site)}: {code.lines[abs(site) - 1].strip()})"
 
 
-def _stop(site: int) -> str:
-    return f"the {'barrier' if site > 0 else 'shuffle'} on line {abs(site)}" if site else "the kernel's end"
+def _stop(code: Instrumented, site: int) -> str:
+    if site >= 0:
+        return f"the barrier on line {site}" if site else "the kernel's end"
+    name = next((name for name in ("mma", "ldmatrix") if f".{name}." in code.lines[-site - 1]), "shuffle")
+    return f"the {name} on line {-site}"

@@ -1,7 +1,7 @@
 """Rewrites a kernel's NVPTX IR for the CPU. The arithmetic and the control flow stay exactly as they are.
 
-Special registers, barriers and shuffles become calls of the emulator, shared buffers become arguments, and a check
-goes before each access. This reads the IR as hlod's compiler writes it, one instruction a line.
+NVVM's intrinsics become calls of the emulator, shared buffers become arguments, and a check goes before each access.
+This reads the IR as hlod's compiler writes it, one instruction a line.
 """
 
 import re
@@ -18,13 +18,21 @@ BUILTINS = {
     "emulator_bfly": "i32 @{}(i64, i32, i32)",
     "emulator_global": "void @{}(ptr, i64, i64, i64, i64)",
     "emulator_shared": "void @{}(ptr, i64, i64, i64, i64, i64)",
+    "emulator_any": "i1 @{}(i64, i1)",
+    "emulator_ex2_ftz": "float @{}(float)",
+    "emulator_mma_bf16": f"<4 x float> @{{}}(i64{', i32' * 6}{', float' * 4})",
+    "emulator_mma_f16": f"<4 x float> @{{}}(i64{', <2 x half>' * 6}{', float' * 4})",
+    "emulator_ldmatrix": "<4 x i32> @{}(i64, ptr, i64, i1)",
+    "emulator_copy": "void @{}(i64, ptr, i64, ptr, i64, i32)",
+    "emulator_commit": "void @{}()",
+    "emulator_wait": "void @{}(i32)",
 }
 
 _POINTER = r"ptr addrspace\(\d\) ([%@]\w+)"
 _TYPE = r"(?:<(\d+) x )?(\w+)>?"
 _HEADER = re.compile(r'define ptx_kernel void @[^(]+\((.*)\) [^(]*"nvvm.reqntid"="(\d+)"')
 _PARAMETER = re.compile(r"ptr addrspace\(1\)( noalias)?(?: readonly)? align (\d+) (%\w+)")
-_SHARED = re.compile(r"@(\w+) = internal addrspace\(3\) global \[(\d+) x i8\]")
+_SHARED = re.compile(r"@(\w+) = (internal|external) addrspace\(3\) global \[(\d+) x i8\]")
 _OFFSET = re.compile(rf"  (%\w+) = getelementptr [^,]+, {_POINTER}")
 _OPCODE = re.compile(r"  (?:%\w+ = )?(load atomic|load|store|atomicrmw|cmpxchg) ")
 _VALUE_FIRST = re.compile(_TYPE)
@@ -33,8 +41,20 @@ _PLACE = re.compile(rf"{_POINTER}.*, align (\d+)")
 _NVVM_CALLS = [
     (re.compile(r"@llvm\.nvvm\.read\.ptx\.sreg\.(tid|ctaid)\.x\(\).*"), r"@emulator_\1()"),
     (re.compile(r"@llvm\.nvvm\.barrier\.cta\.sync\.aligned\.all\(i32 0\)"), "@emulator_stop(i64 {})"),
-    (re.compile(r"@llvm\.nvvm\.shfl\.sync\.bfly\.i32\(i32 -1, (.*), i32 31\)"), r"@emulator_bfly(i64 -{}, \1)"),
+    (re.compile(r"@llvm\.nvvm\.shfl\.sync\.bfly\.i32\(i32 -1, (.*), i32 31\)"), r"@emulator_bfly(i64 {}, \1)"),
+    (re.compile(r"@llvm\.nvvm\.barrier\.cta\.red\.or\.aligned\.all\(i32 0,"), "@emulator_any(i64 {},"),
+    (re.compile(r"@llvm\.nvvm\.ex2\.approx\.ftz\.f32"), "@emulator_ex2_ftz"),
+    (re.compile(r"@llvm\.nvvm\.mma\.m16n8k16\.row\.col\.bf16\("), "@emulator_mma_bf16(i64 {}, "),
+    (re.compile(r"@llvm\.nvvm\.mma\.m16n8k16\.row\.col\.f32\.f32\("), "@emulator_mma_f16(i64 {}, "),
+    (re.compile(r"@llvm\.nvvm\.cp\.async\.commit\.group"), "@emulator_commit"),
+    (re.compile(r"@llvm\.nvvm\.cp\.async\.wait\.group"), "@emulator_wait"),
 ]
+_LDMATRIX = re.compile(rf"@llvm\.nvvm\.ldmatrix\.sync\.aligned\.m8n8\.x4(\.trans)?\.b16\.p3\({_POINTER}\)")
+_COPY = re.compile(rf"@llvm\.nvvm\.cp\.async\.cg\.shared\.global\.16(?:\.s)?\({_POINTER}, {_POINTER}(?:, i32 (\S+))?\)")
+_WARP_WIDE = re.compile(r"@llvm\.nvvm\.(shfl|mma|ldmatrix)\.")
+# The emulator gives four results as a vector, since x86 would return part of a struct on the x87 stack.
+_FIELD_OF_FOUR = re.compile(r"extractvalue \{(\w+), \1, \1, \1\} (%\w+), (\d)")
+_CALL_FOR_FOUR = re.compile(r"call \{(\w+), \1, \1, \1\}")
 _FOR_THE_CPU = {
     " addrspace(1)": "",
     " addrspace(3)": "",
@@ -65,10 +85,10 @@ class Instrumented:
     text: str = ""
     threads: int = 0
     parameters: list[Parameter] = field(default_factory=list)
-    shared_sizes: list[int] = field(default_factory=list)
-    accesses: dict[int, Access] = field(default_factory=dict)  # by site
+    shared_sizes: list[int | None] = field(default_factory=list)  # None for a dynamic buffer, which the launch sizes
+    accesses: dict[int, Access] = field(default_factory=dict)  # by site; a copy's source is under the negative of it
     has_barriers: bool = False
-    has_shuffles: bool = False
+    needs_whole_warps: bool = False
 
 
 def instrument(name: str, text: str) -> Instrumented:
@@ -78,15 +98,17 @@ def instrument(name: str, text: str) -> Instrumented:
     parameters, shared = _PARAMETER.findall(header[1]), _SHARED.findall(text)
     kernel.threads = int(header[2])
     kernel.parameters = [Parameter(bool(noalias), int(align)) for noalias, align, _ in parameters]
-    kernel.shared_sizes = [int(size) for _, size in shared]
-    kernel.has_barriers, kernel.has_shuffles = "@llvm.nvvm.barrier" in text, "@llvm.nvvm.shfl" in text
-    bases = [*(pointer for _, _, pointer in parameters), *(f"@{buffer}" for buffer, _ in shared)]
+    kernel.shared_sizes = [int(size) if linkage == "internal" else None for _, linkage, size in shared]
+    kernel.has_barriers, kernel.needs_whole_warps = "@llvm.nvvm.barrier" in text, bool(_WARP_WIDE.search(text))
+    bases = [*(pointer for _, _, pointer in parameters), *(f"@{buffer}" for buffer, _, _ in shared)]
     try:
         kernel.text = "\n".join(_rewrite(kernel, bases))
     except (KeyError, ValueError) as error:
         raise BadBundle(f"the emulator cannot follow the LLVM IR of {name}: {error}") from error
     for old, new in _FOR_THE_CPU.items():
         kernel.text = kernel.text.replace(old, new)
+    kernel.text = _CALL_FOR_FOUR.sub(r"call <4 x \1>", kernel.text)
+    kernel.text = _FIELD_OF_FOUR.sub(r"extractelement <4 x \1> \2, i32 \3", kernel.text)
     return kernel
 
 
@@ -97,7 +119,7 @@ def _rewrite(kernel: Instrumented, bases: list[str]) -> list[str]:
         if line.startswith("define"):
             output += _prologue(bases)
         elif "@llvm.nvvm" in line:
-            output += [] if line.startswith("declare") else [_call_emulator(line, site)]
+            output += [] if line.startswith("declare") else [_call_emulator(kernel, regions, line, site)]
         elif opcode := _OPCODE.match(line):
             output += [_check(kernel, regions, opcode, site), line.partition(", !invariant.load")[0]]
         elif not line.startswith(("target", "@")):
@@ -115,7 +137,18 @@ def _prologue(bases: list[str]) -> list[str]:
     return [*lines, "  br label %entry"]
 
 
-def _call_emulator(line: str, site: int) -> str:
+def _call_emulator(kernel: Instrumented, regions: dict[str, int], line: str, site: int) -> str:
+    def place(key: int, pointer: str, writes: bool) -> str:
+        kernel.accesses[key] = Access(regions[pointer], 16, 16, writes)
+        return f"ptr {pointer}, i64 {regions[pointer]}"
+
+    if load := _LDMATRIX.search(line):
+        return line.replace(
+            load[0], f"@emulator_ldmatrix(i64 {site}, {place(site, load[2], False)}, i1 {bool(load[1]):d})"
+        )
+    if copy := _COPY.search(line):
+        places = f"{place(site, copy[1], True)}, {place(-site, copy[2], False)}"
+        return line.replace(copy[0], f"@emulator_copy(i64 {site}, {places}, i32 {copy[3] or 16})")
     for pattern, replacement in _NVVM_CALLS:
         if pattern.search(line):
             return pattern.sub(replacement.format(site), line)

@@ -16,14 +16,18 @@ from hlod_runtime.devices.emulator.instrument import BUILTINS, ENTRY, Instrument
 from hlod_runtime.devices.host import native
 from hlod_runtime.errors import DeviceUnavailable
 from hlod_runtime.tensors import Array
+from hlod_targets import gpu_targets
 
 MOST_THREADS = 1024
 _FIBER_STACK, _SCHEDULER_STACK = 256 << 10, 8 << 20  # a kernel that needs no fibers runs on the scheduler's
+_SOURCES = ("scheduler.ll", "copies.ll", "builtins.ll", "matrices.ll")
+_COPY_WORDS = 5  # of a record in copies.ll
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _CPU_FEATURES = ("f16c", "fma")
 _FUNCTIONS = (*BUILTINS, "emulator_rsqrt", "emulator_rsqrtf", "__truncsfbf2")
 _VARIABLES = (
     "kernel regions blocks threads first_turn end_turn cooperative shared_bytes stack_tops trace trace_end "
-    "fault fault_site fault_detail block thread shared"
+    "fault fault_site fault_detail block thread shared shadow copies"
 )
 
 lock = threading.RLock()
@@ -36,21 +40,25 @@ class Kernel(NamedTuple):
 
 
 class Machine:
-    """scheduler.ll and builtins.ll, loaded. Its items are their global variables."""
+    """The .ll files of this package, loaded. Its items are their global variables."""
 
     def __init__(self) -> None:
         if missing := set(_CPU_FEATURES) - native.features():
             raise DeviceUnavailable(f"the emulator needs an x86-64 CPU with {' and '.join(sorted(missing))}")
         llvm.initialize_native_asmparser()
         self._quick_target = _target_machine(0)  # a kernel takes longer to optimise than a test takes to run it
-        source = "".join(files(__package__).joinpath(name).read_text() for name in ("scheduler.ll", "builtins.ll"))
+        source = "".join(files(__package__).joinpath(name).read_text() for name in _SOURCES)
         image = _compile(source, _target_machine(2), inline=True)
         self._library = native.link(image, "launch", *_FUNCTIONS, *_VARIABLES.split())
         self._variables = {name: ctypes.c_int64.from_address(self._library[name]) for name in _VARIABLES.split()}
         self._launch = ctypes.CFUNCTYPE(None)(self._library["launch"])
         self._stacks, self._stack_tops = _map_stacks()
         self._variables["stack_tops"].value = self._stack_tops.ctypes.data
-        self.shared_address: int = self._library["shared"]
+        most = max(target.shared_bytes for target in gpu_targets())
+        sizes = {"shared": most, "shadow": most * 16, "copies": most // 16 * _COPY_WORDS * 8}
+        self._tables = {name: mmap.mmap(-1, size, _ANONYMOUS) for name, size in sizes.items()}
+        for name, table in self._tables.items():
+            self._variables[name].value = _address_of(table)
 
     def __getitem__(self, name: str) -> int:
         return self._variables[name].value
@@ -100,11 +108,15 @@ def _compile(text: str, target_machine: Any, inline: bool = False) -> bytes:
         return bytes(target_machine.emit_object(module))
 
 
+def _address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
 def _map_stacks() -> tuple[mmap.mmap, Array]:
     """Each has a guard page at its low end. Their tops are staggered, or they would all share one set of the cache."""
     sizes = np.array([*[_FIBER_STACK] * MOST_THREADS, _SCHEDULER_STACK])
-    memory = mmap.mmap(-1, int(sizes.sum()), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    ends = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + sizes.cumsum()
+    memory = mmap.mmap(-1, int(sizes.sum()), _ANONYMOUS)
+    ends = _address_of(memory) + sizes.cumsum()
     protect = ctypes.CDLL(None).mprotect
     for start in ends - sizes:
         protect(ctypes.c_void_p(int(start)), ctypes.c_size_t(mmap.PAGESIZE), 0)

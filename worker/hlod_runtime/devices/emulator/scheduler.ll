@@ -1,6 +1,7 @@
 ; Runs a grid, one block at a time and one warp at a time, with a fiber for each thread.
 ;
-; A fiber runs until it stops: at a barrier (a positive site), at a shuffle (a negative one), or at its end (0).
+; A fiber runs until it stops: at a barrier (a positive site), at an instruction of the whole warp, such as a shuffle
+; (a negative one), or at its end (0).
 ; A site is a line of the kernel's text. Lanes must all stop at the same site, and so must warps.
 
 ; Saves the registers that a callee must keep, swaps stacks, and goes on where the other fiber left off.
@@ -20,9 +21,11 @@ declare dso_local void @switch_fiber(ptr %save_here, ptr %resume)
 @first_turn = global i64 0         ; it runs the blocks that come at these places in the order
 @end_turn = global i64 0
 @cooperative = global i64 0        ; whether threads ever wait for each other
-@shared_bytes = global i64 0
+@shared = global ptr null
+@shared_bytes = global i64 0       ; a multiple of 16
+@shadow = global ptr null          ; each shared byte's last read and write: epoch + thread
 @stack_tops = global ptr null      ; one for each thread, and then the scheduler's
-@trace = global ptr null           ; where the next access of global memory is recorded, if anywhere
+@trace = global ptr null           ; where the next access of memory is recorded, if anywhere
 @trace_end = global ptr null
 
 ; What it reads.
@@ -31,22 +34,22 @@ declare dso_local void @switch_fiber(ptr %save_here, ptr %resume)
 @fault_detail = global i64 0
 @block = global i64 0
 @thread = global i64 0
-@shared = global [49152 x i8] zeroinitializer, align 16
 
 @launcher = internal global ptr null
 @scheduler = internal global ptr null
 @fibers = internal global [1024 x ptr] zeroinitializer
 @stopped_at = internal global i64 0
 @direction = internal global i64 0
-@offered = internal global [32 x i32] zeroinitializer
-@settled = internal global [32 x i32] zeroinitializer
+@warp_work = internal global ptr null  ; void(), to call once all lanes of the warp have stopped
+@votes = internal global i1 false  ; the or of what threads have brought to the coming barrier
+@verdict = internal global i1 false  ; the same, of the last one
 @epoch = internal global i64 0     ; counts blocks and barriers, in units of 2048
-@shadow = internal global [49152 x [2 x i64]] zeroinitializer  ; each shared byte's last read and write: epoch + thread
 
 define void @launch() {
   store i64 0, ptr @fault
   %fiber = call ptr @new_fiber(i64 1024, ptr @run_grid)
   call void @switch_fiber(ptr @launcher, ptr %fiber)
+  call void @forget_copies()
   ret void
 }
 
@@ -103,6 +106,9 @@ define internal void @next_epoch() alwaysinline {
   %direction = load i64, ptr @direction
   %opposite = xor i64 %direction, 1
   store i64 %opposite, ptr @direction
+  %votes = load i1, ptr @votes
+  store i1 %votes, ptr @verdict
+  store i1 false, ptr @votes
   ret void
 }
 
@@ -111,6 +117,7 @@ entry:
   %first = load i64, ptr @first_turn
   %end = load i64, ptr @end_turn
   %blocks = load i64, ptr @blocks
+  %shared = load ptr, ptr @shared
   %shared_bytes = load i64, ptr @shared_bytes
   %cooperative = load i64, ptr @cooperative
   %is_cooperative = icmp ne i64 %cooperative, 0
@@ -122,7 +129,7 @@ block:
   store i64 %number, ptr @block
   store i64 %turn, ptr @direction
   call void @next_epoch()
-  call void @llvm.memset.p0.i64(ptr @shared, i8 -1, i64 %shared_bytes, i1 false)  ; a NaN in every float type
+  call void @llvm.memset.p0.i64(ptr %shared, i8 -1, i64 %shared_bytes, i1 false)  ; a NaN in every float type
   call void %run_block()
   %next = add i64 %turn, 1
   %more = icmp ult i64 %next, %end
@@ -136,6 +143,7 @@ define internal void @call_kernel() alwaysinline {
   %kernel = load ptr, ptr @kernel
   %regions = load ptr, ptr @regions
   call void %kernel(ptr %regions)
+  call void @require_no_copies()
   ret void
 }
 
@@ -190,9 +198,12 @@ entry:
   br label %step
 step:
   %site = call i64 @until_all_stop(ptr @resume, i64 %first, i64 %lanes)
-  call void @llvm.memcpy.p0.p0.i64(ptr @settled, ptr @offered, i64 128, i1 false)
-  %at_shuffle = icmp slt i64 %site, 0
-  br i1 %at_shuffle, label %step, label %done
+  %within_warp = icmp slt i64 %site, 0
+  br i1 %within_warp, label %work, label %done
+work:
+  %work_of_warp = load ptr, ptr @warp_work
+  call void %work_of_warp()
+  br label %step
 done:
   ret i64 %site
 }
@@ -232,6 +243,14 @@ define internal void @live() {
   call void @call_kernel()
   call void @emulator_stop(i64 0)
   unreachable
+}
+
+; Waits for the other lanes, and for %work to be called once for them all.
+define internal void @meet_warp(i64 %site, ptr %work) alwaysinline {
+  store ptr %work, ptr @warp_work
+  %negative = sub i64 0, %site
+  call void @emulator_stop(i64 %negative)
+  ret void
 }
 
 define void @emulator_stop(i64 %site) alwaysinline {
