@@ -131,20 +131,20 @@ def device_named(name):
     return open_device(name)
 
 
-def bind(kernel, buffers, device):
+def bind(kernel, buffers, device, shared_bytes=0):
     name = kernel.attrs["sym_name"]
     compiled = backends.compile_kernel(kernel, TARGETS[device.target])
     function = device.load_kernel(compiled.files, f"kernels/{name}.{'o' if device.name == 'host' else 'cubin'}", name)
     shape = ((kernel.attrs[size], 1, 1) for size in ("blocks", "threads"))
-    return device.launch(function, Launch(*shape, 0, tuple(buffers)))
+    return device.launch(function, Launch(*shape, shared_bytes, tuple(buffers)))
 
 
-def run(kernel, arrays, device_name):
+def run(kernel, arrays, device_name, shared_bytes=0):
     """Gives the arrays as the kernel leaves them."""
     device = device_named(device_name)
     with device.in_use():
         buffers = [device.allocate(array.nbytes) for array in arrays]
         for buffer, array in zip(buffers, arrays, strict=True):
             device.write(buffer, array.view(np.uint8))
-        bind(kernel, buffers, device)()
+        bind(kernel, buffers, device, shared_bytes)()
         return [device.read(buffer).view(array.dtype) for buffer, array in zip(buffers, arrays, strict=True)]

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
+
+from hlod_compiler import backends
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import tiles
-from hlod_compiler.kernels.buffers import Buffer, shared_arrays, shared_bytes_of
+from hlod_compiler.kernels.buffers import Buffer, flat_memref, shared_arrays, shared_bytes_of
 from hlod_compiler.kernels.conversions import convert
 from hlod_compiler.kernels.function import Argument, Kernel
 from hlod_compiler.kernels.indices import ZERO, lane
@@ -13,7 +16,10 @@ from hlod_compiler.kernels.numbers import Number
 from hlod_compiler.kernels.positions import fold, lies_in
 from hlod_compiler.kernels.schedules.config import Machine
 from hlod_ir.diagnostics import NOWHERE
+from hlod_runtime.devices.calls import Launch
+from hlod_runtime.dtypes import DTYPES
 from hlod_targets import TARGETS
+from tests.backends import kernels
 
 
 def kernel_of(body, arguments, shared=(), *, blocks=1, threads=32, target="sm_90", **attributes):
@@ -28,6 +34,26 @@ def kernel_of(body, arguments, shared=(), *, blocks=1, threads=32, target="sm_90
     attributes = {"blocks": blocks, "threads": threads, "shared_bytes": shared_bytes_of(shared), **attributes}
     outputs, machine = [Argument(shape, 16, True) for shape in arguments], Machine(TARGETS[target], True)
     return Kernel("tiled", "0", machine, [], outputs, [SimpleNamespace(emit=emit, **attributes)], None, NOWHERE)
+
+
+def run(kernel, device, *values):
+    """Gives the arguments as the kernel leaves them. Those beyond `values` start as zeros."""
+    arrays = [np.zeros(each.shape.size, DTYPES[each.shape.dtype]) for each in kernel.outputs]
+    for array, given in zip(arrays, values, strict=False):
+        array[:] = np.ravel(given)
+    return kernels.run(kernel.function(), arrays, device, kernel.shared_bytes)
+
+
+def emulate(kernel, shared_bytes=None):
+    """Runs it for its faults and its traffic, without the time that ptxas takes."""
+    device, target = kernels.device_named("emulator"), kernel.machine.target
+    files = {"k.ll": backends.llvm_ir(kernel.function(), target), "k.ptx": f".target {target.architecture}"}
+    loaded = device.load_kernel({path: text.encode() for path, text in files.items()}, "k.cubin", "k")
+    buffers = tuple(device.allocate(flat_memref(each.shape).nbytes) for each in kernel.outputs)
+    shared_bytes = kernel.shared_bytes if shared_bytes is None else shared_bytes
+    with device.counting_traffic() as launches:
+        device.launch(loaded, Launch((kernel.blocks, 1, 1), (kernel.threads, 1, 1), shared_bytes, buffers))()
+    return launches[0]
 
 
 @dataclass
