@@ -12,6 +12,7 @@ class VariantLaunch(NamedTuple):
     name: str
     blocks: int
     threads: int
+    shared_bytes: int  # of dynamic shared memory
 
 
 class Variant(NamedTuple):
@@ -48,5 +49,6 @@ class TunableKernel:
         files = {path: data for each in code.compile(kernels) for path, data in each.files.items()}
         suffix = "o" if target.is_host else "cubin"
         return Variant(
-            files, [VariantLaunch(f"kernels/{k.name}.{suffix}", k.name, k.blocks, k.threads) for k in kernels]
+            files,
+            [VariantLaunch(f"kernels/{k.name}.{suffix}", k.name, k.blocks, k.threads, k.shared_bytes) for k in kernels],
         )

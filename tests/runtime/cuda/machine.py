@@ -151,10 +151,17 @@ def _load_module(call):
 def _get_function(call):
     if objects[call.module].image == b"lazy sm_80":
         raise error_of(driver.CUDADriverError, 209)
-    return create(module=call.module, name=call.funcname)
+    return create(module=call.module, name=call.funcname, most_shared_bytes=48 << 10)
+
+
+def _set_function_attribute(call):
+    assert call.attribute == driver_bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    assert call.value <= H100["maxSharedMemoryPerBlockOptin"]
+    objects[call.f].most_shared_bytes = call.value
 
 
 def _launch(call):
+    assert call.shared_mem_bytes <= objects[call.f].most_shared_bytes
     module, name = objects[call.f].module, objects[call.f].name
     text = "" if objects[module].image.startswith(b"\x7fELF") else objects[module].image.decode()
     slots = on_host(call.kernel_params, "u64", len(ptx.parameters(text)) or 2)
@@ -243,6 +250,7 @@ def install():
         moduleLoadData=_load_module,
         moduleGetFunction=_get_function,
         moduleUnload=destroy,
+        funcSetAttribute=_set_function_attribute,
         launchKernel=_launch,
     )
     replace(nccl, groupStart=lambda call: setattr(_thread, "group", defaultdict(list)), groupEnd=_end_group)

@@ -48,6 +48,16 @@ def test_a_launch_has_its_sizes_and_arguments_and_a_foreign_cubin_gives_way_to_p
     assert (first % 256, second - first) == (0, 16)
 
 
+def test_a_launch_opts_in_to_as_much_shared_memory_as_the_gpu_has():
+    def launch(size):
+        run(LAUNCH.replace("ui32(17)", f"ui32({size})"), files={"kernels/k.cubin": b"sm_90"}, x=np.zeros(8, np.float32))
+
+    launch(232448)
+    assert machine.launches[-1][2].shared_mem_bytes == 232448
+    with pytest.raises(DeviceUnavailable, match="232448 bytes of shared memory, not 232449"):
+        launch(232449)
+
+
 def test_a_gpu_runs_its_own_target_and_older_ones():
     assert (device().target, device().targets) == ("sm_90", ("sm_80", "sm_86", "sm_89", "sm_90"))
     assert device().plan_device.startswith("NVIDIA H100 80GB HBM3 (sm_90), cuDNN 9.")

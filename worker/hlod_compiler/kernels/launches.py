@@ -74,6 +74,7 @@ class _Launcher:
                 ops += self.lower(KernelSource(before, source.inputs, [output]), location)
         for kernel in self.kernels_for(source, location):
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
+            attrs |= {"dynamic_shared_memory_size": kernel.shared_bytes} if kernel.shared_bytes else {}
             ops.append(Op("gpu.launch_func", [*source.inputs, *source.outputs], attrs=attrs, location=location))
         return ops
 

@@ -55,6 +55,8 @@ class Thread:
 
 
 class Schedule(Protocol):
+    """One that may use over 48 KiB of shared memory also has `shared_bytes`, its total, which the launch asks for."""
+
     name: str
     config: Config
     blocks: int

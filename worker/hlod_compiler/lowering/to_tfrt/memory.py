@@ -19,7 +19,8 @@ def _launch(f: FunctionBuilder, op: Op) -> None:
 
     kernel = f.once(f"load_{name}", f.context, load)
     sizes = [f.shared_constant("ui64", size) for size in (op.attrs["blocks"], 1, 1, op.attrs["threads"], 1, 1)]
-    operands = [f.stream, kernel, *sizes, f.shared_constant("ui32", 0), f.chain, *f.buffers(op.operands)]
+    shared_bytes = f.shared_constant("ui32", op.attrs.get("dynamic_shared_memory_size", 0))
+    operands = [f.stream, kernel, *sizes, shared_bytes, f.chain, *f.buffers(op.operands)]
     f.chain = f.body.add("tfrt_gpu.function.launch", operands, [tfrt.CHAIN]).result
 
 

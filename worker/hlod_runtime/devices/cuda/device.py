@@ -24,11 +24,13 @@ from hlod_runtime.devices.cuda.resources import Call, Handle
 from hlod_runtime.devices.cuda.solver import CudaSolver
 from hlod_runtime.errors import DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_runtime.tensors import Bytes
-from hlod_targets import gpu_targets
+from hlod_targets import TARGETS, gpu_targets
 
 _BINDINGS = ("cupy", "nvmath")  # each of their libraries has an exception of its own
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _FOREIGN_CUBIN = (200, 209, 300)  # CUDA_ERROR_INVALID_IMAGE, NO_BINARY_FOR_GPU and INVALID_SOURCE
+_USUAL_SHARED_BYTES = 48 << 10  # a function must opt in to more
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 
 
 class _Gpu(NamedTuple):
@@ -126,6 +128,10 @@ class CudaDevice(Device):
             return _function_in(ptx, name)
 
     def launch(self, kernel: Any, launch: Launch) -> Action:
+        if launch.shared_bytes > (most := TARGETS[self.target].shared_bytes):  # an older target may have more
+            raise DeviceUnavailable(f"{self.name} has {most} bytes of shared memory, not {launch.shared_bytes}")
+        if launch.shared_bytes > _USUAL_SHARED_BYTES:
+            driver.funcSetAttribute(kernel.address, _MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)
         # The driver takes a table of the arguments' addresses. Their values follow it in the same array.
         count = len(launch.arguments)
         table = np.zeros(2 * count, np.int64)
