@@ -157,7 +157,7 @@ OPS = {
     **_define("runtime", "replica-id partition-id", 0, lambda _: Shape("u32")),
 
     **_define("expanded", "call", ANY, control.call, None, required="to_apply"),
-    **_define("expanded", "fusion", ANY, control.call, None, required="kind calls", parts=()),
+    **_define("expanded", "fusion", ANY, control.call, None, required="kind calls", parts=(), schedule=""),
     **_define("expanded", "map", SOME, elementwise.elementwise_map, required="to_apply", dimensions=()),
     **_define("expanded", "ragged-dot", 3, reductions.ragged_dot, required="lhs_ragged_dims",
               rhs_group_dims=(), **_DOT),

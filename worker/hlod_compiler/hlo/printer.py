@@ -12,7 +12,7 @@ from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS
 from hlod_compiler.hlo.shapes import tuple_of
 
 _IN_PARENTHESES = ("literal", "number")
-_OUR_OWN = ("parts", "trip_count")  # XLA keeps such things in a backend_config
+_OUR_OWN = ("parts", "schedule", "trip_count")  # XLA keeps such things in a backend_config
 
 
 class Names:

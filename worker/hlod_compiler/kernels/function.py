@@ -94,11 +94,12 @@ class Kernel:
     def _emit(self, builder: Builder, arguments: Sequence[Argument]) -> None:
         pairs = zip(builder.arguments, arguments, strict=True)
         buffers = [Buffer(builder, memref, argument.shape, self.machine.is_host) for memref, argument in pairs]
-        emitter = Emitter(builder, _RULES, lambda number, position: buffers[number].load(position))
+        inputs, outputs = buffers[: len(self.inputs)], buffers[len(self.inputs) :]
+        emitter = Emitter(builder, _RULES, lambda number, position: inputs[number].load(position))
         block = variable(builder.pure("gpu.block_id", (), INDEX), self.blocks) if self.blocks > 1 else ZERO
         number = variable(builder.pure("gpu.thread_id", (), INDEX), self.threads) if self.threads > 1 else ZERO
         for schedule in self.schedules:
             with when(lies_in(builder, block, schedule.blocks)):
                 own = opaque(builder, block, schedule.blocks, known=True)
-                schedule.emit(Thread(emitter, buffers[len(self.inputs) :], own, number, self.threads))
+                schedule.emit(Thread(emitter, inputs, outputs, own, number, self.threads))
             block -= schedule.blocks

@@ -80,7 +80,7 @@ class _Launcher:
 
     def kernels_for(self, source: KernelSource, location: Location) -> list[Kernel]:
         inputs, outputs = _arguments(source)
-        identity = Digests().of(source.computation), source.parts, tuple(inputs), tuple(outputs)
+        identity = Digests().of(source.computation), source.parts, source.schedule, tuple(inputs), tuple(outputs)
         if identity not in self.planned:
             fusion = Fusion(self.target, source.computation, *identity, location)
             self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))

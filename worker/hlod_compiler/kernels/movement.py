@@ -1,7 +1,7 @@
 """For each op that moves elements, where the one at a position comes from. No position ever leaves its array."""
 
 import cmath
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -46,8 +46,15 @@ def index_vector(emitter: Emitter, indices: Instruction, batch: Sequence[Index],
     return [emitter.number(indices, position_of(place, dims)) for place in places]
 
 
-def _same_position(emitter: Emitter, op: Instruction, position: Index) -> Element:
-    return emitter.element(op.operands[0], position)
+def _moved(emitter: Emitter, op: Instruction, position: Index) -> Element:
+    return emitter.element(op.operands[0], OPERAND_POSITIONS[op.opcode](emitter, op, position))
+
+
+def stored_position(emitter: Emitter, op: Instruction, position: Index) -> tuple[int, Index] | None:
+    """Gives the parameter's number and the position in it, if the op only picks its elements from one."""
+    while op.opcode in OPERAND_POSITIONS:
+        op, position = op.operands[0], OPERAND_POSITIONS[op.opcode](emitter, op, position)
+    return (op.attrs["number"], position) if op.opcode == "parameter" else None
 
 
 def _literal(builder: Builder, value: np.generic, dtype: str) -> Element:
@@ -92,29 +99,28 @@ def _bitcast_convert(emitter: Emitter, op: Instruction, position: Index) -> Elem
     return from_bits(joined, op.dtype)
 
 
-def _broadcast(emitter: Emitter, op: Instruction, position: Index) -> Element:
+def _broadcast(_: Emitter, op: Instruction, position: Index) -> Index:
     (operand,) = op.operands
     at = coordinates(position, op.dims) if operand.dims else []
-    return emitter.at(
-        operand, [at[d] if size > 1 else ZERO for d, size in zip(op.attrs["dimensions"], operand.dims, strict=True)]
-    )
+    pairs = zip(op.attrs["dimensions"], operand.dims, strict=True)
+    return position_of([at[d] if size > 1 else ZERO for d, size in pairs], operand.dims)
 
 
-def _transpose(emitter: Emitter, op: Instruction, position: Index) -> Element:
+def _transpose(_: Emitter, op: Instruction, position: Index) -> Index:
     at = coordinates(position, op.dims)
-    return emitter.at(op.operands[0], [at[d] for d in inverse(op.attrs["dimensions"])])
+    return position_of([at[d] for d in inverse(op.attrs["dimensions"])], op.operands[0].dims)
 
 
-def _reverse(emitter: Emitter, op: Instruction, position: Index) -> Element:
+def _reverse(_: Emitter, op: Instruction, position: Index) -> Index:
     at = coordinates(position, op.dims)
     for d in op.attrs["dimensions"]:
         at[d] = at[d] * -1 + (op.dims[d] - 1)
-    return emitter.at(op.operands[0], at)
+    return position_of(at, op.dims)
 
 
-def _slice(emitter: Emitter, op: Instruction, position: Index) -> Element:
+def _slice(_: Emitter, op: Instruction, position: Index) -> Index:
     pairs = zip(coordinates(position, op.dims), op.attrs["slice"], strict=True)
-    return emitter.at(op.operands[0], [coordinate * part.stride + part.start for coordinate, part in pairs])
+    return position_of([coordinate * part.stride + part.start for coordinate, part in pairs], op.operands[0].dims)
 
 
 def _pad(emitter: Emitter, op: Instruction, position: Index) -> Element:
@@ -140,11 +146,10 @@ def _concatenate(emitter: Emitter, op: Instruction, position: Index) -> Element:
     return search([part for part in op.operands if part.dims[d]], 0)
 
 
-def _dynamic_slice(emitter: Emitter, op: Instruction, position: Index) -> Element:
+def _dynamic_slice(emitter: Emitter, op: Instruction, position: Index) -> Index:
     starts = window_starts(emitter, op, op.operands[1:], op.dims)
-    return emitter.at(
-        op.operands[0], [start + x for start, x in zip(starts, coordinates(position, op.dims), strict=True)]
-    )
+    pairs = zip(starts, coordinates(position, op.dims), strict=True)
+    return position_of([start + x for start, x in pairs], op.operands[0].dims)
 
 
 def _dynamic_update_slice(emitter: Emitter, op: Instruction, position: Index) -> Element:
@@ -156,7 +161,7 @@ def _dynamic_update_slice(emitter: Emitter, op: Instruction, position: Index) ->
     return select(inside, emitter.at(update, at), emitter.element(operand, position))
 
 
-def _gather(emitter: Emitter, op: Instruction, position: Index) -> Element:
+def _gather(emitter: Emitter, op: Instruction, position: Index) -> Index:
     (operand, indices), attrs, at = op.operands, op.attrs, coordinates(position, op.dims)
     axis, batching = attrs["index_vector_dim"], attrs["operand_batching_dims"]
     batch = [at[d] for d in other_dimensions(len(at), attrs["offset_dims"])]
@@ -168,24 +173,27 @@ def _gather(emitter: Emitter, op: Instruction, position: Index) -> Element:
         source[d] = batch[paired - (paired > axis)]
     for d, start in zip(attrs["start_index_map"], index_vector(emitter, indices, batch, axis), strict=True):
         source[d] += clamped(start, max(operand.dims[d] - max(attrs["slice_sizes"][d], 1) + 1, 1))
-    return emitter.at(operand, source)
+    return position_of(source, operand.dims)
 
 
-RULES: Rules = {
-    "constant": _constant,
-    "iota": _iota,
-    "copy": _same_position,
-    "reshape": _same_position,
-    "tuple": lambda emitter, op, position: [emitter.element(operand, position) for operand in op.operands],
-    "get-tuple-element": lambda emitter, op, position: emitter.elements(op.operands[0], position)[op.attrs["index"]],
-    "bitcast-convert": _bitcast_convert,
+# For the ops that pick each element from their first operand: where in it the element at a position comes from.
+OPERAND_POSITIONS: dict[str, Callable[[Emitter, Instruction, Index], Index]] = {
+    **dict.fromkeys(("copy", "reshape"), lambda _, __, position: position),
     "broadcast": _broadcast,
     "transpose": _transpose,
     "reverse": _reverse,
     "slice": _slice,
+    "dynamic-slice": _dynamic_slice,
+    "gather": _gather,
+}
+RULES: Rules = {
+    **dict.fromkeys(OPERAND_POSITIONS, _moved),
+    "constant": _constant,
+    "iota": _iota,
+    "tuple": lambda emitter, op, position: [emitter.element(operand, position) for operand in op.operands],
+    "get-tuple-element": lambda emitter, op, position: emitter.elements(op.operands[0], position)[op.attrs["index"]],
+    "bitcast-convert": _bitcast_convert,
     "pad": _pad,
     "concatenate": _concatenate,
-    "dynamic-slice": _dynamic_slice,
     "dynamic-update-slice": _dynamic_update_slice,
-    "gather": _gather,
 }

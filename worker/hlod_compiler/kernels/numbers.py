@@ -144,6 +144,7 @@ class Complex(NamedTuple):
 
 
 Element = Number | Complex
+Side = Callable[[], Sequence[Element]]
 
 
 def constant(builder: Builder, value: complex, dtype: str) -> Element:
@@ -202,19 +203,24 @@ def when(condition: Number) -> Iterator[None]:
 
 def branch(condition: Number, then: Callable[[], Element], otherwise: Callable[[], Element], lanes: int) -> Element:
     """Like `select`, but computes just one side where all lanes agree on which."""
+    return branch_all(condition, lambda: [then()], lambda: [otherwise()], lanes)[0]
+
+
+def branch_all(condition: Number, then: Side, otherwise: Side, lanes: int) -> list[Element]:
+    """Like `branch`, for sides that each give several elements."""
     if condition.constant is not None:
-        return then() if condition.constant else otherwise()
+        return list(then() if condition.constant else otherwise())
     if lanes_of(condition.value) > 1:
-        return select(condition, then(), otherwise())
+        return choose(condition, then(), otherwise())
     builder, results = condition.builder, []
 
-    def yielded(side: Callable[[], Element]) -> list[Value]:
+    def yielded(side: Side) -> list[Value]:
         results.append(side())
-        return [builder.spread(number.value, lanes) for number in numbers_in(results[-1:])]
+        return [builder.spread(number.value, lanes) for number in numbers_in(results[-1])]
 
     sides = [builder.region((), lambda: yielded(then)), builder.region((), lambda: yielded(otherwise))]
     op = builder.add("scf.if", [condition.value], [value.type for value in sides[0].ops[-1].operands], sides)
-    return elements_like(results[:1], op.results)[0]
+    return elements_like(results[0], op.results)
 
 
 def loop(

@@ -8,7 +8,13 @@ from typing import Any
 
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.kernels.function import Argument, Kernel
-from hlod_compiler.kernels.schedules import Launch, candidates, launches_for_parts, launches_for_update
+from hlod_compiler.kernels.schedules import (
+    Launch,
+    candidates,
+    launches_by_name,
+    launches_for_parts,
+    launches_for_update,
+)
 from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT, Config, Machine
 from hlod_compiler.passes.fusion.in_place import parts_of, results_of, updater_of
 from hlod_compiler.passes.fusion.spaces import reduction_of
@@ -26,6 +32,7 @@ class Fusion:
     computation: Computation
     structure: str  # a hash of the computation
     parts: tuple[int, ...]  # how many results each independent part has
+    schedule: str  # the name of the one that it was made for, if any
     inputs: Sequence[Argument]
     outputs: Sequence[Argument]
     location: Location = field(compare=False)
@@ -34,7 +41,7 @@ class Fusion:
     def digest(self) -> str:
         """What a tuned config is stored under. It leaves out which buffers overlap, which changes no candidate."""
         arguments = [(argument.shape, argument.alignment) for argument in (*self.inputs, *self.outputs)]
-        return hashlib.sha256(repr((self.structure, self.parts, arguments)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.structure, self.parts, self.schedule, arguments)).encode()).hexdigest()
 
     @cached_property
     def configs(self) -> list[Config]:
@@ -66,7 +73,7 @@ class Fusion:
             identity = self.digest, overlaps, self.target.is_host, [each.config for each in launch], len(distinct)
             digest = hashlib.sha256(repr(identity).encode()).hexdigest()
             arguments = self.inputs, self.outputs, launch, self.computation, self.location
-            distinct[launch] = Kernel(self._dominant_op.opcode, digest, self._machine, *arguments)
+            distinct[launch] = Kernel(self.schedule or self._dominant_op.opcode, digest, self._machine, *arguments)
             require(distinct[launch].blocks <= _MOST_BLOCKS, "this array is too large for one kernel's grid")
         return [distinct[launch] for launch in launches]
 
@@ -75,6 +82,8 @@ class Fusion:
         return self._launches(None)
 
     def _launches(self, config: Config | None) -> list[Launch]:
+        if self.schedule:
+            return launches_by_name(self._machine, self.schedule, self.computation, config)
         if updater := updater_of(self.computation):
             return launches_for_update(self._machine, updater, config)
         outputs = iter(range(len(self.outputs)))

@@ -28,6 +28,7 @@ class KernelSource(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     parts: tuple[int, ...] = ()
+    schedule: str = ""  # named where the ops alone do not decide it
 
 
 def is_kernel(op: Op) -> bool:
@@ -88,7 +89,8 @@ class _Reader:
         require(results, "a fusion must store a result")
         parts = integers(fusion, "parts") if "parts" in fusion.attrs else ()
         require(not parts or (min(parts) > 0 and sum(parts) == len(results)), "parts must add up to the results")
-        return KernelSource(Computation("fusion", parameters, _root(results)), inputs, outputs, parts)
+        computation = Computation("fusion", parameters, _root(results))
+        return KernelSource(computation, inputs, outputs, parts, fusion.attrs.get("schedule", ""))
 
     def scalar_region(self, region: Region) -> Computation:
         outer, self.values, around = self.values, {}, self.location

@@ -25,15 +25,17 @@ def kernel_op(op: Instruction, inputs: Sequence[Value], outputs: Sequence[Value]
         attrs, regions = write_attributes(op.opcode, op.attrs), _regions_of(op)
         return Op(f"lmhlo.{NAMES[op.opcode]}", [*inputs, *outputs], (), attrs, regions, op.location)
     if op.opcode == "fusion":
-        computation, parts = op.attrs["calls"], op.attrs["parts"]
+        computation = op.attrs["calls"]
+        attrs = {"parts": dense_integers(op.attrs["parts"])} if op.attrs["parts"] else {}
+        attrs |= {"schedule": op.attrs["schedule"]} if op.attrs["schedule"] else {}
     else:
-        computation, parts = build.computation("", [x.shape for x in op.operands], lambda *given: op.copy(given)), ()
+        computation, attrs = build.computation("", [x.shape for x in op.operands], lambda *given: op.copy(given)), {}
     body = Region()
     tensors = [_load(body, memref, op.location) for memref in inputs]
     for result, memref in zip(_write_ops(body, computation, tensors, op.location), outputs, strict=True):
         body.add("memref.tensor_store", [result, memref], location=op.location)
     body.add("lmhlo.terminator")
-    return Op("lmhlo.fusion", (), (), {"parts": dense_integers(parts)} if parts else {}, [body], op.location)
+    return Op("lmhlo.fusion", (), (), attrs, [body], op.location)
 
 
 def scalar_region(computation: Computation) -> Region:

@@ -48,7 +48,7 @@ def _convolution(operands: str, attrs: dict[str, Any] | None = None) -> Form:
 FORMS = {
     **{f"lmhlo.{name}": _op("inputs* output!", attrs) for name, attrs in (ELEMENTWISE | MOVEMENT).items()},
     "lmhlo.terminator": _op(""),
-    "lmhlo.fusion": _op("", {"parts?": Dense}, regions=1),
+    "lmhlo.fusion": _op("", {"parts?": Dense, "schedule?": str}, regions=1),
     "lmhlo.constant": _op("output!", {"value": Dense}),
     "lmhlo.dot": _op("lhs rhs output!", DOT),
     "lmhlo.reduce_window": _op("inputs* init_values* outputs!*", DILATED_WINDOW, regions=1),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hlod_compiler.hlo.graph import Instruction, postorder
+from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
 from hlod_compiler.kernels.schedules.loop import Loop, Update
@@ -12,9 +12,18 @@ from hlod_compiler.kernels.schedules.scatter import Scatter
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
 from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of, transposition_of
+from hlod_ir.diagnostics import require
 
 Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; each takes a range of the blocks
 _MOST_CANDIDATES = 10
+
+# The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
+_NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {}
+
+
+def launches_by_name(machine: Machine, name: str, computation: Computation, config: Config | None) -> list[Launch]:
+    require(name in _NAMED, f"schedule must be one of {', '.join(_NAMED)}, not {name}")
+    return [(schedule,) for schedule in _NAMED[name](machine, computation, config)]
 
 
 def launches_for_parts(machine: Machine, parts: Sequence[Results], config: Config | None) -> list[Launch]:

@@ -22,6 +22,7 @@ Results = Sequence[tuple[Instruction, int]]  # each with the number of its outpu
 @dataclass(frozen=True, slots=True)
 class Thread:
     emitter: Emitter
+    inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     block: Index
     number: Index  # in its block

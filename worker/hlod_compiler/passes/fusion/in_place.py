@@ -54,7 +54,7 @@ def reusable_operands(op: Instruction) -> dict[int, list[int]]:
     """The operands that each result may overwrite: a thread reads just the elements that it then writes."""
     if op.opcode in ELEMENTWISE:
         return {0: [n for n, operand in enumerate(op.operands) if _lie_alike(op.shape, operand.shape)]}
-    if op.opcode != "fusion" or updater_of(op.attrs["calls"]):
+    if op.opcode != "fusion" or op.attrs["schedule"] or updater_of(op.attrs["calls"]):
         return {}
     parts = parts_of(op.attrs["calls"], op.attrs["parts"])
     readings = [_read_in_order(part) for part in parts]

@@ -1,0 +1,54 @@
+"""Fusions that a pass makes for a schedule of its own, which their `schedule` attribute names."""
+
+from collections.abc import Callable, Container, Sequence
+
+from hlod_compiler.hlo import build
+from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.passes.fusion.costs import weight
+
+
+def scheduled_fusion(schedule: str, roots: Sequence[Instruction], inputs: Container[Instruction]) -> list[Instruction]:
+    """Gives the results of a new fusion that computes the roots from the inputs."""
+    body, operands = _outlined(roots, inputs)
+    fusion = build.op("fusion", *operands, shape=body.root.shape, kind="kCustom", calls=body, schedule=schedule)
+    return build.leaves(fusion)
+
+
+def absorb_producers(fusion: Instruction, takes: Sequence[Callable[[Instruction], bool]], most_weight: int) -> None:
+    """Copies the ops that make a fusion's operands into its body. For each operand, `takes` says which ops may come."""
+    inputs: set[Instruction] = set()
+    absorbed = [_copied(x, test, most_weight, inputs) for x, test in zip(fusion.operands, takes, strict=True)]
+    root, _ = fusion.attrs["calls"].cloned_onto(absorbed)
+    body, operands = _outlined(root.operands if root.opcode == "tuple" else [root], inputs)
+    fusion.operands, fusion.attrs = tuple(operands), fusion.attrs | {"calls": body}
+
+
+def _copied(
+    root: Instruction, takes: Callable[[Instruction], bool], room: int, inputs: set[Instruction]
+) -> Instruction:
+    """Copies the nearest ops first, while there is room. What the copies read is added to `inputs`."""
+    taken: set[Instruction] = set()
+    reached = [root]
+    for op in reached:
+        if op not in taken and takes(op) and weight(op) <= room:
+            taken.add(op)
+            room -= weight(op)
+            reached += op.operands
+    left = set(reached) - taken
+    inputs |= left
+    copies: dict[Instruction, Instruction] = {}
+    for op in postorder([root], left):
+        copies[op] = op.copy(copies.get(x, x) for x in op.operands)
+    return copies.get(root, root)
+
+
+def _outlined(roots: Sequence[Instruction], inputs: Container[Instruction]) -> tuple[Computation, list[Instruction]]:
+    parameters: dict[Instruction, Instruction] = {}
+    copies: dict[Instruction, Instruction] = {}
+    for op in postorder(roots, inputs):
+        for x in op.operands:
+            if x not in copies:
+                copies[x] = parameters[x] = build.parameter(len(parameters), x.shape)
+        copies[op] = op.copy(copies[x] for x in op.operands)
+    root = build.one_or_tuple([copies[root] for root in roots])
+    return Computation("fused", list(parameters.values()), root), list(parameters)
