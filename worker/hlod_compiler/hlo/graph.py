@@ -170,3 +170,13 @@ def postorder(roots: Iterable[Instruction], known: Container[Instruction] = ()) 
             if finished := stack.pop()[0]:
                 order.append(finished)
     return order
+
+
+def has_cycle(computation: Computation) -> bool:
+    """Whether an instruction needs its own result, as it may after a pass has merged several into one."""
+    earlier: set[Instruction] = set()
+    for instruction in computation.instructions():
+        if not earlier.issuperset(instruction.operands):
+            return True
+        earlier.add(instruction)
+    return False

@@ -7,6 +7,8 @@ from hlod_compiler.hlo.graph import Module
 from hlod_compiler.hlo.verifier import verify_module
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes import normalize
+from hlod_compiler.passes.attention import fuse_attention
+from hlod_compiler.passes.attention.operands import absorb_operands
 from hlod_compiler.passes.fusion import fuse
 from hlod_compiler.passes.layouts import assign_layouts
 from hlod_compiler.passes.library_calls import pad_library_calls, use_libraries
@@ -24,11 +26,13 @@ PASSES = {
     "static-shapes": Pass(lambda module, *_: normalize.make_shapes_static(module)),
     "expand": Pass(normalize.expand_ops),
     "simplify": Pass(lambda module, *_: simplify(module), is_optional=True),
+    "attention": Pass(lambda module, options, _: fuse_attention(module, options), is_optional=True),
     "library-calls": Pass(lambda module, options, _: use_libraries(module, options)),
     "pad-products": Pass(lambda module, options, _: pad_library_calls(module, options), is_optional=True),
     "layouts": Pass(lambda module, options, _: assign_layouts(module, options)),
     # The transposes that one library call and the next have asked for often cancel.
     "simplify-again": Pass(lambda module, *_: simplify(module), is_optional=True),
+    "attention-operands": Pass(lambda module, *_: absorb_operands(module), is_optional=True),
     "fusion": Pass(lambda module, options, _: fuse(module, options)),
 }
 

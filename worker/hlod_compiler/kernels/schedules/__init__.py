@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.kernels.schedules.attention import attention_schedules
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
 from hlod_compiler.kernels.schedules.loop import Loop, Update
@@ -18,7 +19,9 @@ Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; 
 _MOST_CANDIDATES = 10
 
 # The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
-_NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {}
+_NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
+    "attention": attention_schedules,
+}
 
 
 def launches_by_name(machine: Machine, name: str, computation: Computation, config: Config | None) -> list[Launch]:

@@ -1,0 +1,99 @@
+"""Finds the conditions under which a score is ruled out, or a weight is zero, so that a kernel can skip whole tiles."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.passes.attention.axes import Order, source_of
+from hlod_compiler.passes.simplify.constants import splat_value
+from hlod_runtime.dtypes import DTYPES
+
+_LOW_ENOUGH = -1e3  # for a score to count as a mask; its weight is exactly 0 beside any score above half of it
+_LOW_ENOUGH_TO_ADD = -1e8  # an added mask must also outweigh the score that it is added to
+_DEEPEST = 12
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "convert": np.asarray,
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "select": np.where,
+}
+
+
+class Condition(NamedTuple):
+    """An element counts only where the predicate has this value."""
+
+    predicate: Instruction
+    value: bool
+
+
+class Mask(NamedTuple):
+    condition: Condition
+    score: float  # where the condition fails
+
+
+class Choice(NamedTuple):
+    """An array that has one of two values, as a mask does that is added to the scores."""
+
+    predicate: Instruction
+    order: Order  # of the predicate
+    values: tuple[float, ...]  # where it holds, and where it does not
+
+
+def choice_in(x: Instruction, order: Order, depth: int = _DEEPEST) -> Choice | None:
+    """Sees through spellings such as `where(mask, 0, -1e9)` and `(1 - mask) * -1e9`."""
+    x, order = source_of(x, order)
+    if x.dtype == "pred":
+        return Choice(x, order, (1, 0))
+    constants = [splat_value(operand) for operand in x.operands]
+    if x.opcode not in _ARITHMETIC or constants.count(None) != 1 or x.shape.kind != "float" or not depth:
+        return None
+    if not (inner := choice_in(x.operands[constants.index(None)], order, depth - 1)):
+        return None
+    with np.errstate(all="ignore"):
+        operands = (np.array(inner.values) if value is None else value for value in constants)
+        values = _ARITHMETIC[x.opcode](*operands).astype(DTYPES[x.dtype])
+    return inner._replace(values=tuple(values.tolist()))
+
+
+def masks_of(scores: Instruction, depth: int = _DEEPEST) -> list[Mask]:
+    """Gives the conditions under which a score is replaced by a very low one."""
+    if not depth:
+        return []
+    if scores.opcode == "select":
+        predicate, *sides = scores.operands
+        for value, (kept, other) in ((True, sides), (False, sides[::-1])):
+            if (score := splat_value(other)) is not None and score <= _LOW_ENOUGH:
+                return [Mask(Condition(predicate, value), score), *masks_of(kept, depth - 1)]
+    if scores.opcode == "add":
+        return [mask for x in scores.operands for mask in masks_of(x, depth - 1) if mask.score <= _LOW_ENOUGH_TO_ADD]
+    if scores.opcode == "multiply":
+        for x, factor in (scores.operands, scores.operands[::-1]):
+            if (scale := splat_value(factor)) is not None:
+                scaled = [mask._replace(score=mask.score * scale) for mask in masks_of(x, depth - 1)]
+                return [mask for mask in scaled if mask.score <= _LOW_ENOUGH]
+    return []
+
+
+def lowest_safe_maximum(masks: list[Mask]) -> float:
+    """A row whose maximum is not above this may be masked whole. Its masked keys then do have weight."""
+    return max(max(mask.score for mask in masks) / 2, -1e38)
+
+
+def nonzero_only_if(x: Instruction, known: dict[Instruction, list[Condition]]) -> list[Condition]:
+    """The conditions that must all hold for an element of `x` to be other than zero."""
+    if x not in known:
+        known[x] = []
+        if x.opcode == "select":
+            predicate, *sides = x.operands
+            for value, (kept, other) in ((True, sides), (False, sides[::-1])):
+                if splat_value(other) == 0:
+                    known[x] = [Condition(predicate, value), *nonzero_only_if(kept, known)]
+        elif x.opcode in ("multiply", "negate", "convert"):
+            known[x] = list(dict.fromkeys(each for operand in x.operands for each in nonzero_only_if(operand, known)))
+        elif x.opcode in ("add", "subtract"):
+            left, right = (nonzero_only_if(operand, known) for operand in x.operands)
+            known[x] = [condition for condition in left if condition in right]
+    return known[x]
