@@ -43,7 +43,7 @@ def loop(limit):
 def test_a_kernel_moves_each_operand_and_result_once():
     found = estimate_of(module("x = f32[100000000] parameter(0)  y = add(x, x)  ROOT z = multiply(y, x)"))
     assert (found["bytes_moved"], found["flops"], found["steps"]) == (8e8, 2e8, 1)
-    assert found["ms"] == pytest.approx(2.5e-3 + 8e8 / 3e9)
+    assert found["ms"] == round(2.5e-3 + 8e8 / 3e9, 6)
 
 
 @pytest.mark.parametrize(
@@ -138,6 +138,8 @@ def test_steps_have_a_profiles_names_and_point_to_their_problems():
     wide, narrow = (step for step in found.by_step if step.name.startswith("dnn."))
     assert (wide.count, wide.flops, narrow.count, narrow.flops) == (1, 2 * 64 * 36 * 16, 2, 2 * 2 * 64 * 36 * 4)
     assert [loaded.manifest.problems[step.problem]["y"]["dims"][1] for step in (wide, narrow)] == [16, 4]
+    (tanh,) = (step for step in found.by_step if step.name.startswith("tanh"))
+    assert loaded.manifest.problems[tanh.problem]["op"] == "tanh"
     assert "f32[1,8,8,16]" in wide.name
     assert sum(step.ms for step in found.by_step) == pytest.approx(found.ms, abs=1e-5)
     assert [step.ms for step in found.by_step] == sorted((step.ms for step in found.by_step), reverse=True)

@@ -43,7 +43,7 @@ class Compilation:
     def steps(self) -> list[Step]:
         """Gives the entry's steps with their estimated costs, once the stage tfrt_gpu has run."""
         assert self.entry and self.program
-        return steps_of(core.symbols(self.mlir)[self.entry], self.kernels, self.program, self.options)
+        return steps_of(core.symbols(self.mlir)[self.entry], self.fusions, self.kernels, self.program, self.options)
 
 
 def read_module(source: str, options: Options, limits: Limits, canonical: bool, must_run: bool) -> Compilation:

@@ -1,14 +1,15 @@
 """The steps of a function after the gpu stage: each launch, copy, fill and library call, with how often it runs."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hlod_compiler.estimate import libraries
 from hlod_compiler.estimate.cost import Cost, loop_runs, step_cost
 from hlod_compiler.estimate.kernels import kernel_cost
+from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import Kernel
+from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.lowering.fields import allows_tf32, integers, shape_of
 from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, read_convolution
 from hlod_compiler.lowering.library_ops.gemm import GEMMS, read_gemm
@@ -29,23 +30,27 @@ class Step(NamedTuple):
     cost: Cost  # of one run
     source: Op  # of the gpu stage
     call: Op  # of the tfrt_gpu program
-    kernel: Kernel | None = None
+    fusion: Fusion | None = None  # that a launch computes
 
 
-def steps_of(function: Op, kernels: Sequence[Kernel], program: Program, options: Options) -> list[Step]:
-    """Gives the steps of a function in their order. `kernels` are those that it launches, and `program` its lowering.
+def steps_of(
+    function: Op, fusions: Sequence[Fusion], kernels: Sequence[Kernel], program: Program, options: Options
+) -> list[Step]:
+    """Gives the steps of a function in their order, from what the stages gpu and tfrt_gpu made of it.
 
     A loop whose trip count is unknown counts once, and of several branches only the slowest counts.
     """
-    return list(_Walk(function, kernels, program, options).region(function.body, 1))
+    return list(_Walk(fusions, kernels, program, options).region(function.body, 1))
 
 
 class _Walk:
-    def __init__(self, function: Op, kernels: Sequence[Kernel], program: Program, options: Options) -> None:
+    def __init__(
+        self, fusions: Sequence[Fusion], kernels: Sequence[Kernel], program: Program, options: Options
+    ) -> None:
         self._kernels = {kernel.name: kernel for kernel in kernels}
         self._program, self._target, self._precision = program, options.machine, options.precision
-        self._launches = _launches_of_each(function, self._kernels)
-        self._costs: dict[str, Cost] = {}
+        self._fusions = {fusion.computation: fusion for fusion in fusions}
+        self._costs: dict[Computation, Cost] = {}
 
     def region(self, region: Region, runs: int) -> Iterator[Step]:
         for op in region.ops if runs else ():
@@ -63,13 +68,13 @@ class _Walk:
                 yield from (self._call(op, call, runs) for call in self._program.lowered[op] if _is_work(call))
 
     def _launch(self, op: Op, runs: int) -> Step:
-        kernel = self._kernels[name := op.attrs["kernel"].name]
-        if name not in self._costs:
-            body = kernel.computation
-            self._costs[name] = kernel_cost(
-                body, self._target, in_place=updater_of(body) is not None, launches=self._launches.get(name, 1)
-            )
-        return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], kernel)
+        name = op.attrs["kernel"].name
+        body = self._kernels[name].computation
+        if body not in self._costs:
+            updater = updater_of(body)
+            launches = len(self._fusions[body].kernels()) if updater and updater.opcode == "sort" else 1
+            self._costs[body] = kernel_cost(body, self._target, in_place=bool(updater), launches=launches)
+        return Step(name, "", runs, self._costs[body], op, self._program.lowered[op][-1], self._fusions[body])
 
     def _call(self, op: Op, call: Op, runs: int) -> Step:
         """A library op can become several calls, such as a copy of the operand that a routine then overwrites."""
@@ -96,16 +101,6 @@ class _Walk:
 
     def _tf32(self, op: Op) -> bool:
         return self._precision != "highest" and allows_tf32(op)
-
-
-def _launches_of_each(function: Op, kernels: dict[str, Kernel]) -> dict[str, int]:
-    """Gives, for each kernel of a sort, how many launches in all that sort takes."""
-    sorts = {name: kernel.computation for name, kernel in kernels.items() if kernel.opcode == "sort"}
-    launches = (op for op in function.walk() if op.name == "gpu.launch_func") if sorts else ()
-    counts = Counter(name for op in launches if (name := op.attrs["kernel"].name) in sorts)
-    siblings = {name: [counts[other] for other in sorts if sorts[other] is body] for name, body in sorts.items()}
-    # Its first kernel is launched once, so the least count is how many times the function has the sort.
-    return {name: sum(each) // max(min(each), 1) for name, each in siblings.items()}
 
 
 def _is_work(call: Op) -> bool:

@@ -18,10 +18,12 @@ def summarize(steps: Sequence[Step], program: Op, problems: Sequence[Problem]) -
     """Gives a manifest's `estimate`, from the steps of a tfrt_gpu `program` and the manifest's `problems`."""
     functions = core.symbols(program)
     merged: dict[tuple[str, str, int | None], list[Cost]] = defaultdict(list)
+    numbers = {repr(problem): number for number, problem in enumerate(problems)}
+    known: dict[object, int | None] = {}
     for step in steps:
-        problem = _problem_of(step, functions)
-        number = problems.index(problem) if problem and problem in problems else None
-        merged[step.name, step.shapes, number].append(step.cost.times(step.runs))
+        if (key := step.name if step.fusion else step.call) not in known:
+            known[key] = numbers.get(repr(_problem_of(step, functions)))
+        merged[step.name, step.shapes, known[key]].append(step.cost.times(step.runs))
     costs = {key: total(each) for key, each in merged.items()}
     namesakes = Counter(name for name, _, _ in costs)
     by_step = [
@@ -35,6 +37,8 @@ def summarize(steps: Sequence[Step], program: Op, problems: Sequence[Problem]) -
 
 def _problem_of(step: Step, functions: Mapping[str, Op]) -> Problem | None:
     """Gives what a step's plan is for, as the manifest's `problems` spell it."""
+    if step.fusion:
+        return step.fusion.problem
     if step.call.name.startswith("tfrt_gpu.dnn.run_"):
         maker = functions[operands_of(step.call)["plan"].op.attrs["callee"].name]
         return convolution_problem(next(op for op in maker.walk() if op.name.startswith("tfrt_gpu.dnn.build_")))
