@@ -29,7 +29,7 @@ class CompileOptions(Question):
         exclude_if=lambda value: value == "refuse",  # so that releases without the option can still read the rest
         description="`parameters` makes each `constant({...})` one more parameter, after the module's own",
     )
-    autotune: bool = Field(default=False, description="Tune convolutions now, and write their plans into the program")
+    autotune: bool = Field(default=False, description="Tune now, and write the plans into the program")
 
     def resolved(self, gpu: Target | None, *, needs_gpu: bool = False) -> "CompileOptions":
         """These options alone, with `auto` decided. `gpu` is the target of the GPU at hand."""

@@ -1,19 +1,44 @@
-"""Convolution plans, and the keys under which they are stored."""
+"""Plans, the problems that they are for, and the keys under which they are stored."""
 
 import hashlib
 import json
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
-from hlod_schemas.base import Answer, Question, Size
+from hlod_schemas.base import Answer, Digest, Question, Size
 from hlod_schemas.tensors import DType
 
 KEY_VERSION = 1  # raise it whenever the meaning of a problem, an engine or a knob changes
 
 _Numbers = Annotated[list[Annotated[int, Field(ge=-(2**63), lt=2**63)]], Field(max_length=8)]
 _Device = Annotated[str, Field(min_length=1, max_length=256)]
+_Name = Annotated[str, Field(min_length=1, max_length=64)]
+_Shapes = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=512)]
+_Transpose = Literal["N", "T", "C"]
+_Triple = Annotated[list[Size], Field(min_length=3, max_length=3)]
+
+PlanKind = Literal["convolution", "gemm", "attention", "kernel"]
+PLAN_KINDS: tuple[PlanKind, ...] = get_args(PlanKind)
+KindFilter = Literal[PlanKind, "all"]
+Keep = Literal["imported", "faster"]
+
+
+class _Problem(Question):
+    kind: str
+
+    @property
+    def plan_kind(self) -> PlanKind:
+        """Gives the kind that its plan is listed under. A convolution's own `kind` says which of three it is."""
+        return _PLAN_KINDS[self.kind]
+
+    def key_prefix(self) -> str:
+        """Returns the half of a plan's key that all devices share, so that one problem's plans sort together."""
+        return _half_key(json.dumps([KEY_VERSION, self.model_dump()], sort_keys=True))
+
+    def key_on(self, device: str) -> str:
+        return self.key_prefix() + _half_key(device)
 
 
 class ConvolutionTensor(Question):
@@ -22,7 +47,7 @@ class ConvolutionTensor(Question):
     strides: _Numbers
 
 
-class ConvolutionProblem(Question):
+class ConvolutionProblem(_Problem):
     """x, w and y are those of the forward convolution, whatever the kind."""
 
     kind: Literal["forward", "backward_input", "backward_filter"]
@@ -38,23 +63,71 @@ class ConvolutionProblem(Question):
     side_input: bool = False
     activation: Literal["none", "relu"] = "none"
 
-    def key_prefix(self) -> str:
-        """The half of a plan's key that all devices share, so that one problem's plans sort together."""
-        return _half_key(json.dumps([KEY_VERSION, self.model_dump()], sort_keys=True))
 
-    def key_on(self, device: str) -> str:
-        return self.key_prefix() + _half_key(device)
+class GemmProblem(_Problem):
+    """The product of an m by k and a k by n matrix, as cuBLAS sees it: the matrices are column-major."""
+
+    kind: Literal["gemm"]
+    dtype: DType = Field(description="Of the two factors")
+    result_dtype: DType
+    m: Size
+    n: Size
+    k: Size
+    batch: Size = 1
+    trans_a: _Transpose = "N"
+    trans_b: _Transpose = "N"
+    ld: _Triple = Field(description="The elements between the columns of each factor and of the result")
+    strides: _Triple = Field(default=[0, 0, 0], description="The elements between their matrices in a batch")
+    tf32: bool = False
+    addend: bool = Field(default=False, description="Whether the product is added to what the result holds")
+    bias: bool = False
+    activation: Literal["none", "relu", "gelu"] = "none"
 
 
-PlanProblem = ConvolutionProblem
+class KernelProblem(_Problem):
+    """A kernel of hlod's own that has more than one candidate config."""
+
+    kind: Literal["kernel"]
+    digest: Digest = Field(description="A hash of what it computes, and of its arrays")
+    target: _Name
+    op: _Name = Field(description="The op that decides its schedule")
+    schedule: _Name
+    operands: _Shapes
+    results: _Shapes
+
+
+# The kind of plan for each `kind` of problem.
+_PLAN_KINDS: dict[str, PlanKind] = {
+    **dict.fromkeys(("forward", "backward_input", "backward_filter"), "convolution"),
+    "gemm": "gemm",
+    "kernel": "kernel",
+}
+
+
+def _tag(problem: Any) -> str | None:
+    """Returns None for a kind that is not known. Tags are in angle brackets, which keeps them out of messages."""
+    kind = problem.get("kind") if isinstance(problem, dict) else getattr(problem, "kind", None)
+    return f"<{_PLAN_KINDS[kind]}>" if isinstance(kind, str) and kind in _PLAN_KINDS else None
+
+
+PlanProblem = Annotated[
+    Annotated[ConvolutionProblem, Tag("<convolution>")]
+    | Annotated[GemmProblem, Tag("<gemm>")]
+    | Annotated[KernelProblem, Tag("<kernel>")],
+    Discriminator(
+        _tag,
+        custom_error_type="problem_kind",
+        custom_error_message=f"it must be an object whose `kind` is one of {', '.join(_PLAN_KINDS)}",
+    ),
+]
 
 
 class Plan(Answer):
     key: str = Field(
         default="", description="Worked out from the problem and the device. A key that is given is ignored"
     )
-    problem: ConvolutionProblem
-    device: _Device = Field(description="The hardware and the library's version")
+    problem: PlanProblem
+    device: _Device = Field(description="The hardware, and the version of any library that the plan is for")
     engine: int = Field(ge=0, lt=2**31)
     knobs: dict[Annotated[str, Field(max_length=64)], int] = Field(max_length=64)
     workspace_bytes: Size
@@ -68,7 +141,7 @@ class Plan(Answer):
 
 
 class PlanLookup(Question):
-    problem: ConvolutionProblem
+    problem: PlanProblem
     device: _Device | None = None
 
     @model_validator(mode="before")
@@ -80,13 +153,27 @@ class PlanLookup(Question):
         return {"device": problem.pop("device", None), "problem": problem}
 
 
+class PlanFilter(Question):
+    kind: KindFilter = "convolution"
+    device: str = Field(default="", max_length=256, description="A part of the device's name")
+
+
 class PlanPage(Answer):
     items: list[Plan]
     next: str | None = Field(default=None, description="Pass it as `cursor` for the next page")
 
 
+class PlanImport(PlanPage):
+    keep: Keep = Field(
+        default="imported", description="`faster` keeps a stored plan unless the imported one has a lower `time_ms`"
+    )
+
+
 class PlansImported(Answer):
-    imported: int
+    imported: int = Field(description="Those that were added or replaced")
+    added: int = 0
+    replaced: int = 0
+    kept: int = Field(default=0, description="Stored plans that were left as they were")
 
 
 def _half_key(text: str) -> str:

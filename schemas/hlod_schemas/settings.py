@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     probe_port: _Port | None = None
     self_check: Annotated[Literal["enforce", "warn", "off"], BeforeValidator(str.lower)] = "enforce"
     self_check_retry_seconds: PositiveFloat = 60
+    tuning_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)  # for one compile with `autotune`
 
     max_text_bytes: ByteSize = ByteSize(256 * MiB)
     max_tensor_bytes: ByteSize = ByteSize(2 * GiB)

@@ -60,7 +60,7 @@ class _LoadedProgram:
 
     @cached_property
     def _running(self) -> "Running":
-        """Convolution plans go to this machine's store, so each is tuned once."""
+        """Plans come from this machine's store and go to it, so a convolution is tuned once."""
         from hlod_schemas.settings import Settings
         from hlod_store import Store
         from hlod_worker.devices import Devices

@@ -1,6 +1,7 @@
 """The client: what users call."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
@@ -14,7 +15,7 @@ from hlod._service import PLANS_IN_A_PAGE, Progress, Service
 from hlod._stored import StoredProgram, ensure_stored
 from hlod_schemas.base import JobOptions
 from hlod_schemas.executables import CompileOptions, LowerOptions, Stage, Target
-from hlod_schemas.plans import ConvolutionProblem, Plan, PlanLookup, PlanPage
+from hlod_schemas.plans import Keep, KindFilter, Plan, PlanFilter, PlanImport, PlanLookup, PlanProblem, PlansImported
 from hlod_targets import DEFAULT_GPU
 
 
@@ -101,27 +102,31 @@ class Client:
         ensure_stored(self._service, tensor)
         return tensor
 
-    def plans(self) -> list[Plan]:
-        """Every stored convolution plan."""
-        pages = [self._service.plan_page(None)]
+    @as_client_errors()
+    def plans(self, kind: KindFilter = "convolution", device: str = "") -> list[Plan]:
+        """Returns the stored plans of one kind, or of `all`, whose device has `device` in its name."""
+        wanted = PlanFilter(kind=kind, device=device)
+        pages = [self._service.plan_page(wanted, None)]
         while cursor := pages[-1].next:
-            pages.append(self._service.plan_page(cursor))
+            pages.append(self._service.plan_page(wanted, cursor))
         return [plan for page in pages for plan in page.items]
 
     @as_client_errors()
-    def find_plan(self, problem: ConvolutionProblem | Mapping[str, Any], device: str | None = None) -> Plan | None:
-        """The plan for one of an executable's `convolutions`, if there is one yet."""
+    def find_plan(self, problem: PlanProblem | Mapping[str, Any], device: str | None = None) -> Plan | None:
+        """Returns the plan for one of an executable's `problems`, if there is one yet."""
         try:
             return self._service.look_up_plan(PlanLookup.model_validate({"problem": problem, "device": device}))
         except NotFound:
             return None
 
     @as_client_errors()
-    def import_plans(self, plans: Iterable[Plan | Mapping[str, Any]]) -> None:
-        """If one is not valid, none is imported."""
-        items = PlanPage.model_validate({"items": list(plans)}).items
+    def import_plans(self, plans: Iterable[Plan | Mapping[str, Any]], keep: Keep = "imported") -> PlansImported:
+        """Stores the plans, or none if one is not valid. `keep="faster"` replaces only stored plans that are slower."""
+        items, counts = PlanImport.model_validate({"items": list(plans), "keep": keep}).items, Counter(imported=0)
         for start in range(0, len(items), PLANS_IN_A_PAGE):
-            self._service.import_plans(PlanPage(items=items[start : start + PLANS_IN_A_PAGE]))
+            page = PlanImport(items=items[start : start + PLANS_IN_A_PAGE], keep=keep)
+            counts.update(self._service.import_plans(page).model_dump())
+        return PlansImported(**counts)
 
     def close(self) -> None:
         self._service.close()

@@ -11,7 +11,7 @@ from hlod._errors import NoDevice, error_of
 from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage, Target
 from hlod_schemas.jobs import CompileTask, LowerTask, RunTask, StageTask
-from hlod_schemas.plans import Plan, PlanLookup, PlanPage
+from hlod_schemas.plans import Plan, PlanFilter, PlanImport, PlanLookup, PlanPage, PlansImported
 from hlod_schemas.problems import Trouble
 from hlod_schemas.runs import RunOptions
 from hlod_schemas.settings import Settings
@@ -67,16 +67,16 @@ class Local:
             self._store.tensors.add(array)
 
     @as_client_errors()
-    def plan_page(self, cursor: str | None) -> PlanPage:
-        return self._store.plans.page(cursor or "", PLANS_IN_A_PAGE)
+    def plan_page(self, wanted: PlanFilter, cursor: str | None) -> PlanPage:
+        return self._store.plans.page(cursor or "", PLANS_IN_A_PAGE, wanted)
 
     @as_client_errors()
     def look_up_plan(self, asked: PlanLookup) -> Plan:
         return self._store.plans.look_up(asked)
 
     @as_client_errors()
-    def import_plans(self, page: PlanPage) -> None:
-        self._store.plans.import_all(page.items)
+    def import_plans(self, asked: PlanImport) -> PlansImported:
+        return self._store.plans.import_all(asked.items, asked.keep)
 
     def close(self) -> None:
         self._store.close()

@@ -16,7 +16,7 @@ from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas import problems, tensor_files
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage
 from hlod_schemas.jobs import Job, Workers
-from hlod_schemas.plans import Plan, PlanLookup, PlanPage
+from hlod_schemas.plans import Plan, PlanFilter, PlanImport, PlanLookup, PlanPage, PlansImported
 from hlod_schemas.problems import Problem, Trouble
 from hlod_schemas.runs import RunOptions
 
@@ -73,15 +73,17 @@ class Remote:
     def upload(self, tensors: bytes) -> None:
         self._ask("POST", "/v1/tensors", content=tensors, headers=_TENSORS)
 
-    def plan_page(self, cursor: str | None) -> PlanPage:
-        query = {"limit": PLANS_IN_A_PAGE} | ({"cursor": cursor} if cursor else {})
+    def plan_page(self, wanted: PlanFilter, cursor: str | None) -> PlanPage:
+        paging = {"limit": PLANS_IN_A_PAGE} | ({"cursor": cursor} if cursor else {})
+        query = wanted.model_dump(exclude_defaults=True) | paging
         return self._read(PlanPage, self._ask("GET", "/v1/plans", params=query))
 
     def look_up_plan(self, asked: PlanLookup) -> Plan:
         return self._read(Plan, self._ask("POST", "/v1/plans/lookup", content=asked.model_dump_json(), headers=_JSON))
 
-    def import_plans(self, page: PlanPage) -> None:
-        self._ask("POST", "/v1/plans/import", content=page.model_dump_json(), headers=_JSON)
+    def import_plans(self, asked: PlanImport) -> PlansImported:
+        answer = self._ask("POST", "/v1/plans/import", content=asked.model_dump_json(), headers=_JSON)
+        return self._read(PlansImported, answer)
 
     def workers(self) -> Workers:
         return self._read(Workers, self._ask("GET", "/v1/workers"))

@@ -16,8 +16,8 @@ _FLEET_COUNTERS = {
     "loads": ("cache", "Runs, by whether their executable was loaded already"),
     "stage_seconds": ("stage", "Time in each stage of the compiler"),
     "stage_runs": ("stage", "How often each stage of the compiler has run"),
-    "plans": ("source", "Convolution plans, by whether they were found or tuned"),
-    "plan_candidates_timed": (None, "Engines that tuning has timed"),
+    "plans": ("source", "Plans of all kinds, by whether they were found or tuned"),
+    "plan_candidates_timed": (None, "Engines and configs that tuning has timed"),
     "plan_tuning_seconds": (None, "Time in tuning"),
     "child_restarts": (None, "Child processes that were replaced"),
 }

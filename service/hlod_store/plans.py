@@ -1,9 +1,16 @@
-"""The convolution plan cache. Plans sort by key, and a key begins with its problem's prefix."""
+"""The plan store. Plans sort by key, and a key begins with its problem's prefix.
 
+Each kind of plan has a table of its own. So a listing reads only the kinds that it shows, and a release that shares the
+store never meets a kind that it does not know.
+"""
+
+import heapq
+import itertools
 import logging
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -12,12 +19,25 @@ from typing import cast
 import redis
 from pydantic import ValidationError
 
-from hlod_schemas.plans import ConvolutionProblem, Plan, PlanLookup, PlanPage
+from hlod_schemas.plans import (
+    PLAN_KINDS,
+    Keep,
+    Plan,
+    PlanFilter,
+    PlanKind,
+    PlanLookup,
+    PlanPage,
+    PlanProblem,
+    PlansImported,
+)
 from hlod_schemas.problems import Failure, Trouble
 from hlod_store.backends import REDIS_PREFIX, Database, file_lock, store_errors
 
 _PAST_EVERY_KEY = "g"  # keys are hexadecimal
 _MOST_DEVICES = 1000
+_ROWS_A_READ = 1000
+_MOST_VARIABLES = 999  # in a statement, before SQLite 3.32
+_SUFFIXES = {kind: "" if kind == "convolution" else f"_{kind}" for kind in PLAN_KINDS}  # of the tables' names
 
 Row = tuple[str, str]  # a key, and a plan in JSON
 
@@ -26,16 +46,22 @@ log = logging.getLogger(__name__)
 
 class Plans(ABC):
     def get(self, key: str) -> Plan | None:
-        text = self._read(key)
-        return None if text is None else _parsed(key, text)
+        return next((plan for kind in PLAN_KINDS if (plan := self.get_many([(kind, key)])[0])), None)
+
+    def get_many(self, wanted: Sequence[tuple[PlanKind, str]]) -> list[Plan | None]:
+        """Returns the plan under each kind and key, from one read of each kind's table."""
+        texts: dict[str, str] = {}
+        for kind in dict.fromkeys(kind for kind, _ in wanted):
+            texts.update(self._read(kind, [key for its_kind, key in wanted if its_kind == kind]))
+        return [_parsed(key, texts[key]) if key in texts else None for _, key in wanted]
 
     def put(self, plan: Plan) -> None:
-        self._write(plan.key, plan.model_dump_json())
+        self._write(plan.problem.plan_kind, plan.key, plan.model_dump_json())
 
-    def for_problem(self, problem: ConvolutionProblem) -> list[Plan]:
-        """One for each kind of device that has one."""
+    def for_problem(self, problem: PlanProblem) -> list[Plan]:
+        """Returns a plan for each kind of device that has one."""
         prefix = problem.key_prefix()
-        return _sound(self._between(prefix, prefix + _PAST_EVERY_KEY, _MOST_DEVICES))
+        return list(_sound(self._between(problem.plan_kind, prefix, prefix + _PAST_EVERY_KEY, _MOST_DEVICES)))
 
     def look_up(self, asked: PlanLookup) -> Plan:
         found = self.for_problem(asked.problem)
@@ -49,21 +75,43 @@ class Plans(ABC):
             raise Failure.of(Trouble.NOT_FOUND, f"this problem has a plan only on {devices}")
         raise Failure.of(Trouble.NOT_FOUND, "this problem has no plan yet; run it, or compile it with `autotune`")
 
-    def page(self, cursor: str, limit: int) -> PlanPage:
-        rows = self._between(cursor, _PAST_EVERY_KEY, limit + 1)
-        return PlanPage(items=_sound(rows[:limit]), next=rows[limit - 1][0] if len(rows) > limit else None)
+    def page(self, cursor: str, limit: int, wanted: PlanFilter | None = None) -> PlanPage:
+        """Returns the first plans after `cursor` that pass the filter. Only the last page is short."""
+        wanted = wanted or PlanFilter()
+        step = _ROWS_A_READ if wanted.device else limit + 1
+        tables = [self._after(kind, cursor, step) for kind in PLAN_KINDS if wanted.kind in (kind, "all")]
+        matching = (plan for plan in _sound(heapq.merge(*tables)) if wanted.device in plan.device)
+        plans = list(itertools.islice(matching, limit + 1))
+        return PlanPage(items=plans[:limit], next=plans[limit - 1].key if len(plans) > limit else None)
 
-    def import_all(self, plans: Iterable[Plan]) -> None:
+    def import_all(self, plans: Sequence[Plan], keep: Keep = "imported") -> PlansImported:
+        before = self.get_many([(plan.problem.plan_kind, plan.key) for plan in plans])
+        stored, counts = {plan.key: plan for plan in before if plan}, Counter[str]()
         try:
             for plan in plans:
+                if (rival := stored.get(plan.key)) and keep == "faster" and rival.time_ms <= plan.time_ms:
+                    counts["kept"] += 1
+                    continue
                 self.put(plan)
+                stored[plan.key] = plan
+                counts["replaced" if rival else "added"] += 1
         finally:
             self._revise()
+        return PlansImported(imported=counts["added"] + counts["replaced"], **counts)
 
     def delete(self, key: str) -> bool:
-        if existed := self._erase(key):
+        if existed := any(self._erase(kind, key) for kind in PLAN_KINDS):
             self._revise()
         return existed
+
+    def _after(self, kind: PlanKind, key: str, step: int) -> Iterator[Row]:
+        """Yields the table's rows after a key, and reads `step` of them at a time."""
+        while True:
+            rows = self._between(kind, key, _PAST_EVERY_KEY, step)
+            yield from rows
+            if len(rows) < step:
+                return
+            key = rows[-1][0]
 
     @abstractmethod
     def revision(self) -> int:
@@ -74,24 +122,26 @@ class Plans(ABC):
         """Held by one worker at a time, and soon free again if its holder is killed."""
 
     @abstractmethod
-    def _read(self, key: str) -> str | None: ...
+    def _read(self, kind: PlanKind, keys: Sequence[str]) -> Sequence[Row]:
+        """Returns the rows of those keys that the table has."""
 
     @abstractmethod
-    def _between(self, after: str, before: str, limit: int) -> Sequence[Row]: ...
+    def _between(self, kind: PlanKind, after: str, before: str, limit: int) -> Sequence[Row]: ...
 
     @abstractmethod
-    def _write(self, key: str, text: str) -> None: ...
+    def _write(self, kind: PlanKind, key: str, text: str) -> None: ...
 
     @abstractmethod
-    def _erase(self, key: str) -> bool: ...
+    def _erase(self, kind: PlanKind, key: str) -> bool: ...
 
     @abstractmethod
     def _revise(self) -> None: ...
 
 
 class SqlitePlans(Plans):
-    SCHEMA = """
-        CREATE TABLE IF NOT EXISTS plans (key TEXT PRIMARY KEY, plan TEXT) WITHOUT ROWID;
+    _TABLE = "CREATE TABLE IF NOT EXISTS plans{} (key TEXT PRIMARY KEY, plan TEXT) WITHOUT ROWID;"
+    SCHEMA = f"""
+        {" ".join(map(_TABLE.format, _SUFFIXES.values()))}
         CREATE TABLE IF NOT EXISTS plans_revision AS SELECT 0 AS number;
     """
 
@@ -104,18 +154,25 @@ class SqlitePlans(Plans):
     def tuning(self, key: str) -> AbstractContextManager[None]:
         return file_lock(self._locks / key[:3])  # a bounded number of files; two keys that share one merely take turns
 
-    def _read(self, key: str) -> str | None:
-        return next((text for (text,) in self._query("SELECT plan FROM plans WHERE key = ?", key)), None)
+    def _read(self, kind: PlanKind, keys: Sequence[str]) -> Sequence[Row]:
+        rows: list[Row] = []
+        for start in range(0, len(keys), _MOST_VARIABLES):
+            some = keys[start : start + _MOST_VARIABLES]
+            rows += self._query(
+                f"SELECT * FROM plans{_SUFFIXES[kind]} WHERE key IN ({','.join('?' * len(some))})", *some
+            )
+        return rows
 
-    def _between(self, after: str, before: str, limit: int) -> Sequence[Row]:
-        return self._query("SELECT * FROM plans WHERE key > ? AND key < ? ORDER BY key LIMIT ?", after, before, limit)
+    def _between(self, kind: PlanKind, after: str, before: str, limit: int) -> Sequence[Row]:
+        statement = f"SELECT * FROM plans{_SUFFIXES[kind]} WHERE key > ? AND key < ? ORDER BY key LIMIT ?"
+        return self._query(statement, after, before, limit)
 
-    def _write(self, key: str, text: str) -> None:
-        self._query("INSERT OR REPLACE INTO plans VALUES (?, ?)", key, text)
+    def _write(self, kind: PlanKind, key: str, text: str) -> None:
+        self._query(f"INSERT OR REPLACE INTO plans{_SUFFIXES[kind]} VALUES (?, ?)", key, text)
 
-    def _erase(self, key: str) -> bool:
-        existed = self._read(key) is not None
-        self._query("DELETE FROM plans WHERE key = ?", key)
+    def _erase(self, kind: PlanKind, key: str) -> bool:
+        existed = bool(self._read(kind, [key]))
+        self._query(f"DELETE FROM plans{_SUFFIXES[kind]} WHERE key = ?", key)
         return existed
 
     def _revise(self) -> None:
@@ -123,7 +180,10 @@ class SqlitePlans(Plans):
 
 
 class RedisPlans(Plans):
-    _PLANS, _ORDER, _REVISION = (f"{REDIS_PREFIX}plans{part}" for part in ("", ":order", ":revision"))
+    """A table is a hash of the plans, and a sorted set of their keys."""
+
+    _PLANS = f"{REDIS_PREFIX}plans"
+    _REVISION = f"{_PLANS}:revision"
     _BETWEEN = """
         local rows = {}
         for index, key in ipairs(redis.call('ZRANGEBYLEX', KEYS[2], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])) do
@@ -160,25 +220,32 @@ class RedisPlans(Plans):
             with suppress(redis.RedisError):
                 lock.release()
 
-    def _read(self, key: str) -> str | None:
+    def _read(self, kind: PlanKind, keys: Sequence[str]) -> Sequence[Row]:
+        plans, _ = self._table(kind)
         with store_errors():
-            return cast(str | None, self._client.hget(self._PLANS, key))
+            texts = cast(list[str | None], self._client.hmget(plans, list(keys)))
+        return [(key, text) for key, text in zip(keys, texts, strict=True) if text is not None]
 
-    def _between(self, after: str, before: str, limit: int) -> Sequence[Row]:
+    def _between(self, kind: PlanKind, after: str, before: str, limit: int) -> Sequence[Row]:
         with store_errors():
-            return cast(list[Row], self._read_between([self._PLANS, self._ORDER], [f"({after}", f"({before}", limit]))
+            return cast(list[Row], self._read_between(self._table(kind), [f"({after}", f"({before}", limit]))
 
-    def _write(self, key: str, text: str) -> None:
+    def _write(self, kind: PlanKind, key: str, text: str) -> None:
+        plans, order = self._table(kind)
         with store_errors(), self._client.pipeline() as both:
-            both.hset(self._PLANS, key, text)
-            both.zadd(self._ORDER, {key: 0})
+            both.hset(plans, key, text)
+            both.zadd(order, {key: 0})
             both.execute()
 
-    def _erase(self, key: str) -> bool:
+    def _erase(self, kind: PlanKind, key: str) -> bool:
+        plans, order = self._table(kind)
         with store_errors(), self._client.pipeline() as both:
-            both.hdel(self._PLANS, key)
-            both.zrem(self._ORDER, key)
+            both.hdel(plans, key)
+            both.zrem(order, key)
             return bool(both.execute()[0])
+
+    def _table(self, kind: PlanKind) -> tuple[str, str]:
+        return (plans := self._PLANS + _SUFFIXES[kind]), f"{plans}:order"
 
     def _revise(self) -> None:
         with store_errors():
@@ -194,5 +261,5 @@ def _parsed(key: str, text: str) -> Plan | None:
     return None
 
 
-def _sound(rows: Iterable[Row]) -> list[Plan]:
-    return [plan for key, text in rows if (plan := _parsed(key, text))]
+def _sound(rows: Iterable[Row]) -> Iterator[Plan]:
+    return (plan for key, text in rows if (plan := _parsed(key, text)))

@@ -11,6 +11,7 @@ import pytest
 import hlod
 from hlod_schemas.tensors import DTYPES
 from tests.front.helpers import CONV, FAULTY, SOFTMAX, SOFTMAX_OF_X, X, doubling, module
+from tests.service import programs
 
 
 @pytest.fixture
@@ -168,6 +169,16 @@ def test_plans_are_found_listed_and_imported(client):
     unrelated = problem.model_dump() | {"stride": [9, 9]}
     client.import_plans(plan.model_dump() | {"problem": unrelated, "device": f"card {n}"} for n in range(1001))
     assert sum(each.device.startswith("card") for each in client.plans()) == 1001
+
+
+def test_plans_of_other_kinds_are_asked_for_by_kind(client):
+    given = [programs.gemm_plan("Comptometer"), programs.kernel_plan("Comptometer")]
+    assert client.import_plans(given).added == client.import_plans(given, keep="faster").kept == 2
+    assert client.plans(device="Comptometer") == [] and len(client.plans("all", "Comptometer")) == 2
+    (plan,) = client.plans("kernel", "Comptometer")
+    assert client.find_plan(plan.problem, plan.device) == client.find_plan(given[1]["problem"], plan.device) == plan
+    with pytest.raises(hlod.InvalidRequest, match="kind"):
+        client.plans("fft")
 
 
 def test_threads_share_a_client(client):

@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import hlod
 from tests.front.helpers import FAULTY, SOFTMAX, TWO_PRODUCTS, doubling, module, tool
+from tests.service import programs
 from tests.service.processes import PATIENCE
 
 STAGES = {
@@ -155,6 +156,31 @@ def test_text_from_a_module_or_a_plan_is_never_markup(page, service):
     expect(page.locator("#plans")).to_contain_text(markup)
     expect(page.locator("#plans")).to_contain_text("forward + bias + relu")
     assert page.locator("main img").count() == 0
+
+
+def test_the_plans_tab_tells_apart_plans_of_every_kind(page, service):
+    first = [make("Difference engine") for make in (programs.plan, programs.gemm_plan, programs.kernel_plan)]
+    changes = [
+        [{"padding": [1, 1]}, {"x": first[0]["problem"]["x"] | {"strides": [100, 1, 20, 4]}}],
+        [{"trans_a": "T"}, {"ld": [16, 2, 8]}, {"addend": True}],
+        [{"digest": "6" * 64}, {"target": "sm_80"}],
+    ]
+    plans = [
+        each | {"problem": each["problem"] | change}
+        for each, some in zip(first, changes, strict=True)
+        for change in [{}, *some]
+    ]
+    client = hlod.Client(service.url)
+    for plan in client.plans(device="card"):  # another test's, which would fill the first page
+        service.http.delete(f"/v1/plans/{plan.key}")
+    client.import_plans(plans)
+    tab(page, "Plans").click()
+    rows = page.locator("#plans tbody tr", has_text="Difference engine")
+    expect(rows).to_have_count(len(plans))
+    without_keys = {text.rsplit(maxsplit=1)[0] for text in rows.all_inner_texts()}
+    assert len(without_keys) == len(plans)
+    for text in ("NHWC OIHW NCHW", "bf16[8,2] × bf16[2,4] → f32[8,4]", "threads=128 lanes=4"):  # noqa: RUF001
+        expect(page.locator("#plans")).to_contain_text(text)
 
 
 def test_the_host_has_no_ptx_and_runs_for_real(page):

@@ -70,6 +70,38 @@ ENTRY main {{
 """
 
 
+def product_and_softmax(rows=24, name="product_and_softmax"):
+    return f"""HloModule {name}
+
+larger {{
+  a = f32[] parameter(0)
+  b = f32[] parameter(1)
+  ROOT c = f32[] maximum(a, b)
+}}
+
+total {{
+  a = f32[] parameter(0)
+  b = f32[] parameter(1)
+  ROOT c = f32[] add(a, b)
+}}
+
+ENTRY main {{
+  x = f32[{rows},96] parameter(0)
+  w = f32[96,128] parameter(1)
+  scores = f32[{rows},128] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+  lowest = f32[] constant(-inf)
+  top = f32[{rows}] reduce(scores, lowest), dimensions={{1}}, to_apply=larger
+  tops = f32[{rows},128] broadcast(top), dimensions={{0}}
+  shifted = f32[{rows},128] subtract(scores, tops)
+  powers = f32[{rows},128] exponential(shifted)
+  zero = f32[] constant(0)
+  sum = f32[{rows}] reduce(powers, zero), dimensions={{1}}, to_apply=total
+  sums = f32[{rows},128] broadcast(sum), dimensions={{0}}
+  ROOT y = f32[{rows},128] divide(powers, sums)
+}}
+"""
+
+
 def tensor(values, dtype=np.float32):
     return Tensor.from_array(np.asarray(values, dtype)).model_dump()
 
@@ -137,3 +169,14 @@ def plan(device="H100, cuDNN 9.1", features=8, **changes):
     problem = {"kind": "forward", **tensors, "stride": [1, 1], "padding": [0, 0], "dilation": [1, 1]}
     found = {"engine": 3, "knobs": {"2": 1}, "workspace_bytes": 0, "time_ms": 0.5, "tuned_at": "2026-01-01T00:00:00Z"}
     return {"problem": problem, "device": device, **found, **changes}
+
+
+def gemm_plan(device="H100, cuBLAS 12.9.3", m=8, **changes):
+    problem = {"kind": "gemm", "dtype": "bf16", "result_dtype": "f32", "m": m, "n": 4, "k": 2, "ld": [m, 2, m]}
+    return plan(device, problem=problem, **changes)
+
+
+def kernel_plan(device="H100", digest="5" * 64, **changes):
+    arrays = {"operands": ["f32[8,4]{1,0}"], "results": ["f32[8]{0}"]}
+    problem = {"kind": "kernel", "digest": digest, "target": "sm_90", "op": "reduce", "schedule": "rows", **arrays}
+    return plan(device, **{"problem": problem, "engine": 0, "knobs": {"threads": 128, "lanes": 4}} | changes)

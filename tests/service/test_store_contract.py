@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from hlod_schemas.plans import Plan
+from hlod_schemas.plans import Plan, PlanFilter
 from hlod_schemas.problems import Failure
 from hlod_store import Store
 from tests.service import programs
@@ -139,6 +139,42 @@ def test_pages_give_every_plan_once(store):
     assert [item.key for page in pages for item in page.items] == sorted(each.key for each in plans)
 
 
+def mixed_plans():
+    kinds = (programs.plan, programs.gemm_plan, lambda device, n: programs.kernel_plan(device, f"{n:064x}"))
+    return [Plan.model_validate(make(device, n)) for make in kinds for n in range(1, 8) for device in ("A100", "H100")]
+
+
+@both_indexes
+@pytest.mark.parametrize(("kind", "device"), [("all", ""), ("all", "A1"), ("kernel", "H"), ("convolution", "")])
+def test_every_page_but_the_last_is_full_whatever_the_filter(store, kind, device, monkeypatch):
+    monkeypatch.setattr("hlod_store.plans._ROWS_A_READ", 3)
+    store.plans.import_all(plans := mixed_plans())
+    pages = [store.plans.page("", 2, wanted := PlanFilter(kind=kind, device=device))]
+    while pages[-1].next:
+        pages.append(store.plans.page(pages[-1].next, 2, wanted))
+    expected = sorted(each.key for each in plans if kind in ("all", each.problem.plan_kind) and device in each.device)
+    assert [[item.key for item in page.items] for page in pages] == [
+        expected[n : n + 2] for n in range(0, len(expected), 2)
+    ]
+
+
+@both_indexes
+def test_plans_of_all_kinds_are_read_together_and_deleted_by_key(store):
+    store.plans.import_all(plans := mixed_plans()[::7])
+    assert store.plans.delete(plans[-1].key) and store.plans.get(plans[-2].key) == plans[-2]
+    absent = [("gemm", f"{n:064x}") for n in range(1200)]
+    found = store.plans.get_many([*absent, *((each.problem.plan_kind, each.key) for each in plans)])
+    assert found == [None] * len(absent) + [*plans[:-1], None]
+
+
+def test_the_keys_that_earlier_releases_read_in_redis_hold_only_convolutions(settings_for, empty_redis):
+    with closing(Store(settings_for("cluster"))) as store:
+        store.plans.import_all(plans := mixed_plans())
+    convolutions = sorted(each.key for each in plans if each.problem.kind == "forward")
+    client = empty_redis.client
+    assert sorted(client.hkeys("hlod:v1:plans")) == client.zrange("hlod:v1:plans:order", 0, -1) == convolutions
+
+
 @both_indexes
 def test_only_an_operators_changes_revise_the_plans(store):
     revisions = [store.plans.revision()]
@@ -152,7 +188,7 @@ def test_only_an_operators_changes_revise_the_plans(store):
 @both_indexes
 @pytest.mark.parametrize("text", ['{"engine": 3', plan(features=2).model_dump_json()])
 def test_a_damaged_plan_is_a_miss(store, text):
-    store.plans._write(plan().key, text)
+    store.plans._write("convolution", plan().key, text)
     assert store.plans.get(plan().key) is None
     assert store.plans.page("", 10).items == []
 

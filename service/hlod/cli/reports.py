@@ -8,10 +8,10 @@ import typer
 
 import hlod
 from hlod._executable import spelled
+from hlod.cli.problems import problem_section
 from hlod.cli.tables import print_table
 from hlod.cli.tensor_files import named_results
 from hlod_schemas.executables import PeakBuffer, TensorType
-from hlod_schemas.plans import ConvolutionProblem, Plan
 from hlod_schemas.tensors import DTYPE_NAMES, Array, Tensor
 
 _MOST_TYPES = 8
@@ -39,7 +39,7 @@ def print_executable(executable: hlod.Executable) -> None:
         ("kernel", "registers", "shared bytes", "spilled bytes"): [
             (each.name, each.registers, each.shared_bytes, each.spill_bytes) for each in executable.kernels
         ],
-        ("convolution", "x", "w", "y"): [_convolution(each) for each in executable.convolutions],
+        **problem_section(executable.problems or executable.convolutions),
         _peak_headings(executable): [_peak_row(each) for each in executable.peak.largest] if executable.peak else [],
         ("warning",): [(each.message,) for each in executable.warnings],
         ("cache key", "value"): sorted(executable.key.items()),
@@ -97,18 +97,6 @@ def result_as_json(executable: hlod.Executable, result: hlod.Result, *, with_ten
     if with_tensors and result.replica_outputs:
         answer["replica_outputs"] = [encoded(outputs) for outputs in result.replica_outputs]
     return answer
-
-
-def print_plans(plans: Iterable[Plan]) -> None:
-    rows = ((*_convolution(plan.problem), plan.device, plan.engine, plan.time_ms, plan.key) for plan in plans)
-    print_table(("convolution", "x", "w", "y", "device", "engine", "ms", "key"), rows)
-
-
-def _convolution(problem: ConvolutionProblem) -> tuple[str, ...]:
-    tensors = (TensorType(dtype=each.dtype, shape=each.dims) for each in (problem.x, problem.w, problem.y))
-    extras = [name for name in ("bias", "side_input") if getattr(problem, name)]
-    kind = "+".join([problem.kind, *extras, problem.activation]).removesuffix("+none")
-    return kind + ",tf32" * problem.tf32, *map(spelled, tensors)
 
 
 def _counted(count: int, noun: str) -> str:

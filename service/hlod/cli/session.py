@@ -23,7 +23,7 @@ STANDARD_STREAM = "-"
 
 _EXCERPT_WIDTH = 160
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_DOINGS = {"retry": "waiting to try again", "load": "loading", "run": "running", "tune": "tuning convolutions"}
+_DOINGS = {"retry": "waiting to try again", "load": "loading", "run": "running", "tune": "tuning"}
 
 
 class ExitCode(IntEnum):
