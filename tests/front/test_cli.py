@@ -16,6 +16,7 @@ import hlod
 from hlod.cli import app
 from hlod_schemas.executables import Stage, Target
 from tests.front.helpers import CONV, FAULTY, SOFTMAX, SOFTMAX_OF_X, TWO_PRODUCTS, X, doubling, module
+from tests.service import programs
 from tests.service.processes import LOOPBACK, free_port
 
 
@@ -179,8 +180,32 @@ def test_plans_move_from_a_bundles_run_to_a_service(service):
     assert plan["key"] in command("plans", "list").stdout.splitlines()[1]
     assert answer("plans", "list", "--device", "abacus") == {"items": []}
     exported = command("plans", "export").stdout
-    assert answer("plans", "import", "--server", service.url, stdin=exported) == {"imported": 1}
+    assert answer("plans", "import", "--server", service.url, stdin=exported)["imported"] == 1
     assert service.http.get(f"/v1/plans/{plan['key']}").json() == plan
+
+
+def test_plans_of_every_kind_are_listed_exported_and_imported():
+    Path("all.json").write_text(json.dumps({"items": [programs.plan(), programs.gemm_plan(), programs.kernel_plan()]}))
+    assert answer("plans", "import", "all.json")["added"] == 3
+    assert len(answer("plans", "list")["items"]) == len(answer("plans", "list", "--kind", "gemm")["items"]) == 1
+    shown = " ".join(command("plans", "list", "--kind", "all").stdout.split())
+    assert "gemm bf16[8,2] bf16[2,4] -> f32[8,4] NN ld=8,2,8" in shown and "threads=128,lanes=4" in shown
+    backup = command("plans", "export", "--kind", "all").stdout
+    assert answer("plans", "import", "--keep", "faster", stdin=backup) == {
+        "imported": 0,
+        "added": 0,
+        "replaced": 0,
+        "kept": 3,
+    }
+    assert "kind: " in command("plans", "list", "--kind", "fft", code=2).output
+
+
+def test_autotune_with_no_device_warns_and_inspect_lists_the_problems():
+    Path("m.hlo").write_text(programs.product_and_softmax())
+    assert "warning: nothing was tuned" in command("compile", "m.hlo", "--target", "sm_90", "--autotune").stderr
+    rows = [line.split()[:1] for line in command("inspect", "m.hlod").stdout.splitlines()]
+    assert ["gemm,tf32"] in rows and ["kernel,reduce"] in rows
+    assert "only those for host" in command("compile", CONV, "--target", "sm_90", "--autotune", code=4).output
 
 
 def test_doctor_says_what_it_found_and_fails_only_for_what_is_broken(service):

@@ -5,7 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from hlod_runtime.problems import CONVOLUTION_KINDS, CUDNN_DTYPES
+from hlod_runtime.enums import CUDNN_DTYPES
+from hlod_runtime.problems import CONVOLUTION_KINDS
 from tests.runtime import programs
 from tests.runtime.programs import exact, nans, random
 

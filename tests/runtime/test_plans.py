@@ -1,6 +1,5 @@
-"""The plan cache and tuning."""
+"""The plan cache and tuning, on convolutions."""
 
-import json
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -12,33 +11,15 @@ import pytest
 
 from hlod_ir.types import strides_of
 from hlod_runtime import Bundle, DeviceUnavailable, Executable, OutOfMemory, open_device, tune_bundle
-from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused, Tensor
+from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.dtypes import DTYPES
-from hlod_runtime.plans.trial import Trial
+from hlod_runtime.plans.convolution_reference import Reference
 from tests.runtime.convolutions import Case
+from tests.runtime.plans import Store, make_free
 from tests.runtime.programs import DEVICE_NAME, bundle
 
 CASE = Case()
-
-
-class Store:
-    def __init__(self):
-        self.plans, self.puts, self.lock = {}, 0, threading.Lock()
-
-    def get(self, problem, device):
-        return self.plans.get((json.dumps(problem), device))
-
-    def put(self, plan):
-        self.plans[json.dumps(plan["problem"]), plan["device"]] = json.loads(json.dumps(plan))
-        self.puts += 1
-
-    def tuning(self, problem, device):
-        return self.lock
-
-    @property
-    def only(self):
-        (plan,) = self.plans.values()
-        return plan
 
 
 @pytest.fixture
@@ -104,8 +85,7 @@ class Sabotaged:
 
     def __init__(self, device, spoil, alone=False):
         self.device, self.real, self.spoil, self.alone = device, device.convolutions, spoil, alone
-        device.convolutions, time_ms = self, device.time_ms
-        device.time_ms = lambda action: time_ms(action) * (action != self.run)
+        device.convolutions, self.note_run = self, make_free(device)
 
     def candidates(self, convolution):
         for engine in self.real.candidates(convolution):
@@ -123,6 +103,7 @@ class Sabotaged:
         return self.run
 
     def run(self):
+        self.note_run()
         self.spoil(self)
 
 
@@ -236,7 +217,7 @@ def test_the_hosts_part_in_a_trial_does_not_grow_with_the_tensors(kind):
 
     image = nhwc(256, 512, 128, 128)  # 4 GiB
     tracemalloc.start()
-    trial = Trial(Convolution(kind, image, nhwc(512, 512, 3, 3), image, (1, 1), (1, 1), (1, 1)))
+    trial = Reference(Convolution(kind, image, nhwc(512, 512, 3, 3), image, (1, 1), (1, 1), (1, 1)))
     blocks = [pattern.block().size for pattern in trial.inputs.values()]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -282,6 +263,6 @@ def test_an_engine_that_the_library_refuses_in_a_program_is_looked_up():
     assert worker(None, program=program, device=device).tunings == 1
 
 
-def test_a_bundle_with_no_convolution_keeps_its_id(store):
+def test_a_bundle_with_nothing_to_tune_keeps_its_id(store):
     plain = bundle("", {})
     assert tune_bundle(plain, open_device(DEVICE_NAME), store) is plain

@@ -16,8 +16,9 @@ from hlod_compiler.kernels.schedules.config import WARP
 from hlod_compiler.kernels.schedules.grid import Schedule
 from hlod_runtime import open_device, program
 from hlod_runtime.devices.base import Blas, Solver
-from hlod_runtime.problems import CONVOLUTION_KINDS
-from hlod_runtime.program import blas, fft
+from hlod_runtime.enums import CUDA_TYPES
+from hlod_runtime.problems import ACTIVATIONS, COMPUTE_TYPES, CONVOLUTION_KINDS
+from hlod_runtime.program import fft
 from hlod_worker.self_check.programs import PROGRAMS
 from hlod_worker.self_check.runner import check_program, prepare
 
@@ -80,9 +81,9 @@ def test_every_op_of_the_runtime_is_reached(ops):
 @pytest.mark.parametrize(
     ("op_name", "attribute", "known"),
     [
-        ("tfrt_gpu.blas.gemm", "type_a", blas._TYPES),
-        ("tfrt_gpu.blas.gemm", "compute", blas._IS_TF32),
-        ("tfrt_gpu.blas.gemm.epilogue", "epilogue", blas._ACTIVATIONS),
+        ("tfrt_gpu.blas.gemm", "type_a", CUDA_TYPES),
+        ("tfrt_gpu.blas.gemm", "compute", COMPUTE_TYPES),
+        ("tfrt_gpu.blas.gemm.epilogue", "epilogue", ACTIVATIONS),
         ("tfrt_gpu.fft.create", "type", fft._TYPES),
         ("tfrt_gpu.fft.execute", "direction", fft._IS_INVERSE),
         ("tfrt_gpu.dnn.build_convolution", "operation", CONVOLUTION_KINDS),

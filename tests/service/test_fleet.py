@@ -1,5 +1,6 @@
 """Several workers, with and without a GPU."""
 
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,17 @@ from hlod_schemas.jobs import Abilities, Announcement
 from hlod_schemas.problems import Failure
 from hlod_schemas.runs import RunOptions
 from tests.service.processes import until
-from tests.service.programs import assert_works, compiled, convolution, ok, outputs, refusal, scale, scaling
+from tests.service.programs import (
+    assert_works,
+    compiled,
+    convolution,
+    ok,
+    outputs,
+    product_and_softmax,
+    refusal,
+    scale,
+    scaling,
+)
 
 
 def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket, gpu):
@@ -61,20 +72,30 @@ def test_a_worker_without_its_gpu_says_so_and_exits(site):
     assert api.log().startswith("hlod: error: there is no cuda:999")
 
 
-def test_two_workers_tune_a_convolution_once_and_agree_to_the_bit(site):
+def test_two_workers_tune_each_problem_once_between_them_and_agree_to_the_bit(site):
     api = site.start_cluster(workers=2).apis[0]
 
-    def run(number):
-        return ok(api.http.post("/v1/run", json={"source": convolution(name=f"user{number}"), "inputs": "random"}))
+    def jobs_done():
+        return [sum(event["message"] == "job" for event in worker.events()) for worker in site.workers]
 
-    def both_have_worked():
-        return all(any(event["message"] == "job" for event in worker.events()) for worker in site.workers)
+    def run_on_both(module, **options):
+        """Sends modules that differ only in name, several at a time, until each worker has run one."""
+        before, results = jobs_done(), []
 
-    results = []
-    with ThreadPoolExecutor(4) as callers:
-        until(lambda: results.extend(callers.map(run, range(4))) or both_have_worked())
-    assert all(result["outputs"] == results[0]["outputs"] for result in results)
+        def run(number):
+            request = {"source": module(name=f"user{number}"), "inputs": "random", **options}
+            return ok(api.http.post("/v1/run", json=request))
+
+        with ThreadPoolExecutor(4) as callers:
+            until(lambda: results.extend(callers.map(run, range(4))) or all(map(operator.gt, jobs_done(), before)))
+        assert all(result["outputs"] == results[0]["outputs"] for result in results)
+
+    run_on_both(convolution)
     assert api.metric("hlod_plans_total", source="tuned") == 1
+    run_on_both(product_and_softmax, autotune=True)
+    assert api.metric("hlod_plans_total", source="tuned") == 3
+    plans = ok(api.http.get("/v1/plans?kind=all"))["items"]
+    assert sorted(plan["problem"]["kind"] for plan in plans) == ["forward", "gemm", "kernel"]
 
 
 def worker(name, gpu=None, features=(), expires_at=float("inf")):

@@ -17,6 +17,7 @@ from tests.service.programs import (
     job,
     ok,
     outputs,
+    product_and_softmax,
     refusal,
     scale,
     scaling,
@@ -36,6 +37,7 @@ ENTRY main {
   ROOT y = f32[2] all-reduce(x), replica_groups={}, to_apply=add
 }
 """
+UNTUNABLE = "HloModule untunable\nENTRY main {\n  ROOT x = f32[4] parameter(0)\n}"
 
 
 @pytest.fixture(scope="module", params=["embedded", "cluster"])
@@ -82,12 +84,20 @@ def test_only_the_owner_opens_the_gpu_and_only_the_other_compiles(service):
     for is_cached in (False, True):
         result = ok(service.http.post("/v1/run", json=scaling(6, "sent")))
         assert (result["device"], result["executable"]["cached"]) == ("cuda:0", is_cached)
-    assert not compiled(service, scale(7, "untunable"), autotune=True)["cached"]
-    assert "plans" in compiled(service, convolution(), autotune=True)["key"]
-    ok(service.http.post("/v1/lower?stage=tfrt_gpu&autotune=true", content=convolution(16)))
-    assert {plan["device"] for plan in ok(service.http.get("/v1/plans"))["items"]} == {"a pretend GPU"}
+    assert not compiled(service, UNTUNABLE, autotune=True)["cached"]
     assert ok(service.http.post("/v1/run", json=scaling(8) | {"target": "host"}))["device"] == "host"
-    assert service.gpu.pids("compiled")[before:] == [service.pids["host"]] * 6
+    assert service.gpu.pids("compiled")[before:] == [service.pids["host"]] * 4
+
+    # The owner compiles a module only to tune its kernels, and not if it has done so before.
+    for module in (convolution(), product_and_softmax(4)):
+        before = len(service.gpu.pids("compiled"))
+        assert "plans" in compiled(service, module, autotune=True)["key"]
+        first, *others = service.gpu.pids("compiled")[before:]
+        ok(service.http.post("/v1/lower?stage=tfrt_gpu&autotune=true", content=module))
+        assert service.gpu.pids("compiled")[before:] == [first, *others]
+        assert first == service.pids["host"] and set(others) <= {service.pids["cuda:0"]}
+    assert others
+    assert {plan["device"] for plan in ok(service.http.get("/v1/plans"))["items"]} == {"a pretend GPU"}
     assert service.gpu.pids("opened")[-1] == service.pids["cuda:0"]
     assert service.pids["host"] not in service.gpu.pids("opened")
 

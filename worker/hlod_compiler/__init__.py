@@ -2,7 +2,7 @@
 
 from hlod_compiler.kernel_code import KernelCache
 from hlod_compiler.options import Limits, Options
-from hlod_compiler.pipeline import Compiled, Prepared, build, fingerprint, lower, prepare, warm_up
+from hlod_compiler.pipeline import Compiled, Prepared, build, compile_variant, fingerprint, lower, prepare, warm_up
 from hlod_compiler.tunable import TunableKernel
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Prepared",
     "TunableKernel",
     "build",
+    "compile_variant",
     "fingerprint",
     "lower",
     "prepare",

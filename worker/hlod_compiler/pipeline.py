@@ -25,7 +25,7 @@ from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.order import PASSES
 from hlod_compiler.stages import STAGES, stages_for
-from hlod_compiler.tunable import TunableKernel
+from hlod_compiler.tunable import TunableKernel, Variant
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
@@ -69,10 +69,11 @@ def lower(
     *,
     canonical: bool = False,
     after: str | None = None,
+    configs: Mapping[str, Mapping[str, int]] | None = None,
 ) -> str:
     """Gives the text of a stage. With `canonical`, it is that of the module from which a bundle is built.
 
-    `after` names the last pass to run, for the stage hlo.
+    `after` names the last pass to run, for the stage hlo. `configs` are tuned ones, as `build` takes them.
     """
     if not (show := STAGES[stage].show if stage in STAGES else None):
         raise ValueError(f"there is no stage {stage!r}; there are {', '.join(n for n in STAGES if STAGES[n].show)}")
@@ -81,7 +82,7 @@ def lower(
     try:
         with _compiling():
             compilation = read_module(source, options, limits, canonical, must_run=canonical)
-            compilation.last_pass = after
+            compilation.last_pass, compilation.configs = after, configs or {}
             for each in stages_for(compilation, stage).values():
                 each.run(compilation)
             return show(compilation)
@@ -143,6 +144,12 @@ def build(
             return Compiled(_bundle(prepared, tunable), timings, tunable)
 
 
+def compile_variant(kernel: TunableKernel, config: Mapping[str, int], cache: KernelCache | None = None) -> Variant:
+    """Compiles one config of a kernel, with the room for recursion that a long fusion needs."""
+    with _compiling():
+        return kernel.variant(config, cache)
+
+
 def fingerprint(target: str) -> dict[str, str]:
     """All that decides a bundle's bytes, besides the module and the options."""
     return {"target": target, "compiler": _source_digest(), **backends.versions(target)}
@@ -175,7 +182,7 @@ def _bundle(prepared: Prepared, tunable: list[TunableKernel]) -> Bundle:
         library_calls=compilation.program.library_calls,
         convolutions=compilation.program.convolutions,
         peak=compilation.peak,
-        problems=(*compilation.program.convolutions, *(kernel.problem for kernel in tunable)),
+        problems=(*compilation.program.problems, *(kernel.problem for kernel in tunable)),
         host_features=backends.host_features() if target == HOST else (),
         **compilation.signature._asdict(),
     )

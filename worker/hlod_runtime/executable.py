@@ -23,7 +23,7 @@ class RunResult:
 
 
 class Executable:
-    """The first run allocates, finds convolution plans and binds the program. Later ones only replay it."""
+    """The first run allocates, finds plans and binds the program. Later ones only replay it."""
 
     def __init__(
         self, bundle: Bundle, device: Device, plans: PlanStore | None = None, memory_limit: int | None = None
@@ -33,7 +33,7 @@ class Executable:
         self._argument_bytes = sum(argument.nbytes for argument in self.manifest.arguments)
         Budget(memory_limit).check(self._argument_bytes * (self.manifest.replicas or 1))
         self._module = program.parse(bundle)
-        self._plans, self._memory_limit = PlanCache(plans), memory_limit
+        self._plans, self._memory_limit = plans, memory_limit
         self._replicas: Replicas | None = None
 
     @property
@@ -66,7 +66,8 @@ class Executable:
     def _bind(self, count: int) -> Replicas:
         self._replicas = None  # frees its memory first
         devices = self.device.for_replicas(count)
-        self._replicas = Replicas(self.bundle, self._module, devices, self._plans, Budget(self._memory_limit))
+        plans = PlanCache(self._plans, [each for each in self.manifest.problems if each["kind"] != "kernel"])
+        self._replicas = Replicas(self.bundle, self._module, devices, plans, Budget(self._memory_limit))
         return self._replicas
 
     def _faults(self, inputs: Sequence[Sequence[Array]], repeat: int) -> list[str]:

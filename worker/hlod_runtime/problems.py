@@ -1,37 +1,155 @@
-"""The problems that need plans, read from a program's ops. The compiler lists them, and the runtime solves them."""
+"""Reads the ops of a program that can have a plan. The compiler lists their problems, and the runtime solves them.
 
+A problem is a dictionary, spelled as in the API. It holds all that decides which plan is best, and keys the plan.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from hlod_ir.core import Op
+from hlod_ir.diagnostics import Fault, require
+from hlod_ir.dialects import operands_of
+from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.gemm import TF32, GemmShape
+from hlod_runtime.enums import CUDA_TYPES, CUDNN_DTYPES, TRANSPOSES, choice
 
-CUDNN_DTYPES = {
-    "CUDNN_DATA_HALF": "f16",
-    "CUDNN_DATA_BFLOAT16": "bf16",
-    "CUDNN_DATA_FLOAT": "f32",
-    "CUDNN_DATA_DOUBLE": "f64",
-}
+Problem = dict[str, Any]
+
+CONVOLUTION_OPS = ("tfrt_gpu.dnn.build_convolution", "tfrt_gpu.dnn.build_fused_convolution")
+GEMM_OPS = ("tfrt_gpu.blas.gemm", "tfrt_gpu.blas.gemm.batch", "tfrt_gpu.blas.gemm.epilogue")
+
 CONVOLUTION_KINDS = {10: "forward", 11: "backward_filter", 12: "backward_input"}
-_RELU = 1
+COMPUTE_TYPES = {f"CUBLAS_COMPUTE_{name}": name for name in ("32F", "64F", TF32)}
+ACTIVATIONS = {
+    "CUBLASLT_EPILOGUE_BIAS": "none",
+    "CUBLASLT_EPILOGUE_RELU_BIAS": "relu",
+    "CUBLASLT_EPILOGUE_GELU_BIAS": "gelu",
+}
+_IS_REVERSED = {"CUDNN_CROSS_CORRELATION": False, "CUDNN_CONVOLUTION": True}
+_IS_RELU = {1: True, 5: False}
 
 
-def convolution_problem(build: Op) -> dict[str, Any]:
-    """What a `build_convolution` or `build_fused_convolution` op asks a plan for, as the API spells it."""
-    attrs, fused = build.attrs, "bias_dims" in build.attrs
-    side_input_scale = build.operands[2].op if fused else None
+def problems_in(program: Op) -> list[Problem]:
+    """Returns the distinct problems of a program's convolutions and GEMMs, in the order of its text."""
+    problems = filter(None, map(problem_of, program.walk()))
+    return list({problem_key(problem): problem for problem in problems}.values())
 
-    def tensor(name: str, type_field: str) -> dict[str, Any]:
-        dims, strides = list(attrs[f"{name}_dims"]), list(attrs[f"{name}_strides"])
-        return {"dtype": CUDNN_DTYPES[attrs[type_field]], "dims": dims, "strides": strides}
 
+def problem_of(op: Op) -> Problem | None:
+    """Returns what the op's plan is for, or None if it takes no plan."""
+    match work_of(op):
+        case Convolution() as convolution:
+            return convolution_problem(convolution)
+        case GemmShape() as gemm:
+            return gemm_problem(gemm)
+    return None
+
+
+def problem_key(problem: Problem) -> str:
+    """Returns a string that is equal for equal problems."""
+    return json.dumps(problem, sort_keys=True)
+
+
+def work_of(op: Op) -> Convolution | GemmShape | None:
+    """Returns the convolution or the GEMM that the op describes, unless there is nothing in it to compute.
+
+    An op whose numbers are not constants gives None too. So does an unsound one, which binding the program reports.
+    """
+    if op.name in CONVOLUTION_OPS:
+        with suppress(Fault):
+            return None if (convolution := read_convolution(op)).empty else convolution
+    elif op.name in GEMM_OPS:
+        with suppress(Fault):
+            return gemm if (gemm := read_gemm(op.attrs | _constants(op))).has_products else None
+    return None
+
+
+def read_convolution(build: Op) -> Convolution:
+    attrs = build.attrs
+
+    def tensor(name: str, type_field: str) -> Tensor:
+        dims, strides = tuple(attrs[f"{name}_dims"]), tuple(attrs[f"{name}_strides"])
+        return Tensor(choice(attrs[type_field], CUDNN_DTYPES), dims, strides)
+
+    fused: dict[str, Any] = {}
+    if "bias_dims" in attrs:
+        fused = _constants(build) | {"bias": tensor("bias", "bias_type"), "relu": choice(attrs["activation"], _IS_RELU)}
+    return Convolution(
+        choice(attrs["operation"], CONVOLUTION_KINDS),
+        x=tensor("x", "input_type"),
+        w=tensor("w", "input_type"),
+        y=tensor("y", "output_type"),
+        stride=tuple(attrs["stride"]),
+        padding=tuple(attrs["padding"]),
+        dilation=tuple(attrs["dilation"]),
+        reversed=choice(attrs["mode"], _IS_REVERSED),
+        tf32=attrs.get("allow_tf32", False),
+        **fused,
+    )
+
+
+def read_gemm(fields: Mapping[str, Any]) -> GemmShape:
+    """`fields` holds a gemm op's attributes and the values of its scalar operands, by their names."""
+    dtype, other = choice(fields["type_a"], CUDA_TYPES), choice(fields["type_b"], CUDA_TYPES)
+    require(dtype == other, f"no gemm multiplies {dtype} and {other}")
+    extras = {}
+    if "count" in fields:
+        extras = {"batch": fields["count"], "strides": (fields["stride_a"], fields["stride_b"], fields["stride_c"])}
+    elif "epilogue" in fields:
+        extras = {"bias": True, "activation": choice(fields["epilogue"], ACTIVATIONS)}
+    return GemmShape(
+        dtype,
+        result_dtype=choice(fields["type_c"], CUDA_TYPES),
+        compute=choice(fields["compute"], COMPUTE_TYPES),
+        m=fields["m"],
+        n=fields["n"],
+        k=fields["k"],
+        trans_a=choice(fields["trans_a"], TRANSPOSES),
+        trans_b=choice(fields["trans_b"], TRANSPOSES),
+        ld=(fields["lda"], fields["ldb"], fields["ldc"]),
+        alpha=complex(fields["alpha"]),
+        beta=complex(fields["beta"]),
+        **extras,
+    )
+
+
+def convolution_problem(convolution: Convolution) -> Problem:
+    tensors = {"x": convolution.x, "w": convolution.w, "y": convolution.y}
     return {
-        "kind": CONVOLUTION_KINDS[attrs["operation"]],
-        "x": tensor("x", "input_type"),
-        "w": tensor("w", "input_type"),
-        "y": tensor("y", "output_type"),
-        **{name: list(attrs[name]) for name in ("stride", "padding", "dilation")},
-        "reversed": attrs["mode"] == "CUDNN_CONVOLUTION",
-        "tf32": attrs.get("allow_tf32", False),
-        "bias": fused,
-        "side_input": side_input_scale is not None and side_input_scale.attrs["value"] != 0,
-        "activation": "relu" if fused and attrs["activation"] == _RELU else "none",
+        "kind": convolution.kind,
+        **{name: {"dtype": x.dtype, "dims": list(x.dims), "strides": list(x.strides)} for name, x in tensors.items()},
+        **{name: list(getattr(convolution, name)) for name in ("stride", "padding", "dilation")},
+        "reversed": convolution.reversed,
+        "tf32": convolution.tf32,
+        "bias": convolution.bias is not None,
+        "side_input": convolution.alpha2 != 0,
+        "activation": "relu" if convolution.relu else "none",
     }
+
+
+def gemm_problem(gemm: GemmShape) -> Problem:
+    return {
+        "kind": "gemm",
+        **{name: getattr(gemm, name) for name in ("dtype", "result_dtype", "m", "n", "k", "batch")},
+        "trans_a": gemm.trans_a,
+        "trans_b": gemm.trans_b,
+        "ld": list(gemm.ld),
+        "strides": list(gemm.strides),
+        "tf32": gemm.compute == TF32,
+        "addend": gemm.beta != 0,
+        "bias": gemm.bias,
+        "activation": gemm.activation,
+    }
+
+
+def _constants(op: Op) -> dict[str, Any]:
+    """Returns the values of the op's sizes and scales, by their names."""
+    values = {}
+    for name, operand in operands_of(op).items():
+        if operand.type.kind != "opaque":
+            if not (operand.op and "value" in operand.op.attrs):
+                raise Fault(f"its {name} must be a constant of the same function")
+            values[name] = operand.op.attrs["value"]
+    return values

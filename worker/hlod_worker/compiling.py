@@ -9,7 +9,6 @@ from dataclasses import asdict
 from functools import cache, partial
 
 import hlod_compiler as compiler
-from hlod_runtime import tune_bundle
 from hlod_runtime.bundle import Bundle, Manifest
 from hlod_schemas.executables import CompileOptions, Executable, Origin, SourceNotes, Stage
 from hlod_schemas.jobs import Counts
@@ -21,6 +20,7 @@ from hlod_store.artifacts import Artifacts
 from hlod_store.executables import RawRequest
 from hlod_worker.devices import Devices
 from hlod_worker.memory import run_bytes
+from hlod_worker.tuning import Configs, Tuning, configs_of
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Compiling:
     ) -> None:
         self._limits = compiler.Limits(nesting=settings.max_nesting, instructions=settings.max_instructions)
         self._memory_limit = partial(run_bytes, settings)
+        self._tuning_seconds = settings.tuning_seconds
         self._executables, self._kernels = store.executables, _KernelCache(store.artifacts, counts)
         self._devices, self._counts, self._on_stage = devices, counts, on_stage
 
@@ -60,9 +61,10 @@ class Compiling:
 
     def print_stage(self, executable_id: str, stage: Stage) -> bytes:
         self._on_stage(stage)
-        options = _options(self._executables.describe(executable_id).options)
-        source = decode_text(self._executables.source(executable_id))
-        text = compiler.lower(source, stage, options, self._limits, canonical=True).encode()
+        executable = self._executables.describe(executable_id)
+        source, options = decode_text(self._executables.source(executable_id)), _options(executable.options)
+        configs = configs_of(self._bundle(executable_id)) if "plans" in executable.key else {}
+        text = compiler.lower(source, stage, options, self._limits, canonical=True, configs=configs).encode()
         self._executables.add_stage_text(executable_id, stage, text)
         return text
 
@@ -80,17 +82,30 @@ class Compiling:
         return self._add(compiled.bundle, source, options, compiled.timings_ms)
 
     def _tuned(self, untuned: Executable, source: bytes, options: CompileOptions) -> Executable:
-        """The same program with its plans written in, which has an id of its own."""
-        if not untuned.convolutions:
+        """Returns the same module with its plans written in, which has an id of its own."""
+        if not untuned.problems:
             return untuned
+        device = self._devices.for_target(options.target)
+        if options.target not in device.targets and not untuned.convolutions:
+            message = f"nothing was tuned, since there is no device for {options.target} here"
+            return untuned.model_copy(update={"warnings": [*untuned.warnings, Diagnostic(message=message)]})
         self._on_stage("tune")
-        started, device = time.perf_counter(), self._devices.for_target(options.target)
+        started = time.perf_counter()
         self._devices.refresh_plans()
-        bundle = Bundle.from_bytes(self._executables.bundle(untuned.id))
-        bundle = tune_bundle(bundle, device, self._devices.plans, self._memory_limit(device))
-        timings_ms = untuned.timings_ms | {"tune": (time.perf_counter() - started) * 1000}
-        tuned = self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
+        tuning = Tuning([each.model_dump() for each in untuned.problems], device, self._devices.plans, self._kernels)
+
+        def build(configs: Configs) -> compiler.Compiled:
+            prepared = compiler.prepare(decode_text(source), _options(options), self._limits)
+            return compiler.build(prepared, self._kernels, None, configs)
+
+        if not (tuned := self._executables.find(tuning.id_with_known_plans(untuned.key))):
+            bundle = tuning.tune(self._bundle(untuned.id), build, self._tuning_seconds, self._memory_limit(device))
+            timings_ms = untuned.timings_ms | {"tune": (time.perf_counter() - started) * 1000}
+            tuned = self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
         return tuned.with_notes(untuned.source_notes())
+
+    def _bundle(self, executable_id: str) -> Bundle:
+        return Bundle.from_bytes(self._executables.bundle(executable_id))
 
     def _add(self, bundle: Bundle, source: bytes, options: CompileOptions, timings_ms: dict[str, float]) -> Executable:
         executable = _describe(bundle.manifest, options, timings_ms)

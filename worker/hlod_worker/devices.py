@@ -1,16 +1,20 @@
 """A child's devices, and their link to the plan store."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from hlod_runtime import Device, DeviceUnavailable, gpu_count, open_device
-from hlod_runtime.devices.convolution import PlanCounters
+from hlod_runtime.devices.engines import PlanCounters
 from hlod_schemas.jobs import Counts
-from hlod_schemas.plans import ConvolutionProblem, Plan
+from hlod_schemas.plans import Plan, PlanKind, PlanProblem
 from hlod_schemas.problems import Failure, Trouble
 from hlod_store.plans import Plans
+
+_PROBLEMS: TypeAdapter[PlanProblem] = TypeAdapter(PlanProblem)
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +70,17 @@ class Devices:
 
 
 class SharedPlans:
-    """The runtime's PlanStore."""
+    """Gives the runtime the service's plan store, in the form of its PlanStore."""
 
     def __init__(self, plans: Plans) -> None:
         self._plans = plans
 
     def get(self, problem: dict[str, Any], device: str) -> dict[str, Any] | None:
-        plan = self._plans.get(_key(problem, device))
-        return None if plan is None else plan.model_dump()
+        return self.get_many([(problem, device)])[0]
+
+    def get_many(self, asked: Sequence[tuple[dict[str, Any], str]]) -> list[dict[str, Any] | None]:
+        plans = self._plans.get_many([_place(problem, device) for problem, device in asked])
+        return [None if plan is None else plan.model_dump() for plan in plans]
 
     def put(self, plan: dict[str, Any]) -> None:
         try:
@@ -82,8 +89,11 @@ class SharedPlans:
             log.warning("a plan cannot be stored", extra={"reason": str(failure)})
 
     def tuning(self, problem: dict[str, Any], device: str) -> AbstractContextManager[None]:
-        return self._plans.tuning(_key(problem, device))
+        _, key = _place(problem, device)
+        return self._plans.tuning(key)
 
 
-def _key(problem: dict[str, Any], device: str) -> str:
-    return ConvolutionProblem.model_validate(problem).key_on(device)
+def _place(problem: dict[str, Any], device: str) -> tuple[PlanKind, str]:
+    """Returns the kind and the key that the problem's plan is stored under."""
+    checked = _PROBLEMS.validate_python(problem)
+    return checked.plan_kind, checked.key_on(device)

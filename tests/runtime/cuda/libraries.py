@@ -1,10 +1,12 @@
 """Stand-ins for cuBLAS, cuBLASLt, cuSOLVER and cuFFT, in NumPy, from the meanings that their manuals give."""
 
+import ctypes
 import math
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+from cuda.pathfinder import load_nvidia_dynamic_lib
 from nvmath import CudaDataType
 from nvmath.bindings import cublas, cublasLt, cufft, cusolver, cusolverDn
 from scipy.linalg import get_lapack_funcs, solve_triangular
@@ -15,6 +17,7 @@ from tests.runtime.cuda.machine import (
     create,
     destroy,
     enqueue,
+    error_of,
     objects,
     on_device,
     on_host,
@@ -33,6 +36,14 @@ EPILOGUES = {
     # The real one is good to about 1e-8 whatever the type.
     cublasLt.Epilogue.GELU_BIAS: lambda x: x / 2 * (1 + np.tanh(0.79788456 * (x + 0.044715 * x**3))) * (1 + 1e-8),
 }
+REAL_LT = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+# cuBLASLt's algorithms, best first: the values of their config attributes, and what they need.
+ALGORITHMS = {
+    (21, 15, 1, 0, 0, 0, 12, 0, 0): SimpleNamespace(workspace=0, alignment=1),
+    (66, 23, 4, 2, 1, 3, 35, 4, 5): SimpleNamespace(workspace=1 << 20, alignment=1),
+    (66, 20, 1, 0, 0, 1, 35, 0, 3): SimpleNamespace(workspace=0, alignment=16),
+}
+algorithms_run = []
 
 
 def matrix(address, dtype, rows, columns, ld):
@@ -108,26 +119,101 @@ def set_attribute(handle, call):
     objects[handle].attributes[call.attr] = on_host(call.buf, f"u{8 * call.size_in_bytes}")[0].item()
 
 
+def set_layout_attribute(call):
+    assert np.dtype(cublasLt.get_matrix_layout_attribute_dtype(call.attr)).itemsize == call.size_in_bytes
+    set_attribute(call.mat_layout, call)
+
+
+def really(function, *arguments):
+    """Calls the real cuBLASLt, which reads and writes an algorithm's attributes with no GPU."""
+    if status := getattr(REAL_LT, function)(*map(ctypes.c_size_t, arguments)):
+        raise error_of(cublasLt.cuBLASLtError, status)
+
+
+def config_at(address):
+    config = []
+    for attribute in cublasLt.MatmulAlgoConfigAttribute:
+        value = np.zeros(1, cublasLt.get_matmul_algo_config_attribute_dtype(attribute))
+        really("cublasLtMatmulAlgoConfigGetAttribute", address, attribute, value.ctypes.data, value.nbytes, 0)
+        config.append(int(value[0]))
+    return tuple(config)
+
+
+def start_algorithm(address, id, operation, layouts):
+    """The real one has its id first. The words that no attribute uses hold the types here."""
+    on_host(address, "u64", 8)[:] = 0
+    on_host(address, "s32")[0] = id
+    on_host(address + 32, "u8", 6)[:] = operation.compute_type, operation.scale_type, *(each.type for each in layouts)
+
+
+def init_algorithm(c):
+    if c.algo_id not in [config[0] for config in ALGORITHMS]:
+        raise error_of(cublasLt.cuBLASLtError, cublas.Status.INVALID_VALUE)
+    layouts = [SimpleNamespace(type=getattr(c, f"{name}type")) for name in "abcd"]
+    start_algorithm(c.algo, c.algo_id, c, layouts)
+
+
+def layouts_of(call):
+    return [objects[getattr(call, f"{name}desc")] for name in "abcd"]
+
+
 def heuristic(c):
-    assert c.requested_algo_count == 1 and objects[c.preference].attributes
-    on_host(c.heuristic_results_array, "u64")[0], on_host(c.return_algo_count, "s32")[0] = c.operation_desc, 1
+    wishes, size = objects[c.preference].attributes, cublasLt.matmul_heuristic_result_dtype.itemsize
+    alignment = min(wishes[cublasLt.MatmulPreferenceAttribute[f"MIN_ALIGNMENT_{name}_BYTES"]] for name in "ABCD")
+    configs = [config for config, needs in ALGORITHMS.items() if needs.alignment <= alignment][: c.requested_algo_count]
+    for number, (id, *values) in enumerate(configs):
+        start_algorithm(
+            address := c.heuristic_results_array + number * size, id, objects[c.operation_desc], layouts_of(c)
+        )
+        for attribute, value in enumerate(values, 1):
+            value = np.array(value, cublasLt.get_matmul_algo_config_attribute_dtype(attribute))
+            really("cublasLtMatmulAlgoConfigSetAttribute", address, attribute, value.ctypes.data, value.nbytes)
+    on_host(c.return_algo_count, "s32")[0] = len(configs)
+
+
+def needs_of(address, operation, layouts):
+    types = [operation.compute_type, operation.scale_type, *(each.type for each in layouts)]
+    assert on_host(address + 32, "u8", 6).tolist() == types
+    if config_at(address) not in ALGORITHMS:
+        raise error_of(cublasLt.cuBLASLtError, cublas.Status.NOT_SUPPORTED)
+    return ALGORITHMS[config_at(address)]
+
+
+def check_algorithm(c):
+    result = on_host(c.result, "u8", cublasLt.matmul_heuristic_result_dtype.itemsize)
+    needs = needs_of(c.algo, objects[c.operation_desc], layouts_of(c))
+    result.view(cublasLt.matmul_heuristic_result_dtype)["workspace_size"] = needs.workspace
+
+
+def capability(c):
+    assert cublasLt.MatmulAlgoCapAttribute(c.attr).name.startswith("MIN_ALIGNMENT") and c.size_in_bytes == 4
+    on_host(c.buf, "u32")[0] = ALGORITHMS[config_at(c.algo)].alignment
 
 
 def matmul(c):
-    assert on_host(c.algo, "u64")[0] == c.compute_desc and on_device(c.workspace, "u8", c.workspace_size_in_bytes).size
-    operation = objects[c.compute_desc]
+    operation, layouts = objects[c.compute_desc], layouts_of(c)
+    needs = needs_of(c.algo, operation, layouts)
+    assert on_device(c.workspace, "u8", c.workspace_size_in_bytes).size >= needs.workspace
+    assert not any(getattr(c, name) % needs.alignment for name in "abcd")
     settings = {cublasLt.MatmulDescAttribute(name).name: value for name, value in operation.attributes.items()}
     alpha, beta = (on_host(scale, TYPES[operation.scale_type])[0] for scale in (c.alpha, c.beta))
-    layouts = [objects[getattr(c, f"{name}desc")] for name in "abcd"]
+    (count,) = {layout.attributes.get(cublasLt.MatrixLayoutAttribute.BATCH_COUNT, 1) for layout in layouts}
+    algorithms_run.append(config_at(c.algo))
+
+    def operand(name, layout, number):
+        stride = layout.attributes.get(cublasLt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, 0)
+        start = getattr(c, name) + number * stride * DTYPES[TYPES[layout.type]].itemsize
+        return matrix(start, TYPES[layout.type], layout.rows, layout.cols, layout.ld)
 
     def work():
-        a, b, addend, out = (
-            matrix(getattr(c, name), TYPES[layout.type], layout.rows, layout.cols, layout.ld)
-            for name, layout in zip("abcd", layouts, strict=True)
-        )
-        total = alpha * OPS[settings["TRANSA"]](exact(a)) @ OPS[settings["TRANSB"]](exact(b))
-        bias = on_device(settings["BIAS_POINTER"], TYPES[layouts[3].type], len(out))
-        out[:] = EPILOGUES[settings["EPILOGUE"]](total + (beta * exact(addend) if beta else 0) + exact(bias)[:, None])
+        for number in range(count):
+            a, b, addend, out = map(operand, "abcd", layouts, [number] * 4)
+            total = alpha * OPS[settings["TRANSA"]](exact(a)) @ OPS[settings["TRANSB"]](exact(b))
+            total += beta * exact(addend) if beta else 0
+            if "EPILOGUE" in settings:
+                bias = on_device(settings["BIAS_POINTER"], TYPES[layouts[3].type], len(out))
+                total = EPILOGUES[settings["EPILOGUE"]](total + exact(bias)[:, None])
+            out[:] = total
 
     enqueue(c.stream, work)
 
@@ -328,10 +414,17 @@ def install():
         **lifetime,
         matmul_desc_create=lambda call: create(attributes={}, **vars(call)),
         matmul_preference_create=lambda call: create(attributes={}),
-        matrix_layout_create=lambda call: create(**vars(call)),
+        matrix_layout_create=lambda call: create(attributes={}, **vars(call)),
+        matrix_layout_set_attribute=set_layout_attribute,
         matmul_desc_set_attribute=lambda call: set_attribute(call.matmul_desc, call),
         matmul_preference_set_attribute=lambda call: set_attribute(call.pref, call),
         matmul_algo_get_heuristic=heuristic,
+        matmul_algo_init=init_algorithm,
+        matmul_algo_check=check_algorithm,
+        matmul_algo_cap_get_attribute=capability,
+        matmul_algo_config_get_attribute=lambda c: really("cublasLtMatmulAlgoConfigGetAttribute", *vars(c).values()),
+        matmul_algo_config_set_attribute=lambda c: really("cublasLtMatmulAlgoConfigSetAttribute", *vars(c).values()),
+        get_version=lambda call: REAL_LT.cublasLtGetVersion(),
         matmul=matmul,
         **{f"{name}_destroy": destroy for name in ("matmul_desc", "matmul_preference", "matrix_layout")},
     )

@@ -28,6 +28,8 @@ load_nvidia_dynamic_lib("nccl")
 from cupy_backends.cuda.libs import nccl  # noqa: E402
 
 GPUS = 4
+# The cache is far smaller than an H100's, since tuning overwrites that much memory before each timing.
+PROPERTIES = {"name": H100["deviceName"].encode(), "major": 9, "minor": 0, "l2CacheSize": 1 << 16}
 _RANGES = {"int": range(-(2**31), 2**31), "unsigned int": range(2**32), "long long": range(-(2**63), 2**63)}
 _RANGES |= dict.fromkeys(("intptr_t", "size_t", "int64_t", "uint64_t"), range(2**63))
 
@@ -217,7 +219,7 @@ def install():
     replace(
         runtime,
         getDeviceCount=lambda call: GPUS,
-        getDeviceProperties=lambda call: {"name": H100["deviceName"].encode(), "major": 9, "minor": 0},
+        getDeviceProperties=lambda call: PROPERTIES,
         setDevice=lambda call: setattr(_thread, "gpu", call.device),
         malloc=_malloc,
         free=_free,

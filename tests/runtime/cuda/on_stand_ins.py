@@ -1,7 +1,9 @@
 """What only the stand-ins can show of the CUDA device. test_cuda_libs.py runs this file, with them installed."""
 
 import gc
+import re
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from hlod_runtime.devices.cuda import batched_solver, cudnn
 from tests.runtime import programs, test_blas, test_plans, test_replicas, test_solver
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda import libraries, machine
+from tests.runtime.plans import Product, Store
 from tests.runtime.programs import BUFFER, bundle, counted_loop, device, gemm, nans, random, run, scal
 
 ONE = np.float32([1])
@@ -93,6 +96,85 @@ def test_an_epilogue_that_cublaslt_lacks_is_no_failure_of_the_device(monkeypatch
     body = gemm("f32", (1, 1, 1), sizes=(1, 1, 1), op=".epilogue", tail="%bias, CUBLASLT_EPILOGUE_BIAS")
     with pytest.raises(DeviceUnavailable, match="no f32 gemm of 1 x 1 x 1"):
         run(body, a=ONE, b=ONE, c=ONE, bias=ONE)
+
+
+PRODUCT = Product(sizes=(8, 4, 12), padding=0)
+SPLIT_K, ALIGNED = list(libraries.ALGORITHMS)[1:]
+
+
+def with_plan(config, product=PRODUCT):
+    """Returns a store whose plan for the product is cuBLASLt's algorithm with this config."""
+    store = Store()
+    tune_bundle(product.bundle(), open_device("cuda:0"), store)
+    store.only.update(engine=1, knobs={str(attribute): value for attribute, value in enumerate(config)})
+    libraries.algorithms_run.clear()
+    return store
+
+
+def test_each_of_cublaslts_suggestions_is_built_again_from_its_knobs_and_timed():
+    own, store = open_device("cuda:0"), Store()
+    libraries.algorithms_run.clear()
+    tune_bundle(PRODUCT.bundle(), own, store)
+    assert set(libraries.algorithms_run) == set(libraries.ALGORITHMS) and own.plan_counters.candidates_timed == 4
+    assert re.fullmatch(r"NVIDIA H100 80GB HBM3 \(sm_90\), cuBLAS 1\d\.\d+\.\d+", store.only["device"])
+    PRODUCT.check(Executable(PRODUCT.bundle(), open_device("cuda:0"), with_plan(SPLIT_K)))
+    assert set(libraries.algorithms_run) == {SPLIT_K}
+
+
+@pytest.mark.parametrize(
+    ("config", "needs"),
+    [
+        ((99, *SPLIT_K[1:]), None),
+        ((*SPLIT_K[:-1], 9), None),
+        ((*SPLIT_K[:-1], 1 << 16), None),
+        (SPLIT_K[:-1], None),
+        ((*SPLIT_K[:3], 4, *SPLIT_K[4:]), {}),
+        (SPLIT_K, {"workspace": 1 << 30}),
+        (SPLIT_K, {"alignment": 32}),
+    ],
+    ids=["id", "cluster", "out of range", "a knob short", "sums in the result's type", "workspace", "alignment"],
+)
+def test_an_algorithm_that_is_refused_or_unsafe_is_never_run(monkeypatch, caplog, config, needs):
+    store = with_plan(config)
+    if needs is not None:
+        monkeypatch.setitem(libraries.ALGORITHMS, config, SimpleNamespace(**{"workspace": 0, "alignment": 1} | needs))
+    PRODUCT.check(Executable(PRODUCT.bundle(), open_device("cuda:0"), store))
+    assert not libraries.algorithms_run and "a plan is refused" in caplog.text
+
+
+def test_an_algorithm_that_fails_only_as_it_runs_gives_way_to_the_untuned_call(monkeypatch, caplog):
+    store = with_plan(SPLIT_K)
+    fail(monkeypatch, cublasLt, "matmul", machine.error_of(cublasLt.cuBLASLtError, cublas.Status.NOT_SUPPORTED))
+    PRODUCT.check(Executable(PRODUCT.bundle(), open_device("cuda:0"), store))
+    assert caplog.text.count("the untuned call is made") == 1
+
+
+def test_buffers_that_are_less_aligned_than_a_plans_take_the_untuned_call():
+    store, buffers = with_plan(ALIGNED), PRODUCT.buffers()
+    body = f"%view = tfrt_gpu.mem.view %a, ui64(4), ui64({buffers['a'].nbytes}) " + PRODUCT.body().replace(
+        "%a,", "%view,"
+    )
+    shifted = buffers | {"a": np.append(ONE, buffers["a"])}
+    found = Executable(bundle(body, shifted), open_device("cuda:0"), store).run(list(shifted.values())).outputs[2]
+    programs.assert_close(found, PRODUCT.answer(), "f32")
+    assert not libraries.algorithms_run
+
+
+def test_a_gemm_that_cublaslt_does_not_take_keeps_the_untuned_call(monkeypatch):
+    error = machine.error_of(cublasLt.cuBLASLtError, cublas.Status.INVALID_VALUE)
+    fail(monkeypatch, cublasLt, "matmul_algo_get_heuristic", error)
+    tune_bundle(PRODUCT.bundle(), open_device("cuda:0"), store := Store())
+    assert (store.only["engine"], store.only["knobs"]) == (0, {})
+
+
+def test_short_work_is_timed_as_a_graph_on_buffers_that_are_not_in_the_cache(monkeypatch):
+    own = open_device("cuda:0")
+    monkeypatch.setattr(runtime, "eventElapsedTime", lambda start, end: 0.05)
+    products, graphs = count_calls(monkeypatch, cublas, "gemm_ex"), count_calls(monkeypatch, runtime, "graphLaunch")
+    clears = count_calls(monkeypatch, runtime, "memsetAsync")
+    tune_bundle(PRODUCT.bundle(), own)
+    assert len({call[7] for call in products}) == 4  # the addresses of `a`, one for each of the 0.2 ms's repeats
+    assert len(graphs) == sum(size == own.cache_bytes for _, _, size, _ in clears) > 0
 
 
 def test_a_matrix_too_large_for_cusolver_is_no_failure_of_the_device(monkeypatch):

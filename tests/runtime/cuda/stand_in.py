@@ -13,7 +13,7 @@ from hlod_runtime import open_device
 from hlod_runtime.devices.convolution import Convolution, Tensor
 from hlod_runtime.devices.cuda import convolution, cudnn, device
 from hlod_runtime.devices.host import memory
-from hlod_runtime.problems import CUDNN_DTYPES
+from hlod_runtime.enums import CUDNN_DTYPES
 from tests.runtime.cuda import libraries, machine
 from tests.runtime.cuda.h100 import H100
 from tests.runtime.programs import exact

@@ -13,8 +13,8 @@ import pytest
 
 from hlod_compiler.backends import toolkit
 from hlod_runtime import program
-from hlod_runtime.devices.convolution import Engine, PlanRefused
-from hlod_runtime.program.dnn import BUILDS, convolution_of
+from hlod_runtime.devices.engines import Engine, PlanRefused
+from hlod_runtime.problems import CONVOLUTION_OPS, read_convolution
 from hlod_targets import gpu_targets
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda.h100 import H100
@@ -41,7 +41,7 @@ def library():
 
 def convolution(case, attributes=""):
     module = program.parse(case.bundle(f"-1, [], [] {attributes}"))
-    return convolution_of(next(op for op in module.walk() if op.name in BUILDS))
+    return read_convolution(next(op for op in module.walk() if op.name in CONVOLUTION_OPS))
 
 
 def buildable(problem):

@@ -9,7 +9,7 @@ from hlod_compiler.estimate.steps import Step
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_ir.dialects import operands_of
-from hlod_runtime.problems import convolution_problem
+from hlod_runtime.problems import problem_of
 
 Problem = dict[str, Any]
 
@@ -41,8 +41,8 @@ def _problem_of(step: Step, functions: Mapping[str, Op]) -> Problem | None:
         return step.fusion.problem
     if step.call.name.startswith("tfrt_gpu.dnn.run_"):
         maker = functions[operands_of(step.call)["plan"].op.attrs["callee"].name]
-        return convolution_problem(next(op for op in maker.walk() if op.name.startswith("tfrt_gpu.dnn.build_")))
-    return None
+        return problem_of(next(op for op in maker.walk() if op.name.startswith("tfrt_gpu.dnn.build_")))
+    return problem_of(step.call)
 
 
 def _figures(cost: Cost) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from hlod_runtime.errors import DeviceUnavailable
 
 
 def open_device(name: str) -> Device:
-    """`host`, `emulator` or `cuda:N`. Keep the device: it remembers the convolution plans that it has met."""
+    """`host`, `emulator` or `cuda:N`. Keep the device: it remembers the plans that it has met."""
     if name == "host":
         from hlod_runtime.devices.host import HostDevice
 

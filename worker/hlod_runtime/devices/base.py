@@ -15,7 +15,9 @@ from hlod_ir.diagnostics import require
 from hlod_runtime.bundle import Manifest
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Svd, Transfer, Trsm
-from hlod_runtime.devices.convolution import ConvolutionLibrary, Engine, PlanCounters
+from hlod_runtime.devices.convolution import Convolution
+from hlod_runtime.devices.engines import Engine, Library, PlanCounters
+from hlod_runtime.devices.gemm import GemmLibrary
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable
 from hlod_runtime.tensors import Bytes
@@ -75,10 +77,13 @@ class Device(ABC):
     name: str
     target: str  # the one to compile for
     targets: tuple[str, ...]  # all that it runs
-    plan_device: str
+    hardware: str  # the model of the GPU or the CPU, which is all that a kernel's plan depends on
+    plan_device: str  # the hardware and the version of the convolutions' library
     blas: Blas
     solver: Solver
-    convolutions: ConvolutionLibrary
+    convolutions: Library[Convolution]
+    gemms: GemmLibrary
+    cache_bytes = 0  # of a cache that tuning empties before each timing
     needs_warm_up = False  # whether the first run of a program is too slow to be timed
 
     def __init__(self) -> None:

@@ -92,7 +92,7 @@ class Gemm:
     trans_b: str
     alpha: complex
     beta: complex
-    tf32: bool = False
+    compute: str  # a cublasComputeType_t, without its prefix
     algorithm: int = -1
     bias: Matrices | None = None  # one column
     activation: str = "none"  # none, relu or gelu; only with a bias

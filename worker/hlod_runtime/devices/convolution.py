@@ -1,15 +1,11 @@
-"""A convolution as the libraries see it: a problem, the engines that can solve it, and a plan built from one."""
+"""A convolution as the libraries see it: its tensors, its window and what is fused into it."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
 
 from hlod_ir.diagnostics import require
 from hlod_ir.types import order_of, strides_of
-from hlod_runtime.devices.calls import Action, Buffer
 from hlod_runtime.dtypes import DTYPES
-from hlod_runtime.errors import DeviceFailure
 
 _WRITTEN = {"forward": "y", "backward_input": "x", "backward_filter": "w"}
 
@@ -93,41 +89,3 @@ class Convolution:
         """Those that are read or written, by name."""
         tensors = {"x": self.x, "w": self.w, "y": self.y, "z": self.y if self.alpha2 else None, "bias": self.bias}
         return {name: tensor for name, tensor in tensors.items() if tensor}
-
-
-class Engine(NamedTuple):
-    """One of a library's algorithms, and the values of its knobs by their ids."""
-
-    id: int
-    knobs: dict[int, int]
-
-
-class PlanRefused(DeviceFailure):
-    """The library has no such engine or knob, or the engine cannot do this convolution."""
-
-
-class ConvolutionPlan(Protocol):
-    @property
-    def workspace_bytes(self) -> int: ...
-
-    def bind(self, buffers: dict[str, Buffer], workspace: Buffer) -> Action:
-        """`buffers` has the names of `Convolution.tensors`."""
-
-
-class ConvolutionLibrary(Protocol):
-    def candidates(self, convolution: Convolution) -> Iterable[Engine]:
-        """The likeliest to be fastest comes first."""
-
-    def build(self, convolution: Convolution, engine: Engine) -> ConvolutionPlan:
-        """Raises PlanRefused."""
-
-
-@dataclass
-class PlanCounters:
-    hits: int = 0  # plans that came from the program, the process or the store
-    tunings: int = 0
-    candidates_timed: int = 0
-    tuning_ms: float = 0.0
-
-
-Problem = dict[str, Any]  # a convolution as `bundle.convolution_problem` spells it

@@ -1,22 +1,22 @@
-"""Times a library's candidates for a convolution, and keeps the fastest whose numbers are right."""
+"""Checks a problem's candidates, times those whose numbers are right, and chooses one."""
 
 import logging
+import statistics
 import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Buffer
-from hlod_runtime.devices.convolution import Convolution, ConvolutionPlan, Engine, PlanRefused
-from hlod_runtime.dtypes import DTYPES
+from hlod_runtime.devices.engines import Engine, Plan, PlanRefused
 from hlod_runtime.errors import DeviceUnavailable, OutOfMemory
-from hlod_runtime.plans.trial import Trial
-from hlod_runtime.tensors import Bytes
+from hlod_runtime.plans.timing import time_in_turns
+from hlod_runtime.plans.tunable import Trial, Tunable, plan_device
 
 MOST_CANDIDATES = 12
-BUDGET_SECONDS = 2.0  # for one convolution; past it, tuning ends as soon as one candidate is right
-MOST_TIMINGS = 5
 GENEROUS_WORKSPACE = 1 << 30  # a candidate that wants more is a last resort, since every worker will inherit it
-_NANS = 0xFFFFFFFF  # in every float type
+MARGIN = 0.02  # by which a candidate must beat the default
+_CHECKING_SHARE = 0.7  # of a problem's time; building or compiling a candidate takes longer than timing it
 
 log = logging.getLogger(__name__)
 
@@ -24,88 +24,79 @@ log = logging.getLogger(__name__)
 class Tuned(NamedTuple):
     time_ms: float
     engine: Engine
-    plan: ConvolutionPlan
+    plan: Plan
 
 
-def tune(device: Device, convolution: Convolution) -> Tuned:
-    started = time.perf_counter()
-    bench = _Bench(device, convolution)
-    deadline = time.perf_counter() + BUDGET_SECONDS
-    sound: list[Tuned] = []
+def tune(tunable: Tunable, seconds: float) -> Tuned:
+    """Takes about `seconds` at most, but always goes on until one candidate besides the default is right."""
+    device, started = tunable.device, time.perf_counter()
+    device.budget.check(sum(tunable.nbytes.values()))
+    buffers = {name: device.allocate(size) for name, size in tunable.nbytes.items()}
+    try:
+        trial, ready = tunable.trial(buffers), time.perf_counter()
+        sound = _sound_candidates(tunable, buffers, trial, ready + _CHECKING_SHARE * seconds)
+        sound = [each for each in sound if each[1].workspace_bytes <= GENEROUS_WORKSPACE] or sound
+        has_default = sound[0][0] == tunable.default
+        timings = time_in_turns(device, [plan for _, plan in sound], buffers, ready + seconds, keep_first=has_default)
+    except Exception:
+        with suppress(Exception):  # the first failure is the one to report
+            device.synchronize()  # or the buffers could be freed with work still on them
+        raise
+    best = fastest(timings, has_default=has_default)
+    device.plan_counters.tunings += 1
+    device.plan_counters.candidates_timed += len(sound)
+    device.plan_counters.tuning_ms += (time.perf_counter() - started) * 1e3
+    return Tuned(statistics.median(timings[best]), *sound[best])
+
+
+def fastest(timings: Sequence[Sequence[float]], *, has_default: bool) -> int:
+    """Returns the number of the candidate with the lowest median time, of those that lasted to the final round.
+
+    With `has_default`, the first is preferred. Noise only ever adds time, so a candidate displaces the default only if
+    its median beats the default's best time.
+    """
+    rounds = max(map(len, timings))
+    median, best = min((statistics.median(each), number) for number, each in enumerate(timings) if len(each) == rounds)
+    return 0 if has_default and median >= (1 - MARGIN) * min(timings[0]) else best
+
+
+def _sound_candidates(
+    tunable: Tunable, buffers: Mapping[str, Buffer], trial: Trial, deadline: float
+) -> list[tuple[Engine, Plan]]:
+    sound: list[tuple[Engine, Plan]] = []
     rejections: list[Exception] = []
-    for engine in device.convolutions.candidates(convolution):
+    for engine in tunable.candidates():
         try:
-            sound.append(bench.measure(engine))
+            sound.append((engine, _checked(tunable, engine, buffers, trial)))
         except (PlanRefused, OutOfMemory) as rejection:
-            rejections.append(rejection)
-        if len(sound) == MOST_CANDIDATES or (sound and time.perf_counter() > deadline):
+            rejections.append(rejection.with_traceback(None))  # its frames would hold on to the candidate's workspace
+        has_choice = any(each != tunable.default for each, _ in sound)
+        if len(sound) == MOST_CANDIDATES or (has_choice and time.perf_counter() > deadline):
             break
     if not sound:
-        raise _why_none(device, convolution, rejections)
-    device.plan_counters.tunings += 1
-    device.plan_counters.tuning_ms += (time.perf_counter() - started) * 1e3
-    return min(sound, key=lambda tuned: (tuned.plan.workspace_bytes > GENEROUS_WORKSPACE, tuned.time_ms))
+        raise _why_none(tunable, rejections)
+    return sound
 
 
-class _Bench:
-    """A trial's tensors, on the device."""
-
-    def __init__(self, device: Device, convolution: Convolution) -> None:
-        self._device, self._convolution = device, convolution
-        self._bytes = sum(tensor.nbytes for tensor in convolution.tensors.values())
-        device.budget.check(self._bytes)
-        self._trial = Trial(convolution)
-        words = {name: device.allocate(each.nbytes + -each.nbytes % 4) for name, each in convolution.tensors.items()}
-        self._buffers = {name: words[name].view(0, tensor.nbytes) for name, tensor in convolution.tensors.items()}
-        for name, pattern in self._trial.inputs.items():
-            _repeat(device, self._buffers[name], pattern.block())
-        self._output, self._dtype = self._buffers[convolution.written], convolution.tensors[convolution.written].dtype
-        self._poison = device.fill(words[convolution.written], _NANS)
-        sample, itemsize = self._trial.sample, DTYPES[self._dtype].itemsize
-        starts, length = sample.starts * itemsize, sample.length * itemsize
-        self._runs = device.allocate(starts.size * length)
-        copies = [
-            device.copy(self._runs.view(number * length, length), self._output.view(start, length))
-            for number, start in enumerate(starts.tolist())
-        ]
-        self._gather = device.merge(copies)
-        device.synchronize()  # or the buffers could be freed with work still on them, if no candidate builds
-
-    def measure(self, engine: Engine) -> Tuned:
-        device = self._device
-        plan = device.convolutions.build(self._convolution, engine)
-        device.budget.check(self._bytes + plan.workspace_bytes)
-        action = plan.bind(self._buffers, device.allocate(plan.workspace_bytes))
-        self._poison()  # so that a candidate cannot pass on the last one's result
-        first_ms = device.time_ms(action)
-        device.plan_counters.candidates_timed += 1
-        if not self._is_right():
-            log.warning("engine %s gives wrong numbers for %s", engine, self._convolution)
-            raise PlanRefused(f"engine {engine.id} gives wrong numbers")
-        share_ms = BUDGET_SECONDS * 1e3 / MOST_CANDIDATES
-        timings = MOST_TIMINGS if first_ms * MOST_TIMINGS < share_ms else 1
-        return Tuned(min(device.time_ms(action) for _ in range(timings)), engine, plan)
-
-    def _is_right(self) -> bool:
-        """The sample shows wrong numbers, and a NaN anywhere shows an element that was not written."""
-        for action in self._gather:
-            action()
-        right = self._trial.accepts(self._device.read(self._runs))
-        return right and not self._device.has_nan(self._output, self._dtype)
+def _checked(tunable: Tunable, engine: Engine, buffers: Mapping[str, Buffer], trial: Trial) -> Plan:
+    """Runs the candidate once, and raises PlanRefused if its numbers are wrong. The default's are the answer itself."""
+    device, plan = tunable.device, tunable.build(engine)
+    if engine == tunable.default:
+        return plan
+    device.budget.check(sum(tunable.nbytes.values()) + plan.workspace_bytes)
+    action = plan.bind(buffers, device.allocate(plan.workspace_bytes))
+    trial.reset()
+    action()
+    if not trial.is_right():
+        log.warning("engine %s gives wrong numbers for %s", engine, tunable.problem)
+        raise PlanRefused(f"engine {engine.id} gives wrong numbers")
+    return plan
 
 
-def _repeat(device: Device, buffer: Buffer, block: Bytes) -> None:
-    """Fills the buffer with copies of the block, which the device makes by doubling."""
-    device.write(buffer, block)
-    filled = block.size
-    while size := min(filled, buffer.size - filled):
-        device.copy(buffer.view(filled, size), buffer.view(0, size))()
-        filled += size
-
-
-def _why_none(device: Device, convolution: Convolution, rejections: list[Exception]) -> Exception:
+def _why_none(tunable: Tunable, rejections: list[Exception]) -> Exception:
     for rejection in rejections:
         if isinstance(rejection, OutOfMemory):
             return rejection
     reason = f" The first was rejected: {rejections[0]}" if rejections else ""
-    return DeviceUnavailable(f"no engine of {device.plan_device} can do {convolution}.{reason}")
+    library = plan_device(tunable.device, tunable.problem)
+    return DeviceUnavailable(f"no engine of {library} can do {tunable.problem}.{reason}")

@@ -10,6 +10,7 @@ from hlod_ir.dialects import operands_of
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices.base import Communicator, Device
 from hlod_runtime.devices.calls import Action
+from hlod_runtime.enums import choice as choice  # the handlers take it from here
 from hlod_runtime.plans.cache import PlanCache
 from hlod_runtime.program.steps import Block, RunState, Step
 
@@ -114,10 +115,3 @@ class Binder:
 
 def nothing(binder: Binder, op: Fields) -> None:
     """For ops that make a handle, which here belongs to the device."""
-
-
-def choice(keyword: Any, meanings: Mapping[Any, T]) -> T:
-    """What one of CUDA's enum names stands for."""
-    known = isinstance(keyword, Hashable) and keyword in meanings
-    require(known, f"{keyword} is not one of {', '.join(map(str, meanings))}")
-    return meanings[keyword]

@@ -2,58 +2,28 @@
 
 from typing import NamedTuple
 
-from hlod_ir.core import Op
 from hlod_ir.diagnostics import require
-from hlod_runtime.devices.convolution import Convolution, ConvolutionPlan, Engine, Tensor
-from hlod_runtime.problems import CONVOLUTION_KINDS, CUDNN_DTYPES, convolution_problem
+from hlod_runtime.devices.convolution import Convolution
+from hlod_runtime.devices.engines import Plan
+from hlod_runtime.plans.convolution import CONVOLUTION_SECONDS, TunableConvolution
+from hlod_runtime.plans.written import written_engine
+from hlod_runtime.problems import CONVOLUTION_OPS, read_convolution
 from hlod_runtime.program import memory
-from hlod_runtime.program.binder import Binder, Fields, Handler, choice, nothing
-
-BUILDS = ("tfrt_gpu.dnn.build_convolution", "tfrt_gpu.dnn.build_fused_convolution")
-_IS_REVERSED = {"CUDNN_CROSS_CORRELATION": False, "CUDNN_CONVOLUTION": True}
-_IS_RELU = {1: True, 5: False}
+from hlod_runtime.program.binder import Binder, Fields, Handler, nothing
 
 
 class _Handle(NamedTuple):
     convolution: Convolution
-    plan: ConvolutionPlan | None  # None for an empty convolution
-
-
-def convolution_of(build: Op) -> Convolution:
-    attrs = build.attrs
-
-    def tensor(name: str, type_field: str) -> Tensor:
-        dims, strides = tuple(attrs[f"{name}_dims"]), tuple(attrs[f"{name}_strides"])
-        return Tensor(choice(attrs[type_field], CUDNN_DTYPES), dims, strides)
-
-    fused = {}
-    if "bias_dims" in attrs:
-        scales = [scale.op.attrs["value"] for scale in build.operands[1:] if scale.op and "value" in scale.op.attrs]
-        require(len(scales) == 2, "its scales must be constants of the same function")
-        fused = dict(zip(("alpha", "alpha2"), scales, strict=True))
-        fused |= {"bias": tensor("bias", "bias_type"), "relu": choice(attrs["activation"], _IS_RELU)}
-    return Convolution(
-        choice(attrs["operation"], CONVOLUTION_KINDS),
-        x=tensor("x", "input_type"),
-        w=tensor("w", "input_type"),
-        y=tensor("y", "output_type"),
-        stride=tuple(attrs["stride"]),
-        padding=tuple(attrs["padding"]),
-        dilation=tuple(attrs["dilation"]),
-        reversed=choice(attrs["mode"], _IS_REVERSED),
-        tf32=attrs.get("allow_tf32", False),
-        **fused,
-    )
+    plan: Plan | None  # None for an empty convolution
 
 
 def _build(binder: Binder, op: Fields) -> _Handle:
-    convolution = convolution_of(op.op)
+    convolution = read_convolution(op.op)
     if convolution.empty:
         return _Handle(convolution, None)
-    holds = op.engine >= 0 and binder.setting.bundle.manifest.plan_device == binder.device.plan_device
-    written = Engine(op.engine, dict(zip(op.knob_ids, op.knob_values, strict=False))) if holds else None
-    _, plan = binder.setting.plans.find(binder.device, convolution, convolution_problem(op.op), written)
-    return _Handle(convolution, plan)
+    written = written_engine(op.op, binder.setting.bundle.manifest, binder.device)
+    tunable = TunableConvolution(binder.device, convolution)
+    return _Handle(convolution, binder.setting.plans.find_or_tune(tunable, CONVOLUTION_SECONDS, written).plan)
 
 
 def _run(binder: Binder, op: Fields) -> None:
@@ -68,7 +38,7 @@ def _run(binder: Binder, op: Fields) -> None:
 
 HANDLERS: dict[str, Handler] = {
     "tfrt_gpu.dnn.create": nothing,
-    **dict.fromkeys(BUILDS, _build),
+    **dict.fromkeys(CONVOLUTION_OPS, _build),
     "tfrt_gpu.dnn.run_convolution": _run,
     "tfrt_gpu.dnn.run_fused_convolution": _run,
 }

@@ -7,7 +7,7 @@ from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, Pr
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_runtime.bundle import CONSTANTS
-from hlod_runtime.problems import convolution_problem
+from hlod_runtime.problems import problems_in
 from hlod_targets import HOST
 
 _LOWERINGS: dict[str, Lowering] = {
@@ -34,8 +34,12 @@ class Program(NamedTuple):
     files: dict[str, bytes]
     launches: int
     library_calls: int
-    convolutions: tuple[dict[str, Any], ...]  # the distinct problems that need a plan
+    problems: tuple[dict[str, Any], ...]  # those of its convolutions and GEMMs, each once
     lowered: dict[Op, list[Op]]  # the ops that each op of the gpu stage became
+
+    @property
+    def convolutions(self) -> tuple[dict[str, Any], ...]:
+        return tuple(problem for problem in self.problems if problem["kind"] != "gemm")
 
 
 def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Program:
@@ -46,13 +50,12 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
             _lower_function(program, name, function)
     program.faults.raise_any()
     names = [op.name for op in program.module.walk()]
-    problems = [convolution_problem(op) for op in program.module.walk() if op.name.startswith("tfrt_gpu.dnn.build_")]
     return Program(
         program.module,
         {CONSTANTS: bytes(program.constants)} if program.constant_offsets else {},
         launches=names.count("tfrt_gpu.function.launch"),
         library_calls=sum(map(names.count, _LIBRARY_CALLS)),
-        convolutions=tuple({repr(problem): problem for problem in problems}.values()),
+        problems=tuple(problems_in(program.module)),
         lowered=program.lowered,
     )
 

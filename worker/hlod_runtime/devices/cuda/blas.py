@@ -1,25 +1,22 @@
-"""cuBLAS, and cuBLASLt for a gemm with an epilogue."""
+"""cuBLAS, and cuBLASLt for a gemm with an epilogue or with a plan."""
 
-import math
+import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-import numpy as np
 from nvmath.bindings import cublas, cublasLt
 
-from hlod_runtime.devices.base import ALIGNMENT, Device
+from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import LAPACK_PREFIXES, Action, Buffer, Gemm, Matrices, Trsm
+from hlod_runtime.devices.cuda.cublas_lt import SCALED_IN, WORKSPACE_BYTES, Algorithm, Matmul, compute_type, scales
 from hlod_runtime.devices.cuda.gelu import DoubleGelu
 from hlod_runtime.devices.cuda.resources import DATA_TYPES, Argument, Call, Handle, one_by_one, pointer_table, scalar
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import DeviceUnavailable
 
-_WORKSPACE_BYTES = 32 << 20  # what cuBLAS's manual asks for from Hopper on
-_SCALED_IN = {"f16": "f32", "bf16": "f32"}
-_EPILOGUES = {"none": cublasLt.Epilogue.BIAS, "relu": cublasLt.Epilogue.RELU_BIAS, "gelu": cublasLt.Epilogue.GELU_BIAS}
 _REAL_SCAL = {"c64": ("csscal", "f32"), "c128": ("zdscal", "f64")}
+
+log = logging.getLogger(__name__)
 
 
 class CudaBlas:
@@ -35,24 +32,20 @@ class CudaBlas:
         cublas.set_math_mode(handle.address, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
         return handle
 
-    def gemm(self, call: Gemm) -> Action:
-        if call.activation == "gelu" and call.c.dtype == "f64":
-            return one_by_one([self.gemm(replace(call, activation="none")), self._double_gelu.in_place(call.c)])
-        if call.bias:
-            return self._gemm_with_epilogue(call, call.bias)
-        batched = call.c.count > 1
+    @cached_property
+    def lt_handle(self) -> Handle:
+        return Handle(cublasLt.create(), cublasLt.destroy)
 
-        def matrices(each: Matrices) -> list[Argument]:
-            return [each, DATA_TYPES[each.dtype], each.ld, *[each.stride] * batched]
-
-        alpha, beta = _scales(call)
-        return Call(
-            cublas.gemm_strided_batched_ex if batched else cublas.gemm_ex,
-            *(self.handle, cublas.Operation[call.trans_a], cublas.Operation[call.trans_b]),
-            *(call.c.rows, call.c.columns, call.k),
-            *(alpha, *matrices(call.a), *matrices(call.b), beta, *matrices(call.c)),
-            *(*[call.c.count] * batched, _compute_type(call), call.algorithm),
-        )
+    def gemm(self, call: Gemm, algorithm: Algorithm | None = None) -> Action:
+        """`algorithm` is cuBLASLt's. Without one, the library chooses."""
+        if algorithm is None:
+            product = self._untuned(call)
+        else:
+            tuned = Matmul(self.lt_handle, call).bind(algorithm, self._workspace, self._stream)
+            product = _WithFallback(tuned, lambda: self._untuned(call))
+        if call.activation == "gelu" and call.c.dtype == "f64":  # which Matmul leaves out
+            return one_by_one([product, self._double_gelu.in_place(call.c)])
+        return product
 
     def trsm(self, call: Trsm) -> Action:
         a, b, routine = call.a, call.b, f"{LAPACK_PREFIXES[call.b.dtype]}trsm"
@@ -69,7 +62,7 @@ class CudaBlas:
         if x.dtype in _REAL_SCAL and not alpha.imag:  # as a complex scale it would make NaNs of infinities
             routine, real = _REAL_SCAL[x.dtype]
             return Call(getattr(cublas, routine), self.handle, x.columns, scalar(alpha, real), x, x.ld)
-        wide = _SCALED_IN.get(x.dtype, x.dtype)
+        wide = SCALED_IN.get(x.dtype, x.dtype)
         scale = scalar(alpha, wide), DATA_TYPES[wide]
         return Call(cublas.scal_ex, self.handle, x.columns, *scale, x, DATA_TYPES[x.dtype], x.ld, DATA_TYPES[wide])
 
@@ -78,7 +71,7 @@ class CudaBlas:
         count, total, type = x.size // DTYPES[dtype].itemsize, scalar(0, dtype), DATA_TYPES[dtype]
         if count >= 1 << 31:
             return None
-        wide = DATA_TYPES[_SCALED_IN.get(dtype, dtype)]
+        wide = DATA_TYPES[SCALED_IN.get(dtype, dtype)]
         try:
             Call(cublas.dot_ex, self.handle, count, x, type, 1, x, type, 1, total, type, wide)()
         except cublas.cuBLASError as error:
@@ -89,92 +82,49 @@ class CudaBlas:
 
     @cached_property
     def _workspace(self) -> Buffer:
-        return self._device.allocate(_WORKSPACE_BYTES)
+        return self._device.allocate(WORKSPACE_BYTES)
 
-    @cached_property
-    def _lt_handle(self) -> Handle:
-        return Handle(cublasLt.create(), cublasLt.destroy)
+    def _untuned(self, call: Gemm) -> Action:
+        if call.bias:
+            return self._gemm_with_epilogue(call)
+        batched = call.c.count > 1
 
-    def _gemm_with_epilogue(self, call: Gemm, bias: Matrices) -> Action:
-        operation, (a, b, c) = _operation(call, bias), map(_layout, (call.a, call.b, call.c))
-        algorithm = _best_algorithm(self._lt_handle, operation, a, b, c, c, _preference(call))
-        if algorithm is None:
+        def matrices(each: Matrices) -> list[Argument]:
+            return [each, DATA_TYPES[each.dtype], each.ld, *[each.stride] * batched]
+
+        alpha, beta = scales(call)
+        return Call(
+            cublas.gemm_strided_batched_ex if batched else cublas.gemm_ex,
+            *(self.handle, cublas.Operation[call.trans_a], cublas.Operation[call.trans_b]),
+            *(call.c.rows, call.c.columns, call.k),
+            *(alpha, *matrices(call.a), *matrices(call.b), beta, *matrices(call.c)),
+            *(*[call.c.count] * batched, compute_type(call), call.algorithm),
+        )
+
+    def _gemm_with_epilogue(self, call: Gemm) -> Action:
+        matmul = Matmul(self.lt_handle, call)
+        if not (best := matmul.suggestions(1)):
             sizes = f"{call.c.rows} x {call.c.columns} x {call.k}"
             raise DeviceUnavailable(f"cuBLASLt has no {call.a.dtype} gemm of {sizes} with this epilogue")
-        alpha, beta = _scales(call)
-        return Call(
-            cublasLt.matmul,
-            *(self._lt_handle, operation, alpha, call.a, a, call.b, b, beta, call.c, c, call.c, c),
-            *(algorithm, self._workspace, self._workspace.size, self._stream),
-        )
+        return matmul.bind(best[0], self._workspace, self._stream)
+
+
+class _WithFallback:
+    """cuBLASLt may accept an algorithm and still refuse to run it. The untuned call then takes its place for good."""
+
+    def __init__(self, tuned: Action, bind_untuned: Callable[[], Action]) -> None:
+        self._action, self._tuned, self._bind_untuned = tuned, tuned, bind_untuned
+
+    def __call__(self) -> None:
+        try:
+            self._action()
+        except cublasLt.cuBLASLtError as error:
+            if self._action is not self._tuned:
+                raise
+            log.warning("cuBLASLt cannot run a GEMM's plan, so the untuned call is made: %r", error)
+            self._action = self._bind_untuned()
+            self._action()
 
 
 def fill_mode(lower: bool) -> int:
     return int(cublas.FillMode.LOWER if lower else cublas.FillMode.UPPER)
-
-
-def _best_algorithm(*question: Handle) -> np.ndarray[Any, Any] | None:
-    """cuBLASLt has two ways to say that there is none."""
-    best, found = np.zeros(1, cublasLt.matmul_heuristic_result_dtype), np.zeros(1, np.int32)
-    try:
-        Call(cublasLt.matmul_algo_get_heuristic, *question, 1, best, found)()
-    except cublasLt.cuBLASLtError as error:
-        if error.status != cublas.Status.NOT_SUPPORTED:
-            raise
-    return best["algo"] if found[0] else None
-
-
-def _scale_type(call: Gemm) -> str:
-    return _SCALED_IN.get(call.c.dtype, call.c.dtype)
-
-
-def _scales(call: Gemm) -> list[Argument]:
-    return [scalar(value, _scale_type(call)) for value in (call.alpha, call.beta)]
-
-
-def _compute_type(call: Gemm) -> int:
-    if call.a.dtype in ("f64", "c128"):
-        return int(cublas.ComputeType.COMPUTE_64F)
-    tf32 = call.tf32 and call.a.dtype in ("f32", "c64")
-    return int(cublas.ComputeType.COMPUTE_32F_FAST_TF32 if tf32 else cublas.ComputeType.COMPUTE_32F)
-
-
-def _layout(matrices: Matrices) -> Handle:
-    layout = cublasLt.matrix_layout_create(DATA_TYPES[matrices.dtype], matrices.rows, matrices.columns, matrices.ld)
-    return Handle(layout, cublasLt.matrix_layout_destroy)
-
-
-def _operation(call: Gemm, bias: Matrices) -> Handle:
-    created = cublasLt.matmul_desc_create(_compute_type(call), DATA_TYPES[_scale_type(call)])
-    return _configured(
-        Handle(created, cublasLt.matmul_desc_destroy, needs=bias),
-        cublasLt.matmul_desc_set_attribute,
-        cublasLt.MatmulDescAttribute,
-        TRANSA=np.int32(cublas.Operation[call.trans_a.replace("C", "T")]),
-        TRANSB=np.int32(cublas.Operation[call.trans_b.replace("C", "T")]),
-        EPILOGUE=np.uint32(_EPILOGUES[call.activation]),
-        BIAS_POINTER=np.uint64(bias.buffer.address),
-    )
-
-
-def _preference(call: Gemm) -> Handle:
-    """Left to itself, the heuristic assumes 256-byte alignment, and may sum partial results in half precision."""
-    operands = {"A": call.a, "B": call.b, "C": call.c, "D": call.c}
-    return _configured(
-        Handle(cublasLt.matmul_preference_create(), cublasLt.matmul_preference_destroy),
-        cublasLt.matmul_preference_set_attribute,
-        cublasLt.MatmulPreferenceAttribute,
-        MAX_WORKSPACE_BYTES=np.uint64(_WORKSPACE_BYTES),
-        REDUCTION_SCHEME_MASK=np.uint32(cublasLt.ReductionScheme.COMPUTE_TYPE),
-        **{f"MIN_ALIGNMENT_{name}_BYTES": np.uint32(_alignment(each)) for name, each in operands.items()},
-    )
-
-
-def _alignment(matrices: Matrices) -> int:
-    return math.gcd(ALIGNMENT, matrices.buffer.address, matrices.ld * DTYPES[matrices.dtype].itemsize)
-
-
-def _configured(handle: Handle, setter: Callable[..., None], names: Any, **values: np.generic) -> Handle:
-    for name, value in values.items():
-        Call(setter, handle, names[name], np.array(value), value.nbytes)()
-    return handle

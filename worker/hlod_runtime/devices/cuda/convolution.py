@@ -1,19 +1,20 @@
 """Convolutions as cuDNN's operation graphs: its heuristics name engines and knobs, and a plan is built from those."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from hlod_ir.diagnostics import require
 from hlod_runtime.devices.calls import Action, Buffer
-from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused
+from hlod_runtime.devices.convolution import Convolution
 from hlod_runtime.devices.cuda import cudnn, memsets
 from hlod_runtime.devices.cuda.cudnn import ENUMS, CudnnError, Descriptor
 from hlod_runtime.devices.cuda.resources import Call, Handle, one_by_one
+from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.dtypes import DTYPES
-from hlod_runtime.problems import CUDNN_DTYPES
+from hlod_runtime.enums import CUDNN_DTYPES
 
 _ALIGNMENT = 16  # of every buffer that the compiler lays out
 _MOST_RESULTS = 64  # of a heuristic, or an engine's knobs or notes
@@ -84,10 +85,10 @@ class _Plan:
         self._library, self._plan, self._takes_z = library, plan, takes_z
         (self.workspace_bytes,) = plan.numbers("WORKSPACE_SIZE")
 
-    def bind(self, buffers: dict[str, Buffer], workspace: Buffer) -> Action:
+    def bind(self, buffers: Mapping[str, Buffer], workspace: Buffer) -> Action:
         if self._takes_z and "z" not in buffers:  # y stands in, and an engine may read it: 0 times NaN is NaN
             y = buffers["y"]
-            return one_by_one([memsets.clear(y, self._library.stream), self.bind(buffers | {"z": y}, workspace)])
+            return one_by_one([memsets.clear(y, self._library.stream), self.bind({**buffers, "z": y}, workspace)])
         for name, buffer in buffers.items():
             require(buffer.address % _ALIGNMENT == 0, f"cuDNN needs {name} aligned to {_ALIGNMENT} bytes")
         ids, pointers = [_IDS[name] for name in buffers], list(buffers.values())

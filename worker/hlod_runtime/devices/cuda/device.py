@@ -19,6 +19,7 @@ from hlod_runtime.devices.cuda import collectives, cudnn, memsets
 from hlod_runtime.devices.cuda.blas import CudaBlas
 from hlod_runtime.devices.cuda.convolution import CudaConvolutions
 from hlod_runtime.devices.cuda.fft import CudaFftPlan
+from hlod_runtime.devices.cuda.gemm import CudaGemms
 from hlod_runtime.devices.cuda.graphs import Graph
 from hlod_runtime.devices.cuda.resources import Call, Handle
 from hlod_runtime.devices.cuda.solver import CudaSolver
@@ -51,11 +52,13 @@ class CudaDevice(Device):
                 oldest = gpu_targets()[0].name
                 raise DeviceUnavailable(f"{self.name} is sm_{gpu.capability}, and the oldest target is {oldest}")
             self.target = self.targets[-1]
-            self.plan_device = f"{gpu.model} (sm_{gpu.capability}), {cudnn.version_name()}"
+            self.hardware = f"{gpu.model} (sm_{gpu.capability})"
+            self.plan_device = f"{self.hardware}, {cudnn.version_name()}"
+            self.cache_bytes = runtime.getDeviceProperties(ordinal)["l2CacheSize"]
             self.stream = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
         blas = CudaBlas(self, self.stream)
         self.blas, self.solver = blas, CudaSolver(self, self.stream, blas)
-        self.convolutions = CudaConvolutions(self.stream)
+        self.convolutions, self.gemms = CudaConvolutions(self.stream), CudaGemms(blas, self.hardware)
 
     @contextmanager
     def in_use(self, budget: Budget | None = None) -> Iterator[None]:

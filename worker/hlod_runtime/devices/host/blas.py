@@ -1,5 +1,6 @@
 """cuBLAS's calls, on the host."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -17,26 +18,33 @@ _PRODUCTS_A_THREAD = 1 << 23  # a few times what handing work to a thread costs
 _FEWEST_LINES = 8  # a GEMM with fewer rows or columns is bound by memory, and takes as long as with this many
 
 
+class Split(NamedTuple):
+    """Says how a GEMM is cut up: first among threads, and then into one call of BLAS for each tile."""
+
+    threads: int
+    axis: int  # that the threads share: 0 for the batch, 1 for the rows of c, and 2 for its columns
+    tile_m: int = 0  # 0 leaves a dimension whole
+    tile_n: int = 0
+    tile_k: int = 0
+
+    @classmethod
+    def among(cls, wanted: int, count: int, m: int, n: int) -> "Split":
+        """Gives up to `wanted` threads the batch or, if that is too short, the longer side of c."""
+        wanted = max(1, min(wanted, threads.CORES))
+        return cls(wanted, 0 if count >= wanted else 1 if m > n else 2)
+
+    @classmethod
+    def usual(cls, count: int, m: int, n: int, k: int) -> "Split":
+        """Returns the split of a GEMM that has no plan."""
+        return cls.among(count * max(m, _FEWEST_LINES) * max(n, _FEWEST_LINES) * k // _PRODUCTS_A_THREAD, count, m, n)
+
+
 class HostBlas:
     def __init__(self, workspace: Callable[[int], Buffer]) -> None:
         self._workspace = workspace
 
     def gemm(self, call: Gemm) -> Action:
-        """BLAS has no 16-bit types, so their product is of f32 copies, and is rounded once."""
-        given = [call.a, call.b, call.c]
-        a, b, c = wide = self._widened(given)
-        read = zip(wide, given if call.beta else given[:2], strict=False)
-        actions: list[Action] = [
-            elementwise.apply("a", _columns(copy), _columns(narrow)) for copy, narrow in read if copy != narrow
-        ]
-        operands = _Operand.of(a, call.trans_a), _Operand.of(b, call.trans_b), _Operand.of(c, "N")
-        actions.append(_multiply(*operands, call.alpha, call.beta))
-        if call.bias:
-            formula = elementwise.WITH_BIAS[call.activation]
-            actions.append(elementwise.apply(formula, _columns(call.c), _columns(c), _columns(call.bias)))
-        elif c != call.c:
-            actions.append(elementwise.apply("a", _columns(call.c), _columns(c)))
-        return in_order(actions)
+        return gemm(call, self._workspace(workspace_bytes(call)))
 
     def trsm(self, call: Trsm) -> Action:
         a, b = call.a, call.b
@@ -51,16 +59,42 @@ class HostBlas:
         parts = values if alpha.imag else values.view(values.real.dtype)
         return partial(np.multiply, parts, alpha if alpha.imag else alpha.real, parts, casting="unsafe")
 
-    def _widened(self, given: list[Matrices]) -> list[Matrices]:
-        """The same matrices, but for 16-bit ones, which get a place in the workspace."""
-        sizes = [4 * each.rows * each.columns * each.count if each.dtype in _NARROW else 0 for each in given]
-        workspace = self._workspace(sum(sizes))
-        return [
-            Matrices.packed(workspace.view(sum(sizes[:n]), sizes[n]), "f32", each.rows, each.columns, each.count)
-            if each.dtype in _NARROW
-            else each
-            for n, each in enumerate(given)
-        ]
+
+def gemm(call: Gemm, workspace: Buffer, split: Split | None = None) -> Action:
+    """BLAS has no 16-bit types, so their product is of f32 copies in the workspace, and is rounded once."""
+    given = [call.a, call.b, call.c]
+    a, b, c = wide = _widened(given, workspace)
+    read = zip(wide, given if call.beta else given[:2], strict=False)
+    actions: list[Action] = [
+        elementwise.apply("a", _columns(copy), _columns(narrow)) for copy, narrow in read if copy != narrow
+    ]
+    operands = _Operand.of(a, call.trans_a), _Operand.of(b, call.trans_b), _Operand.of(c, "N")
+    actions.append(_multiply(*operands, call.alpha, call.beta, split))
+    if call.bias:
+        formula = elementwise.WITH_BIAS[call.activation]
+        actions.append(elementwise.apply(formula, _columns(call.c), _columns(c), _columns(call.bias)))
+    elif c != call.c:
+        actions.append(elementwise.apply("a", _columns(call.c), _columns(c)))
+    return in_order(actions)
+
+
+def workspace_bytes(call: Gemm) -> int:
+    return sum(map(_widened_bytes, (call.a, call.b, call.c)))
+
+
+def _widened_bytes(matrices: Matrices) -> int:
+    return 4 * matrices.rows * matrices.columns * matrices.count if matrices.dtype in _NARROW else 0
+
+
+def _widened(given: list[Matrices], workspace: Buffer) -> list[Matrices]:
+    """Returns the same matrices, but for 16-bit ones, which get a place in the workspace."""
+    sizes = list(map(_widened_bytes, given))
+    return [
+        Matrices.packed(workspace.view(sum(sizes[:n]), sizes[n]), "f32", each.rows, each.columns, each.count)
+        if each.dtype in _NARROW
+        else each
+        for n, each in enumerate(given)
+    ]
 
 
 class _Operand(NamedTuple):
@@ -86,19 +120,31 @@ def matmul(a: Array, b: Array, out: Array, alpha: float = 1.0, beta: float = 0.0
     return _multiply(_Operand.from_strides(a), _Operand.from_strides(b), _Operand.from_strides(out), alpha, beta)
 
 
-def _multiply(a: _Operand, b: _Operand, c: _Operand, alpha: complex, beta: complex) -> Action:
-    """Threads share the batch or, if that is too short, the longer side of c."""
+def _multiply(
+    a: _Operand, b: _Operand, c: _Operand, alpha: complex, beta: complex, split: Split | None = None
+) -> Action:
     (count, m, n), k, whole = c.stack.shape, a.stack.shape[2], slice(None)
-    worthwhile = count * max(m, _FEWEST_LINES) * max(n, _FEWEST_LINES) * k // _PRODUCTS_A_THREAD
-    axis = 0 if count >= min(worthwhile, threads.CORES) else 1 if m > n else 2
-    tapes = []
-    for share in threads.shares(c.stack.shape[axis], worthwhile):
-        batch, rows, columns = (share if each == axis else whole for each in range(3))
-        left, right, out = a.stack[batch, rows], b.stack[batch, :, columns], c.stack[batch, rows, columns]
-        operands = complex(alpha), left, a.ld, right, b.ld, complex(beta), out, c.ld
-        sizes = out.shape[1], out.shape[2], k
-        tapes.append(fortran.call("gemm", DTYPE_NAMES[out.dtype], len(out), a.trans, b.trans, *sizes, *operands))
-    return threads.together(tapes)
+    split = split or Split.usual(count, m, n, k)
+
+    def tiles(left: Array, right: Array, out: Array) -> Action:
+        calls = []
+        cuts = map(_cuts, (*out.shape[1:], k), (split.tile_m, split.tile_n, split.tile_k))
+        for rows, columns, terms in itertools.product(*cuts):
+            x, y, z = left[:, rows, terms], right[:, terms, columns], out[:, rows, columns]
+            operands = complex(alpha), x, a.ld, y, b.ld, complex(1 if terms.start else beta), z, c.ld
+            sizes = z.shape[1], z.shape[2], x.shape[2]
+            calls.append(fortran.call("gemm", DTYPE_NAMES[z.dtype], len(z), a.trans, b.trans, *sizes, *operands))
+        return in_order(calls)
+
+    parts = []
+    for share in threads.shares(c.stack.shape[split.axis], split.threads):
+        batch, rows, columns = (share if each == split.axis else whole for each in range(3))
+        parts.append(tiles(a.stack[batch, rows], b.stack[batch, :, columns], c.stack[batch, rows, columns]))
+    return threads.together(parts)
+
+
+def _cuts(size: int, tile: int) -> list[slice]:
+    return [slice(start, start + tile) for start in range(0, size, tile)] if tile else [slice(0, size)]
 
 
 def _columns(matrices: Matrices) -> Array:

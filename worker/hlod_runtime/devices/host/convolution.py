@@ -12,7 +12,7 @@ The first two have one knob, TILE: the pixels in a tile, as a power of two.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -20,7 +20,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from hlod_runtime.devices.base import ALIGNMENT
 from hlod_runtime.devices.calls import Action, Buffer
-from hlod_runtime.devices.convolution import Convolution, Engine, PlanRefused, Tensor
+from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.devices.host import native
 from hlod_runtime.devices.host.blas import matmul
 from hlod_runtime.devices.host.elementwise import WITH_BIAS, apply
@@ -72,7 +73,7 @@ class _Plan(ABC):
     def workspace_bytes(self) -> int:
         return sum(map(self._area_bytes, self.areas.values()))
 
-    def bind(self, buffers: dict[str, Buffer], workspace: Buffer) -> Action:
+    def bind(self, buffers: Mapping[str, Buffer], workspace: Buffer) -> Action:
         convolution, written = self.convolution, self.convolution.written
         given = {name: self._view(name, buffer) for name, buffer in buffers.items()}
         arrays = given | self._carve(workspace)

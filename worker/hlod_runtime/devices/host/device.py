@@ -20,6 +20,7 @@ from hlod_runtime.devices.host.blas import HostBlas
 from hlod_runtime.devices.host.collectives import HostCommunicator
 from hlod_runtime.devices.host.convolution import ENGINES_VERSION, HostConvolutions
 from hlod_runtime.devices.host.fft import HostFftPlan
+from hlod_runtime.devices.host.gemm import HostGemms
 from hlod_runtime.devices.host.kernels import bind_launch
 from hlod_runtime.devices.host.solver import HostSolver
 from hlod_runtime.errors import DeviceUnavailable
@@ -38,8 +39,9 @@ class HostDevice(Device):
 
     def __init__(self) -> None:
         super().__init__()
-        self.plan_device = f"{native.cpu_name()} CPU, SciPy {scipy.__version__}, engines {ENGINES_VERSION}"
-        self.convolutions = HostConvolutions()
+        self.hardware = f"{native.cpu_name()} CPU"
+        self.plan_device = f"{self.hardware}, SciPy {scipy.__version__}, engines {ENGINES_VERSION}"
+        self.convolutions, self.gemms = HostConvolutions(), HostGemms(self.hardware)
         self._open_libraries()
 
     def load_kernel(self, files: Mapping[str, bytes], path: str, name: str) -> Any:

@@ -11,11 +11,10 @@ import numpy as np
 
 from hlod_runtime.devices.convolution import Convolution, Tensor
 from hlod_runtime.dtypes import DTYPES
-from hlod_runtime.plans.sample import sample_of
+from hlod_runtime.plans.convolution_sample import sample_of
+from hlod_runtime.plans.trial_data import TOLERANCES
 from hlod_runtime.tensors import Array, Bytes
 
-# Of an element's size plus the typical size. They leave room for Winograd's and the FFT's rounding.
-_TOLERANCES = {"f64": 1e-9, "f32": 5e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2}
 _FACTORS = {"y": ("w", "x"), "x": ("w", "y"), "w": ("y", "x")}  # of each written tensor; the sparse one is first
 _PRODUCTS = 1 << 18  # in the whole sample's sums
 _BLOCK = 1 << 14  # elements
@@ -44,7 +43,9 @@ class Pattern:
         return np.asarray(self._values[offsets // self.step % self._values.size])
 
 
-class Trial:
+class Reference:
+    """Holds the inputs of a convolution, and its answer at a sample of its elements."""
+
     def __init__(self, convolution: Convolution) -> None:
         tensors, written = convolution.tensors, convolution.written
         generator, self._dtype = np.random.default_rng(0), DTYPES[tensors[written].dtype]
@@ -63,7 +64,7 @@ class Trial:
         if convolution.alpha2:
             answer += convolution.alpha2 * self.inputs["z"].at(offsets)
         multiplied_in = "tf32" if convolution.tf32 and convolution.x.dtype == "f32" else convolution.x.dtype
-        tolerance = max(_TOLERANCES[multiplied_in], _TOLERANCES[convolution.y.dtype])
+        tolerance = max(TOLERANCES[multiplied_in], TOLERANCES[convolution.y.dtype])
         self._allowed = tolerance * (abs(answer) + np.sqrt(np.mean(answer**2)))
         self._answer = np.maximum(answer, 0) if convolution.relu else answer
 

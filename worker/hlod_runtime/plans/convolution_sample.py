@@ -1,4 +1,4 @@
-"""Chooses the elements of a tensor that tuning reads back: short runs of neighbours, however large the tensor is."""
+"""Chooses the elements of a convolution's result that tuning reads back: short runs, however large the result is."""
 
 import itertools
 from typing import NamedTuple
