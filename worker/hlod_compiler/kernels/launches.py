@@ -74,12 +74,13 @@ class _Launcher:
                 ops += self.lower(KernelSource(before, source.inputs, [output]), location)
         for kernel in self.kernels_for(source, location):
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
+            attrs |= {"dynamic_shared_memory_size": kernel.shared_bytes} if kernel.shared_bytes else {}
             ops.append(Op("gpu.launch_func", [*source.inputs, *source.outputs], attrs=attrs, location=location))
         return ops
 
     def kernels_for(self, source: KernelSource, location: Location) -> list[Kernel]:
         inputs, outputs = _arguments(source)
-        identity = Digests().of(source.computation), source.parts, tuple(inputs), tuple(outputs)
+        identity = Digests().of(source.computation), source.parts, source.schedule, tuple(inputs), tuple(outputs)
         if identity not in self.planned:
             fusion = Fusion(self.target, source.computation, *identity, location)
             self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))

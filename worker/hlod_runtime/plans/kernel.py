@@ -23,8 +23,8 @@ class Variant(Protocol):
     def files(self) -> Mapping[str, bytes]: ...
 
     @property
-    def launches(self) -> Sequence[tuple[str, str, int, int]]:
-        """Gives the file, function, blocks and threads of each. Each takes the operands and then the results."""
+    def launches(self) -> Sequence[tuple[str, str, int, int, int]]:
+        """Gives each one's file, function, blocks, threads and shared bytes. It takes the operands and results."""
 
 
 class TunableConfigs:
@@ -83,14 +83,18 @@ class _Plan:
         arguments = tuple(buffers.values())
         return in_order(
             [
-                self._device.launch(kernel, Launch((blocks, 1, 1), (threads, 1, 1), 0, arguments))
-                for kernel, blocks, threads in self._launches
+                self._device.launch(kernel, Launch((blocks, 1, 1), (threads, 1, 1), shared_bytes, arguments))
+                for kernel, blocks, threads, shared_bytes in self._launches
             ]
         )
 
     @cached_property
-    def _launches(self) -> list[tuple[Any, int, int]]:
+    def _launches(self) -> list[tuple[Any, int, int, int]]:
         variant = self._compile(self._config)
-        functions = dict.fromkeys((path, name) for path, name, _, _ in variant.launches)
+        functions = dict.fromkeys((path, name) for path, name, *_ in variant.launches)
         loaded = {function: self._device.load_kernel(variant.files, *function) for function in functions}
-        return [(loaded[path, name], blocks, threads) for path, name, blocks, threads in variant.launches if blocks]
+        return [
+            (loaded[path, name], blocks, threads, shared)
+            for path, name, blocks, threads, shared in variant.launches
+            if blocks
+        ]

@@ -2,7 +2,19 @@
 
 from typing import Any, NamedTuple
 
-from hlod_compiler.lowering.to_tfrt import blas, collectives, control, custom_calls, dnn, fft, memory, solver
+from hlod_compiler.lowering.to_tfrt import (
+    blas,
+    collectives,
+    control,
+    custom_calls,
+    dnn,
+    feeds,
+    fft,
+    launches,
+    memory,
+    rng,
+    solver,
+)
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, ProgramBuilder
 from hlod_ir import core
 from hlod_ir.core import Op
@@ -12,7 +24,7 @@ from hlod_targets import HOST
 
 _LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for part in (memory, control, blas, solver, fft, dnn, collectives, custom_calls)
+    for part in (memory, launches, feeds, rng, control, blas, solver, fft, dnn, collectives, custom_calls)
     for name, lowering in part.LOWERINGS.items()
 }
 _LIBRARY_CALLS = (
@@ -21,7 +33,8 @@ _LIBRARY_CALLS = (
     "tfrt_gpu.blas.gemm.epilogue",
     "tfrt_gpu.blas.trsm.batch",
     "tfrt_gpu.blas.scal",
-    *(f"tfrt_gpu.solver.{routine}.batch" for routine in ("potrf", "getrf", "geqrf", "orgqr", "syevd", "gesvd")),
+    "tfrt_gpu.solver.potrf.batch",
+    "tfrt_gpu.library.call",
     "tfrt_gpu.fft.execute",
     "tfrt_gpu.ccl.execute",
     "tfrt_gpu.dnn.run_convolution",
@@ -63,6 +76,6 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
 def _lower_function(program: ProgramBuilder, name: str, function: Op) -> None:
     builder = FunctionBuilder(program, function.body.arguments)
     if any(op.name == "lmhlo.rng_get_and_update_state" for op in function.walk()):
-        memory.reset_rng_state(builder)
+        rng.reset_rng_state(builder)
     builder.lower(function.body)
     program.define(name, builder.body, [builder.chain])
