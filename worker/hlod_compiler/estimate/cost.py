@@ -24,9 +24,15 @@ def total(costs: Iterable[Cost]) -> Cost:
     return Cost(*map(sum, zip(*costs, strict=True)))
 
 
-def step_cost(target: Target, bytes_moved: int, flops: int = 0, compute_seconds: float = 0.0) -> Cost:
-    """Gives the cost of one step that spends `compute_seconds` on its arithmetic while it moves its bytes."""
-    return Cost(bytes_moved, flops, 1, target.launch_seconds + max(bytes_moved / target.bandwidth, compute_seconds))
+def step_cost(
+    target: Target, bytes_moved: int, flops: int = 0, compute_seconds: float = 0.0, traffic: float | None = None
+) -> Cost:
+    """Gives the cost of one step that spends `compute_seconds` on its arithmetic while it moves its bytes.
+
+    `traffic` is the number of bytes to take for its time in memory, if it is faster or slower than the bandwidth.
+    """
+    memory_seconds = (bytes_moved if traffic is None else traffic) / target.bandwidth
+    return Cost(bytes_moved, flops, 1, target.launch_seconds + max(memory_seconds, compute_seconds))
 
 
 def loop_runs(runs: int, trip_count: int) -> int:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from hlod_compiler.estimate import libraries
 from hlod_compiler.estimate.cost import Cost, loop_runs, step_cost
 from hlod_compiler.estimate.kernels import kernel_cost
-from hlod_compiler.hlo.graph import Computation
+from hlod_compiler.estimate.sorts import steps_by_kernel
+from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import Kernel
 from hlod_compiler.kernels.planning import Fusion
@@ -19,6 +20,7 @@ from hlod_compiler.passes.fusion.in_place import updater_of
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.dialects import FORMS, operands_of, tfrt
 
+_LAUNCH = "gpu.launch_func"
 # The ops that go over one array, and how many times each moves its bytes.
 _PASSES = {"tfrt_gpu.mem.copy": 2, "tfrt_gpu.mem.set": 1, "tfrt_gpu.blas.scal": 2}
 
@@ -50,11 +52,12 @@ class _Walk:
         self._kernels = {kernel.name: kernel for kernel in kernels}
         self._program, self._target, self._precision = program, options.machine, options.precision
         self._fusions = {fusion.computation: fusion for fusion in fusions}
-        self._costs: dict[Computation, Cost] = {}
+        self._costs: dict[str, Cost] = {}
+        self._sorts: dict[Computation, dict[str, int]] = {}
 
     def region(self, region: Region, runs: int) -> Iterator[Step]:
         for op in region.ops if runs else ():
-            if op.name == "gpu.launch_func":
+            if op.name == _LAUNCH:
                 yield self._launch(op, runs)
             elif op.name == "lmhlo.while" and "trip_count" in op.attrs:  # the host counts, and skips the condition
                 yield from self.region(op.regions[1], loop_runs(runs, op.attrs["trip_count"]))
@@ -70,11 +73,17 @@ class _Walk:
     def _launch(self, op: Op, runs: int) -> Step:
         name = op.attrs["kernel"].name
         body = self._kernels[name].computation
-        if body not in self._costs:
+        if name not in self._costs:
             updater = updater_of(body)
-            launches = len(self._fusions[body].kernels()) if updater and updater.opcode == "sort" else 1
-            self._costs[body] = kernel_cost(body, self._target, in_place=bool(updater), launches=launches)
-        return Step(name, "", runs, self._costs[body], op, self._program.lowered[op][-1], self._fusions[body])
+            sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
+            self._costs[name] = kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
+        return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], self._fusions[body])
+
+    def _sort_steps(self, sort: Instruction, body: Computation) -> dict[str, int]:
+        launched = (self._kernels[op.attrs["kernel"].name] for op in self._program.lowered if op.name == _LAUNCH)
+        if body not in self._sorts:
+            self._sorts[body] = steps_by_kernel(sort, [kernel for kernel in launched if kernel.computation is body])
+        return self._sorts[body]
 
     def _call(self, op: Op, call: Op, runs: int) -> Step:
         """A library op can become several calls, such as a copy of the operand that a routine then overwrites."""
