@@ -68,6 +68,10 @@ def kernels() -> list[Program]:
     return _bench("kernels")
 
 
+def gpu_sized() -> list[Program]:
+    return [*read(shared("corpus/bench")), *read(shared("corpus/wide"))]
+
+
 def memory_bound() -> list[Program]:
     return [program for program in kernels() if program.name in MEMORY_BOUND]
 

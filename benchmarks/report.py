@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks import compile_time, dumps, growth, memory_bound, page, peer, run_time
 from benchmarks.corpus import Unavailable
+from benchmarks.estimates import accuracy, beside_xla
 from benchmarks.figures import Section, at_most, summary, table
 from hlod_compiler import backends
 
@@ -33,6 +34,8 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "host": run_time.on_the_host,
     "memory": memory_bound.memory_bound,
     "dumps": dumps.temporary_memory,
+    "estimate": beside_xla.beside_xla,
+    "h100": accuracy.against_an_h100,
 }
 
 

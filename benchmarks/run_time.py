@@ -16,7 +16,9 @@ KERNEL_TIME = Figure("On a GPU: run time of those kernels, over XLA:GPU's", "at 
 NETWORK_TIME = Figure("On a GPU: run time of the networks, over XLA:GPU's", "at most 1.2x")
 ON_A_GPU = (BANDWIDTH, KERNEL_TIME, NETWORK_TIME)
 
-Timed = tuple[Program, Mapping[str, float]]  # with ms, first_run_s and bytes, and perhaps xla_ms and difference
+Timed = tuple[
+    Program, Mapping[str, float]
+]  # with ms, estimated_ms, first_run_s and bytes, and perhaps xla_ms and difference
 
 
 def on_the_host() -> Section:
@@ -65,7 +67,7 @@ def _race_table(kind: str, timed: Sequence[Timed]) -> str:
     for program, found in timed:
         theirs = found.get("xla_ms")
         beside = (theirs, found["ms"] / theirs, f"{found['difference']:.0e}") if theirs else ("", "", "")
-        lines.append((program.name, found["ms"], *beside, found["first_run_s"]))
+        lines.append((program.name, found["ms"], found["estimated_ms"], *beside, found["first_run_s"]))
     if pairs := [(found["ms"], found["xla_ms"]) for _, found in timed if "xla_ms" in found]:
-        lines.append(("geometric mean", "", "", mean_ratio(pairs), "", ""))
-    return table([kind, "ms", "XLA", "Ratio", "Difference", "First run, s"], lines)
+        lines.append(("geometric mean", "", "", "", mean_ratio(pairs), "", ""))
+    return table([kind, "ms", "Estimate", "XLA", "Ratio", "Difference", "First run, s"], lines)

@@ -50,7 +50,8 @@ def race(program: Program, bundle: bytes, device: str) -> dict[str, Any]:
         first_run_s = time.perf_counter() - started  # with binding, tuning and transfers
         ms = executable.run(inputs, repeat=run_time.REPEAT).execute_ms
     moved = sum(spec.nbytes for spec in (*executable.manifest.parameters, *executable.manifest.results))
-    return {"ms": ms, "first_run_s": first_run_s, "bytes": moved, "results": results}
+    estimated_ms = executable.manifest.estimate["ms"]
+    return {"ms": ms, "estimated_ms": estimated_ms, "first_run_s": first_run_s, "bytes": moved, "results": results}
 
 
 def copy_ms(device: str) -> float:

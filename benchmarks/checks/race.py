@@ -137,7 +137,8 @@ class _Race:
         journal.record(STEP, entry.program.label, entry.outcome, entry.note, side=side, **entry.figures)
         journal.describe(STEP, f"{section.details}\n\n{summary(section.figures)}")
         if (ms := entry.figures.get("ms" if side == "hlod" else "xla_ms")) is not None:
-            print(f"{side:4} {entry.program.label}: {ms:.3g} ms", flush=True)
+            estimate = f" (estimate: {entry.figures['estimated_ms']:.3g} ms)" if side == "hlod" else ""
+            print(f"{side:4} {entry.program.label}: {ms:.3g} ms{estimate}", flush=True)
 
     def _section(self) -> Section:
         timed = [(entry.program, entry.figures) for entry in self._entries if "ms" in entry.figures]

@@ -135,6 +135,7 @@ def test_the_race_compares_both_sides_and_goes_on_past_their_failures(site):
         **dict.fromkeys(("softmax", "peer crash", "resnet_train"), "timed"),
     }
     assert results["softmax"]["difference"] == 0 and results["softmax"].keys() >= {"ms", "xla_ms", "xla_compile_s"}
+    assert results["softmax"]["estimated_ms"] > 0 and "| Estimate |" in site.report
     assert "XLA failed" in results["peer crash"]["reason"] and "differ from XLA's" in results["differs"]["reason"]
     assert [(record["name"], record["side"]) for record in site.records[-2:]] == [
         ("networks/resnet_train", side) for side in ("hlod", "xla")
