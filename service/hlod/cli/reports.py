@@ -36,6 +36,7 @@ def print_executable(executable: hlod.Executable) -> None:
         ("name", executable.name): facts.items(),
         ("parameter", "type"): [(str(n), spelled(each)) for n, each in enumerate(executable.parameters)],
         ("result", "type"): [(str(n), spelled(each)) for n, each in enumerate(executable.results)],
+        ("estimate, not measured", "count", "bytes moved", "operations", "ms"): _estimate_rows(executable),
         ("kernel", "registers", "shared bytes", "spilled bytes"): [
             (each.name, each.registers, each.shared_bytes, each.spill_bytes) for each in executable.kernels
         ],
@@ -47,6 +48,14 @@ def print_executable(executable: hlod.Executable) -> None:
     for number, (headings, rows) in enumerate(section for section in sections.items() if section[1]):
         typer.echo(nl=number > 0)
         print_table(headings, rows)
+
+
+def _estimate_rows(executable: hlod.Executable) -> list[tuple[object, ...]]:
+    """Gives the totals, and then each step. An executable from a release that made no estimates has no rows."""
+    if not (estimate := executable.estimate):
+        return []
+    steps = [(step.name, step.count, step.bytes_moved, step.flops, step.ms) for step in estimate.by_step]
+    return [("all steps", estimate.steps, estimate.bytes_moved, estimate.flops, estimate.ms), *steps]
 
 
 def _peak_headings(executable: hlod.Executable) -> tuple[str, ...]:

@@ -85,7 +85,7 @@ function begin() {
   editor.redraw(fields.language.value);
   editor.showVerdict("busy", "Compiling…");
   byId("download").disabled = true;
-  markStale(["output", "kernels", "buffers", "peak", "results"], true);
+  markStale(["output", "kernels", "estimate", "buffers", "peak", "results"], true);
 }
 
 export async function compile(stage = stages.value) {
@@ -105,7 +105,7 @@ export async function compile(stage = stages.value) {
     insights.clearInsights();
   }
   byId("run").disabled = !mine.executable;
-  markStale(["kernels", "buffers", "peak", "results"], false);
+  markStale(["kernels", "estimate", "buffers", "peak", "results"], false);
 }
 
 function showExecutable(executable) {
@@ -115,6 +115,7 @@ function showExecutable(executable) {
   insights.showPeak(executable, editor.goTo);
   editor.showVerdict("good", `${executable.name} · ${how} · ${executable.id.slice(0, 12)}`);
   insights.showKernels(executable, null, reveal);
+  insights.showEstimate(executable, reveal);
   insights.showRunHint("Run it on random inputs to see its results, and each kernel's time.");
   byId("download").disabled = false;
 }

@@ -16,6 +16,11 @@ export function bytes(count) {
   return power ? `${short(count / 1024 ** power)} ${"KMGT"[power - 1]}iB` : `${count} B`;
 }
 
+export function operations(count) {
+  const power = Math.min(5, Math.floor(Math.log10(Math.max(count, 1)) / 3));
+  return power ? `${short(count / 1000 ** power)} ${"kMGTP"[power - 1]}` : `${count}`;
+}
+
 export function duration(ms) {
   if (ms < 1) return `${short(ms * 1000)} µs`;
   return ms < 1000 ? `${short(ms)} ms` : `${short(ms / 1000)} s`;

@@ -1,7 +1,7 @@
-// The three cards under the panes: kernels, buffer lifetimes and results.
+// The three cards under the panes: kernels and the estimate, memory, and results.
 
 import { Tabs, byId, element, failure, placeholder, table } from "./dom.js";
-import { bytes, counted, duration, product, real, typeName } from "./format.js";
+import { bytes, counted, duration, operations, product, real, typeName } from "./format.js";
 import { readLifetimes } from "./lifetimes.js";
 
 const MOST_BOXES = 3000;
@@ -11,13 +11,17 @@ new Tabs(byId("memory-views"), (view) => {
   for (const id of ["buffers", "peak"]) byId(id).hidden = id !== view;
 });
 
+new Tabs(byId("step-views"), (view) => {
+  for (const id of ["kernels", "estimate"]) byId(id).hidden = byId(`${id}-note`).hidden = id !== view;
+});
+
 function fill(card, note, ...content) {
   Object.assign(byId(`${card}-note`), { textContent: note, title: note });
   byId(card).replaceChildren(...content);
 }
 
 export function clearInsights() {
-  for (const card of ["kernels", "buffers", "results"]) fill(card, "", placeholder("Nothing is compiled."));
+  for (const card of ["kernels", "estimate", "buffers", "results"]) fill(card, "", placeholder("Nothing is compiled."));
   byId("peak").replaceChildren(placeholder("Nothing is compiled."));
 }
 
@@ -64,6 +68,29 @@ export function showKernels(executable, times, reveal) {
   const { launches, library_calls: calls } = executable;
   const note = `${launches} ${launches === 1 ? "launch" : "launches"} · ${counted(calls, "library call")}`;
   fill("kernels", note, names.length ? table(columns, names) : placeholder("This module needs no kernel of its own."));
+}
+
+/** An executable that an earlier release stored has no estimate. `reveal` shows a kernel's code. */
+export function showEstimate({ estimate, kernels, target }, reveal) {
+  if (!estimate) return fill("estimate", "", placeholder("This executable has no estimate."));
+  const names = new Set(kernels.map((kernel) => kernel.name));
+  const longest = estimate.by_step[0]?.ms || 1;
+  const label = ({ name }) =>
+    names.has(name)
+      ? element("button", { title: name, onclick: () => reveal(name) }, name)
+      : element("span", { title: name }, name);
+  const bar = ({ name, ms }) => element(names.has(name) ? "div.bar" : "div.bar.library", { "--share": ms / longest });
+  const columns = [
+    ["Step", label, ".clipped"],
+    ["Count", (step) => step.count.toLocaleString("en"), ".number"],
+    ["Moved", (step) => bytes(step.bytes_moved), ".number"],
+    ["Operations", (step) => operations(step.flops), ".number"],
+    ["Estimate", (step) => duration(step.ms), ".number"],
+    ["", bar, ".wide"],
+  ];
+  const totals = `${counted(estimate.steps, "step")}, ${bytes(estimate.bytes_moved)} moved, ${operations(estimate.flops)} operations.`;
+  const caveat = element("p.caveat", {}, `${totals} An estimate from the figures of ${target}, not a measurement.`);
+  fill("estimate", `about ${duration(estimate.ms)} on ${target}`, table(columns, estimate.by_step), caveat);
 }
 
 /** Time runs to the right, and addresses upwards: the arena, and above it the results. */
