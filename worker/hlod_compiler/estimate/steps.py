@@ -1,6 +1,6 @@
 """The steps of a function after the gpu stage: each launch, copy, fill and library call, with how often it runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlod_compiler.estimate import libraries
@@ -54,6 +54,7 @@ class _Walk:
         self._fusions = {fusion.computation: fusion for fusion in fusions}
         self._costs: dict[str, Cost] = {}
         self._sorts: dict[Computation, dict[str, int]] = {}
+        self._known_calls: dict[Hashable, list[Step]] = {}
 
     def region(self, region: Region, runs: int) -> Iterator[Step]:
         for op in region.ops if runs else ():
@@ -67,8 +68,8 @@ class _Walk:
             elif op.name == "lmhlo.case":
                 branches = [list(self.region(branch, runs)) for branch in op.regions]
                 yield from max(branches, key=lambda steps: sum(step.runs * step.cost.seconds for step in steps))
-            else:
-                yield from (self._call(op, call, runs) for call in self._program.lowered[op] if _is_work(call))
+            elif self._program.lowered[op]:
+                yield from (step._replace(runs=runs) for step in self._calls(op))
 
     def _launch(self, op: Op, runs: int) -> Step:
         name = op.attrs["kernel"].name
@@ -78,6 +79,14 @@ class _Walk:
             sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
             self._costs[name] = kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
         return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], self._fusions[body])
+
+    def _calls(self, op: Op) -> list[Step]:
+        """A network has hundreds of products of a few shapes, so equal ops share the steps of the first of them."""
+        calls = [call for call in self._program.lowered[op] if _is_work(call)]
+        key = op.name, repr(op.attrs), *(x.type for x in op.operands), *(call.name for call in calls)
+        if key not in self._known_calls:
+            self._known_calls[key] = [self._call(op, call, 1) for call in calls]
+        return self._known_calls[key]
 
     def _sort_steps(self, sort: Instruction, body: Computation) -> dict[str, int]:
         launched = (self._kernels[op.attrs["kernel"].name] for op in self._program.lowered if op.name == _LAUNCH)
@@ -114,8 +123,9 @@ class _Walk:
 
 def _is_work(call: Op) -> bool:
     """Says whether an op of the program puts work on the stream."""
-    takes_stream = any(operand.type is tfrt.STREAM for operand in call.operands)
-    return takes_stream and call.result.type is tfrt.CHAIN and call.name != "tfrt_gpu.stream.synchronize"
+    if call.result.type is not tfrt.CHAIN or call.name == "tfrt_gpu.stream.synchronize":
+        return False
+    return any(operand.type is tfrt.STREAM for operand in call.operands)
 
 
 def _arrays(op: Op) -> tuple[list[Shape], list[Shape]]:
