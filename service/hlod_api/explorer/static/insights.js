@@ -74,12 +74,14 @@ export function showKernels(executable, times, reveal) {
 export function showEstimate({ estimate, kernels, target }, reveal) {
   if (!estimate) return fill("estimate", "", placeholder("This executable has no estimate."));
   const names = new Set(kernels.map((kernel) => kernel.name));
-  const longest = estimate.by_step[0]?.ms || 1;
   const label = ({ name }) =>
     names.has(name)
       ? element("button", { title: name, onclick: () => reveal(name) }, name)
       : element("span", { title: name }, name);
-  const bar = ({ name, ms }) => element(names.has(name) ? "div.bar" : "div.bar.library", { "--share": ms / longest });
+  const bar = ({ name, ms }) =>
+    name !== "all steps"
+      ? element(names.has(name) ? "div.bar" : "div.bar.library", { "--share": ms / estimate.by_step[0].ms })
+      : "";
   const columns = [
     ["Step", label, ".clipped"],
     ["Count", (step) => step.count.toLocaleString("en"), ".number"],
@@ -88,9 +90,10 @@ export function showEstimate({ estimate, kernels, target }, reveal) {
     ["Estimate", (step) => duration(step.ms), ".number"],
     ["", bar, ".wide"],
   ];
-  const totals = `${counted(estimate.steps, "step")}, ${bytes(estimate.bytes_moved)} moved, ${operations(estimate.flops)} operations.`;
-  const caveat = element("p.caveat", {}, `${totals} An estimate from the figures of ${target}, not a measurement.`);
-  fill("estimate", `about ${duration(estimate.ms)} on ${target}`, table(columns, estimate.by_step), caveat);
+  const whole = { ...estimate, name: "all steps", count: estimate.steps };
+  const rows = table(columns, [whole, ...estimate.by_step]);
+  const caveat = element("p.caveat", {}, `Worked out from the figures of ${target}. It is not a measurement.`);
+  fill("estimate", `an estimated ${duration(estimate.ms)} on ${target}`, rows, caveat);
 }
 
 /** Time runs to the right, and addresses upwards: the arena, and above it the results. */
