@@ -1,12 +1,13 @@
 """The steps of a function after the gpu stage: each launch, copy, fill and library call, with how often it runs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlod_compiler.estimate import libraries
 from hlod_compiler.estimate.cost import Cost, loop_runs, step_cost
 from hlod_compiler.estimate.kernels import kernel_cost
-from hlod_compiler.hlo.graph import Computation
+from hlod_compiler.estimate.sorts import steps_by_kernel
+from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import Kernel
 from hlod_compiler.kernels.planning import Fusion
@@ -20,6 +21,7 @@ from hlod_compiler.passes.fusion.in_place import updater_of
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.dialects import FORMS, operands_of, tfrt
 
+_LAUNCH = "gpu.launch_func"
 # The ops that go over one array, and how many times each moves its bytes.
 _PASSES = {"tfrt_gpu.mem.copy": 2, "tfrt_gpu.mem.set": 1, "tfrt_gpu.blas.scal": 2}
 
@@ -51,11 +53,13 @@ class _Walk:
         self._kernels = {kernel.name: kernel for kernel in kernels}
         self._program, self._target, self._precision = program, options.machine, options.precision
         self._fusions = {fusion.computation: fusion for fusion in fusions}
-        self._costs: dict[Computation, Cost] = {}
+        self._costs: dict[str, Cost] = {}
+        self._sorts: dict[Computation, dict[str, int]] = {}
+        self._known_calls: dict[Hashable, list[Step]] = {}
 
     def region(self, region: Region, runs: int) -> Iterator[Step]:
         for op in region.ops if runs else ():
-            if op.name == "gpu.launch_func":
+            if op.name == _LAUNCH:
                 yield self._launch(op, runs)
             elif op.name == "lmhlo.while" and "trip_count" in op.attrs:  # the host counts, and skips the condition
                 yield from self.region(op.regions[1], loop_runs(runs, op.attrs["trip_count"]))
@@ -65,17 +69,31 @@ class _Walk:
             elif op.name == "lmhlo.case":
                 branches = [list(self.region(branch, runs)) for branch in op.regions]
                 yield from max(branches, key=lambda steps: sum(step.runs * step.cost.seconds for step in steps))
-            else:
-                yield from (self._call(op, call, runs) for call in self._program.lowered[op] if _is_work(call))
+            elif self._program.lowered[op]:
+                yield from (step._replace(runs=runs) for step in self._calls(op))
 
     def _launch(self, op: Op, runs: int) -> Step:
         name = op.attrs["kernel"].name
         body = self._kernels[name].computation
-        if body not in self._costs:
+        if name not in self._costs:
             updater = updater_of(body)
-            launches = len(self._fusions[body].kernels()) if updater and updater.opcode == "sort" else 1
-            self._costs[body] = kernel_cost(body, self._target, in_place=bool(updater), launches=launches)
-        return Step(name, "", runs, self._costs[body], op, self._program.lowered[op][-1], self._fusions[body])
+            sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
+            self._costs[name] = kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
+        return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], self._fusions[body])
+
+    def _calls(self, op: Op) -> list[Step]:
+        """A network has hundreds of products of a few shapes, so equal ops share the steps of the first of them."""
+        calls = [call for call in self._program.lowered[op] if _is_work(call)]
+        key = op.name, repr(op.attrs), *(x.type for x in op.operands), *(call.name for call in calls)
+        if key not in self._known_calls:
+            self._known_calls[key] = [self._call(op, call, 1) for call in calls]
+        return self._known_calls[key]
+
+    def _sort_steps(self, sort: Instruction, body: Computation) -> dict[str, int]:
+        launched = (self._kernels[op.attrs["kernel"].name] for op in self._program.lowered if op.name == _LAUNCH)
+        if body not in self._sorts:
+            self._sorts[body] = steps_by_kernel(sort, [kernel for kernel in launched if kernel.computation is body])
+        return self._sorts[body]
 
     def _call(self, op: Op, call: Op, runs: int) -> Step:
         """A library op can become several calls, such as a copy of the operand that a routine then overwrites."""
@@ -108,8 +126,9 @@ class _Walk:
 
 def _is_work(call: Op) -> bool:
     """Says whether an op of the program puts work on the stream."""
-    takes_stream = any(operand.type is tfrt.STREAM for operand in call.operands)
-    return takes_stream and call.result.type is tfrt.CHAIN and call.name != "tfrt_gpu.stream.synchronize"
+    if call.result.type is not tfrt.CHAIN or call.name == "tfrt_gpu.stream.synchronize":
+        return False
+    return any(operand.type is tfrt.STREAM for operand in call.operands)
 
 
 def _arrays(op: Op) -> tuple[list[Shape], list[Shape]]:
