@@ -10,7 +10,6 @@ from hlod_ir.dialects import operands_of
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices.base import Communicator, Device
 from hlod_runtime.devices.calls import Action
-from hlod_runtime.enums import choice as choice  # the handlers take it from here
 from hlod_runtime.plans.cache import PlanCache
 from hlod_runtime.program.steps import Block, RunState, Step
 

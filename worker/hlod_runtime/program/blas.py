@@ -8,12 +8,11 @@ from hlod_runtime.devices.calls import Gemm, Matrices, Trsm
 from hlod_runtime.devices.engines import Plan
 from hlod_runtime.devices.gemm import UNTUNED, GemmShape
 from hlod_runtime.dtypes import DTYPES
-from hlod_runtime.enums import CUDA_TYPES, TRANSPOSES
-from hlod_runtime.enums import WIDE_TYPES as WIDE_TYPES  # the solver's ops take it from here
+from hlod_runtime.enums import CUDA_TYPES, TRANSPOSES, WIDE_TYPES, choice
 from hlod_runtime.plans.gemm import TunableGemm
 from hlod_runtime.plans.written import written_engine
 from hlod_runtime.problems import GEMM_OPS, read_gemm
-from hlod_runtime.program.binder import Binder, Fields, Handler, choice, nothing
+from hlod_runtime.program.binder import Binder, Fields, Handler, nothing
 
 IS_LOWER = {"CUBLAS_FILL_MODE_LOWER": True, "CUBLAS_FILL_MODE_UPPER": False}
 _IS_LEFT = {"CUBLAS_SIDE_LEFT": True, "CUBLAS_SIDE_RIGHT": False}

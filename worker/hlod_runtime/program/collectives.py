@@ -12,9 +12,10 @@ from hlod_ir.diagnostics import require
 from hlod_runtime.devices.base import Communicator
 from hlod_runtime.devices.calls import Buffer, Transfer
 from hlod_runtime.dtypes import DTYPES
+from hlod_runtime.enums import choice
 from hlod_runtime.errors import BadInputs
 from hlod_runtime.program import memory
-from hlod_runtime.program.binder import Binder, Fields, Handler, choice
+from hlod_runtime.program.binder import Binder, Fields, Handler
 
 _TYPES = {
     **{f"nccl{name}{bits}": f"{kind}{bits}" for name, kind in (("Int", "s"), ("Uint", "u")) for bits in (8, 32, 64)},

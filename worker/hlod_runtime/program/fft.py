@@ -7,8 +7,9 @@ from hlod_ir.diagnostics import require
 from hlod_ir.types import strides_of
 from hlod_runtime.devices.base import FftPlan
 from hlod_runtime.devices.calls import Fft
+from hlod_runtime.enums import choice
 from hlod_runtime.program import memory
-from hlod_runtime.program.binder import Binder, Fields, Handler, choice
+from hlod_runtime.program.binder import Binder, Fields, Handler
 
 _TYPES = {
     "CUFFT_C2C": ("c64", "c64"),

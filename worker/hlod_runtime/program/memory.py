@@ -5,7 +5,8 @@ import numpy as np
 from hlod_ir.diagnostics import require
 from hlod_ir.types import I1, I32
 from hlod_runtime.devices.calls import Buffer
-from hlod_runtime.program.binder import Binder, Fields, Handler, choice, nothing
+from hlod_runtime.enums import choice
+from hlod_runtime.program.binder import Binder, Fields, Handler, nothing
 from hlod_runtime.program.control import Variable
 
 

@@ -5,8 +5,9 @@ The compiler writes only potrf's, for `lmhlo_gpu.cholesky`. The others are here 
 
 from hlod_ir.library import calls
 from hlod_ir.library.record import Invocation, LibraryCall
-from hlod_runtime.program.binder import Binder, Fields, Handler, choice, nothing
-from hlod_runtime.program.blas import IS_LOWER, WIDE_TYPES
+from hlod_runtime.enums import WIDE_TYPES, choice
+from hlod_runtime.program.binder import Binder, Fields, Handler, nothing
+from hlod_runtime.program.blas import IS_LOWER
 from hlod_runtime.program.library_calls import bind_invocation
 
 _SVD_ATTRIBUTES = {"none": {"compute_uv": False}, "thin": {"full_matrices": False}, "full": {"full_matrices": True}}
