@@ -114,10 +114,3 @@ class Binder:
 
 def nothing(binder: Binder, op: Fields) -> None:
     """For ops that make a handle, which here belongs to the device."""
-
-
-def choice(keyword: Any, meanings: Mapping[Any, T]) -> T:
-    """What one of CUDA's enum names stands for."""
-    known = isinstance(keyword, Hashable) and keyword in meanings
-    require(known, f"{keyword} is not one of {', '.join(map(str, meanings))}")
-    return meanings[keyword]
