@@ -11,7 +11,7 @@ import pytest
 
 from hlod_ir.types import strides_of
 from hlod_runtime import Bundle, DeviceUnavailable, Executable, OutOfMemory, open_device, tune_bundle
-from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.plans.convolution_reference import Reference
@@ -213,7 +213,7 @@ def test_a_sample_of_a_large_result_passes_a_right_engine(case):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_hosts_part_in_a_trial_does_not_grow_with_the_tensors(kind):
     def nhwc(*dims):
-        return Tensor("bf16", dims, strides_of(dims, (1, 3, 2, 0)))
+        return TensorLayout("bf16", dims, strides_of(dims, (1, 3, 2, 0)))
 
     image = nhwc(256, 512, 128, 128)  # 4 GiB
     tracemalloc.start()

@@ -11,7 +11,7 @@ from typing import Any
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require
 from hlod_ir.dialects import operands_of
-from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.devices.gemm import TF32, GemmShape
 from hlod_runtime.enums import CUDA_TYPES, CUDNN_DTYPES, TRANSPOSES, choice
 
@@ -69,9 +69,9 @@ def work_of(op: Op) -> Convolution | GemmShape | None:
 def read_convolution(build: Op) -> Convolution:
     attrs = build.attrs
 
-    def tensor(name: str, type_field: str) -> Tensor:
+    def tensor(name: str, type_field: str) -> TensorLayout:
         dims, strides = tuple(attrs[f"{name}_dims"]), tuple(attrs[f"{name}_strides"])
-        return Tensor(choice(attrs[type_field], CUDNN_DTYPES), dims, strides)
+        return TensorLayout(choice(attrs[type_field], CUDNN_DTYPES), dims, strides)
 
     fused: dict[str, Any] = {}
     if "bias_dims" in attrs:

@@ -12,7 +12,7 @@ from hlod_runtime.bundle import Bundle
 from hlod_runtime.devices.base import Communicator, Device
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.plans.cache import PlanCache
-from hlod_runtime.program.binder import Setting
+from hlod_runtime.program.binder import BindContext
 from hlod_runtime.program.steps import RunState
 from hlod_runtime.rendezvous import Rendezvous
 from hlod_runtime.tensors import Array
@@ -21,11 +21,11 @@ T = TypeVar("T")
 
 
 class Replica:
-    def __init__(self, module: Op, setting: Setting) -> None:
-        self.number, self.state, self.device = setting.replica, setting.state, setting.devices[setting.replica]
-        self._manifest = setting.bundle.manifest
+    def __init__(self, module: Op, context: BindContext) -> None:
+        self.number, self.state, self.device = context.replica, context.state, context.devices[context.replica]
+        self._manifest = context.bundle.manifest
         self._buffers = [(argument, self.device.allocate(argument.nbytes)) for argument in self._manifest.arguments]
-        self._program = program.bind(module, setting, [buffer for _, buffer in self._buffers])
+        self._program = program.bind(module, context, [buffer for _, buffer in self._buffers])
 
     def load(self, inputs: Sequence[Array], *, again: bool = False) -> None:
         """`again` writes only the inputs that the last run replaced with a result."""
@@ -57,8 +57,8 @@ class Replicas:
         for number, device in enumerate(devices):
             with device.in_use(budget):
                 try:
-                    setting = Setting(bundle, devices, number, plans, self._communicators, RunState())
-                    self.all.append(Replica(module, setting))
+                    context = BindContext(bundle, devices, number, plans, self._communicators, RunState())
+                    self.all.append(Replica(module, context))
                 finally:
                     device.release_workspace()
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from hlod_runtime import open_device
-from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.devices.cuda import convolution, cudnn, device
 from hlod_runtime.devices.host import memory
 from hlod_runtime.enums import CUDNN_DTYPES
@@ -66,7 +66,10 @@ class Execution:
             copy[:] = arrays[name]
         problem = Convolution(
             KINDS[operation["kind"].removeprefix("OPERATION_CONVOLUTION_")],
-            *(Tensor("f64", copy.shape, tuple(stride // 8 for stride in copy.strides)) for copy in copies.values()),
+            *(
+                TensorLayout("f64", copy.shape, tuple(stride // 8 for stride in copy.strides))
+                for copy in copies.values()
+            ),
             *(window[name] for name in ("FILTER_STRIDES", "PRE_PADDINGS", "DILATIONS")),
             reversed=window["CONV_MODE"] == "CONVOLUTION",
         )

@@ -86,11 +86,10 @@ class Computation:
     parameters: list[Instruction]
     root: Instruction
     effects: list[Instruction] = field(default_factory=list)  # in the order in which they must happen
-    schedule: list[Instruction] | None = None
 
     def instructions(self) -> list[Instruction]:
         """Operands before their users."""
-        return self.schedule or postorder([*self.parameters, *self.effects, self.root])
+        return postorder([*self.parameters, *self.effects, self.root])
 
     @property
     def lone_opcode(self) -> str | None:

@@ -181,7 +181,7 @@ def _atan2(y: Complex, x: Complex) -> Complex:
     return Complex(angle.im, -angle.re)
 
 
-MEANINGS: dict[str, Callable[..., Any]] = {
+EMITTERS: dict[str, Callable[..., Any]] = {
     "real": lambda z: z.re,
     "imag": lambda z: z.im,
     "abs": _magnitude,

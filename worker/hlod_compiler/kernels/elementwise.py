@@ -18,7 +18,7 @@ from hlod_compiler.kernels.conversions import (
 )
 from hlod_compiler.kernels.numbers import Complex, Element, Number, loop, numbers_in, select, where, widest
 
-Meanings = dict[str, Callable[..., Any]]
+Emitters = dict[str, Callable[..., Any]]
 
 
 def evaluate(op: Instruction, operands: Sequence[Element]) -> Element:
@@ -31,7 +31,7 @@ def apply(opcode: str, *operands: Any) -> Element:
     first: Element = operands[0]
     result: Element
     if isinstance(first, Complex):
-        result = complex_math.MEANINGS[opcode](*operands)
+        result = complex_math.EMITTERS[opcode](*operands)
     elif first.dtype in NARROW_FLOATS and opcode not in _WITHOUT_WIDENING:
         wide = _FLOAT[opcode](*[convert_number(x, "f32") for x in operands])
         result = wide if wide.kind == "pred" else convert_number(wide, first.dtype)
@@ -110,8 +110,8 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Element]] = {
 }
 # GPUs do these on pairs of f16 or bf16, to the same bits as by way of f32.
 _WITHOUT_WIDENING = ("add", "subtract", "multiply", "maximum", "minimum")
-_ORDERED: Meanings = {"maximum": Number.max, "minimum": Number.min}
-_ARITHMETIC: Meanings = {
+_ORDERED: Emitters = {"maximum": Number.max, "minimum": Number.min}
+_ARITHMETIC: Emitters = {
     **_ORDERED,
     "add": operator.add,
     "subtract": operator.sub,
@@ -119,9 +119,9 @@ _ARITHMETIC: Meanings = {
     "negate": operator.neg,
     "abs": abs,
 }
-_LOGIC: Meanings = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
-_PRED: Meanings = {**_ORDERED, **_LOGIC, "add": operator.or_, "multiply": operator.and_}
-_INTEGER: Meanings = {
+_LOGIC: Emitters = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}
+_PRED: Emitters = {**_ORDERED, **_LOGIC, "add": operator.or_, "multiply": operator.and_}
+_INTEGER: Emitters = {
     **_ARITHMETIC,
     **_LOGIC,
     "divide": lambda x, y: where(y.eq(0), -1, x / _guarded_divisor(x, y)),
@@ -139,7 +139,7 @@ _INTEGER: Meanings = {
 _SAME_NAME = (
     "ceil floor sqrt rsqrt cbrt exp2 log log2 erf fma atan2 tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
-_FLOAT: Meanings = {
+_FLOAT: Emitters = {
     **_ARITHMETIC,
     **{name: _library(name) for name in _SAME_NAME.split()},
     "divide": operator.truediv,

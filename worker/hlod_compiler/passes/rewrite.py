@@ -20,7 +20,7 @@ def rewrite(computation: Computation, rule: Rule) -> None:
     walk = _Walk(rule, has_effects=bool(computation.effects))
     replaced = walk.over(computation.instructions())
     computation.root = replaced.get(computation.root, computation.root)
-    computation.effects, computation.schedule = walk.effects, None
+    computation.effects = walk.effects
 
 
 def by_opcode(*tables: Mapping[str, Rule]) -> Rule:

@@ -11,7 +11,7 @@ _WRITTEN = {"forward": "y", "backward_input": "x", "backward_filter": "w"}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorLayout:
     """Dimensions go N, C, spatial (O, I, spatial for a filter). Strides are in elements, and leave no gaps."""
 
     dtype: str
@@ -41,15 +41,15 @@ class Convolution:
     """
 
     kind: str  # forward, backward_input or backward_filter
-    x: Tensor
-    w: Tensor
-    y: Tensor
+    x: TensorLayout
+    w: TensorLayout
+    y: TensorLayout
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     reversed: bool = False
     tf32: bool = False
-    bias: Tensor | None = None
+    bias: TensorLayout | None = None
     alpha: float = 1.0
     alpha2: float = 0.0
     relu: bool = False
@@ -85,7 +85,7 @@ class Convolution:
         return _WRITTEN[self.kind]
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, TensorLayout]:
         """Those that are read or written, by name."""
         tensors = {"x": self.x, "w": self.w, "y": self.y, "z": self.y if self.alpha2 else None, "bias": self.bias}
         return {name: tensor for name, tensor in tensors.items() if tensor}

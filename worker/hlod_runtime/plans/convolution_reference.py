@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.plans.convolution_sample import sample_of
 from hlod_runtime.plans.trial_data import TOLERANCES
@@ -27,7 +27,7 @@ class Pattern:
     are alike.
     """
 
-    def __init__(self, tensor: Tensor, generator: np.random.Generator, step: int = 1) -> None:
+    def __init__(self, tensor: TensorLayout, generator: np.random.Generator, step: int = 1) -> None:
         self.tensor, self.step = tensor, _coprime(step, tensor.size)
         count = min(_coprime(max(_BLOCK // self.step, 5), tensor.size), -(-tensor.size // self.step))
         self._values = generator.uniform(-0.25, 0.25, count).astype(DTYPES[tensor.dtype]).astype(np.float64)
@@ -105,7 +105,7 @@ def _convolve(convolution: Convolution, inputs: dict[str, Pattern], offsets: Arr
     return np.bincount(element, sparse.at(nonzeros)[term] * dense.at(places) * inside, offsets.size).astype(np.float64)
 
 
-def _indices(tensor: Tensor, offsets: Array) -> list[Array]:
+def _indices(tensor: TensorLayout, offsets: Array) -> list[Array]:
     return [offsets // max(stride, 1) % size for size, stride in zip(tensor.dims, tensor.strides, strict=True)]
 
 

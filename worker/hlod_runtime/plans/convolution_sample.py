@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlod_runtime.devices.convolution import Tensor
+from hlod_runtime.devices.convolution import TensorLayout
 from hlod_runtime.tensors import Array
 
 RUNS = 256
@@ -21,7 +21,7 @@ class Sample(NamedTuple):
         return (self.starts[:, None] + np.arange(self.length)).ravel()
 
 
-def sample_of(tensor: Tensor, generator: np.random.Generator) -> Sample:
+def sample_of(tensor: TensorLayout, generator: np.random.Generator) -> Sample:
     """A small tensor is taken whole. Otherwise a run starts at each corner, and others form a Latin hypercube.
 
     So every index of a dimension no longer than RUNS is met: each image, each border and each feature.

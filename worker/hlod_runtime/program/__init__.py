@@ -9,7 +9,7 @@ from hlod_ir.verifier import verify_forms
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.program import blas, collectives, control, dnn, feeds, fft, kernels, library_calls, memory, solver
-from hlod_runtime.program.binder import Binder, Handler, Setting
+from hlod_runtime.program.binder import BindContext, Binder, Handler
 from hlod_runtime.program.steps import Block
 
 HANDLERS: dict[str, Handler] = {
@@ -28,7 +28,7 @@ def parse(bundle: Bundle) -> Op:
     return module
 
 
-def bind(module: Op, setting: Setting, arguments: Sequence[Buffer]) -> Block:
-    binder = Binder(module, setting, HANDLERS)
+def bind(module: Op, context: BindContext, arguments: Sequence[Buffer]) -> Block:
+    binder = Binder(module, context, HANDLERS)
     chain = stream = None
-    return binder.block(setting.bundle.manifest.entry, [chain, stream, *arguments])[0]
+    return binder.block(context.bundle.manifest.entry, [chain, stream, *arguments])[0]

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Setting:
+class BindContext:
     """What one replica's program is bound to."""
 
     bundle: Bundle
@@ -51,9 +51,9 @@ Handler = Callable[["Binder", Fields], Any]
 
 
 class Binder:
-    def __init__(self, module: Op, setting: Setting, handlers: Mapping[str, Handler]) -> None:
-        self.setting, self.state = setting, setting.state
-        self.device = setting.devices[setting.replica]
+    def __init__(self, module: Op, context: BindContext, handlers: Mapping[str, Handler]) -> None:
+        self.context, self.state = context, context.state
+        self.device = context.devices[context.replica]
         self._functions, self._handlers = symbols(module), handlers
         self._steps: list[Step] = []
         self._callers: list[str] = []
@@ -97,8 +97,8 @@ class Binder:
         return made
 
     def file(self, path: str) -> bytes:
-        require(path in self.setting.bundle.files, f"the bundle has no file {path!r}")
-        return self.setting.bundle.files[path]
+        require(path in self.context.bundle.files, f"the bundle has no file {path!r}")
+        return self.context.bundle.files[path]
 
     def _bind(self, op: Op, values: Mapping[Value, Any]) -> list[Any]:
         try:

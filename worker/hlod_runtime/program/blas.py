@@ -42,10 +42,10 @@ def _gemm(binder: Binder, op: Fields) -> None:
 
 def _plan(binder: Binder, op: Fields, gemm: GemmShape) -> Plan | None:
     """Returns the GEMM's plan, or None if the untuned call is to be made. A run never tunes a GEMM."""
-    written = written_engine(op.op, binder.setting.bundle.manifest, binder.device)
+    written = written_engine(op.op, binder.context.bundle.manifest, binder.device)
 
     def find() -> Plan | None:
-        found = binder.setting.plans.find(TunableGemm(binder.device, gemm), written)
+        found = binder.context.plans.find(TunableGemm(binder.device, gemm), written)
         return found.plan if found and found.engine != UNTUNED else None
 
     return None if written == UNTUNED else binder.once((gemm, repr(written)), find)

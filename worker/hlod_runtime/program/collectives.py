@@ -52,15 +52,15 @@ class _Group:
 
 
 def _group(binder: Binder, op: Fields) -> _Group:
-    setting, count = binder.setting, len(binder.setting.devices)
+    context, count = binder.context, len(binder.context.devices)
     groups = [tuple(member for member in group if member >= 0) for group in op.groups] or [tuple(range(count))]
     if sorted(member for group in groups for member in group) != list(range(count)):
         raise BadInputs(f"the program's replica groups {op.groups} do not divide up this run's {count} replicas")
-    members = next(group for group in groups if setting.replica in group)
-    if members not in setting.communicators:
-        setting.communicators[members] = binder.device.connect([setting.devices[member] for member in members])
-    rank = members.index(setting.replica)
-    return _Group(members, rank, setting.communicators[members][rank])
+    members = next(group for group in groups if context.replica in group)
+    if members not in context.communicators:
+        context.communicators[members] = binder.device.connect([context.devices[member] for member in members])
+    rank = members.index(context.replica)
+    return _Group(members, rank, context.communicators[members][rank])
 
 
 def _collective(kind: Literal["all_reduce", "reduce_scatter", "all_gather"], binder: Binder, op: Fields) -> None:
@@ -130,7 +130,7 @@ def _offer_in(letter: tuple[str, Any], mine: Transfer) -> Any:
 
 
 def _replica_id(binder: Binder, op: Fields) -> None:
-    binder.enqueue(binder.device.fill(op.target.holding(1, "u32"), binder.setting.replica))
+    binder.enqueue(binder.device.fill(op.target.holding(1, "u32"), binder.context.replica))
 
 
 HANDLERS: dict[str, Handler] = {

@@ -21,9 +21,9 @@ def _build(binder: Binder, op: Fields) -> _Handle:
     convolution = read_convolution(op.op)
     if convolution.empty:
         return _Handle(convolution, None)
-    written = written_engine(op.op, binder.setting.bundle.manifest, binder.device)
+    written = written_engine(op.op, binder.context.bundle.manifest, binder.device)
     tunable = TunableConvolution(binder.device, convolution)
-    return _Handle(convolution, binder.setting.plans.find_or_tune(tunable, CONVOLUTION_SECONDS, written).plan)
+    return _Handle(convolution, binder.context.plans.find_or_tune(tunable, CONVOLUTION_SECONDS, written).plan)
 
 
 def _run(binder: Binder, op: Fields) -> None:

@@ -18,7 +18,7 @@ def _load_module(binder: Binder, op: Fields) -> str:
 
 def _get_function(binder: Binder, op: Fields) -> _Kernel:
     def load() -> _Kernel:
-        return _Kernel(op.name, binder.device.load_kernel(binder.setting.bundle.files, op.module, op.name))
+        return _Kernel(op.name, binder.device.load_kernel(binder.context.bundle.files, op.module, op.name))
 
     return binder.once(("kernel", op.module, op.name), load)
 

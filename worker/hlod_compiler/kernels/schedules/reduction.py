@@ -8,7 +8,7 @@ Take the softmax of `f32[4096,2048]`, with 4 lanes and a team of 256. A row is 5
 256 vectors apart, and takes the maximum of its 8 numbers. Five shuffles give each warp its maximum, and the 8 warps
 swap theirs through shared memory. The sum goes the same way. Then each member writes the two vectors that it holds.
 
-For the column sums of the same array, the 256 threads of a block stand 8 abreast and 32 deep. The 8 read 128
+For the column sums of the same array, the 256 threads of a block form 32 rows of 8. The 8 read 128
 neighbouring bytes of a row, and each of the 32 takes every 32nd row. Those 32 are the team of their 4 columns.
 """
 
@@ -27,7 +27,7 @@ from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of
 
 _MOST_UNROLLED = 4  # turns of a pass whose values a later pass needs again
 _TEAM_REGISTERS = 128  # for each thread of the largest team that is chosen without tuning
-_SECTORS_ABREAST = 8  # threads side by side that fill a 32-byte sector even with one f32 each
+_THREADS_A_SECTOR = 8  # threads side by side that fill a 32-byte sector even with one f32 each
 
 
 class TeamReduction:
@@ -47,7 +47,7 @@ class TeamReduction:
         self.threads, lanes, self.team_size = self.config.threads, self.config.lanes, self.config.team
         self.kept_lanes, self.reduced_lanes = (1, lanes) if space.along_rows else (lanes, 1)
         self.teams, self.chunks = self._teams_and_chunks(lanes)
-        self.abreast = 1 if space.along_rows else self.threads // self.team_size
+        self.member_stride = 1 if space.along_rows else self.threads // self.team_size
         self.blocks = ceil_div(self.teams, self.threads // self.team_size)
 
     def _teams_and_chunks(self, lanes: int) -> tuple[int, int]:
@@ -60,9 +60,9 @@ class TeamReduction:
         machine, (teams, chunks) = self.machine, self._teams_and_chunks(lanes)
         if not self.space.along_rows:
             is_wide = teams >= WARP * machine.target.enough_blocks
-            abreast = WARP if is_wide else min(_SECTORS_ABREAST, power_of_two_above(teams))
+            stride = WARP if is_wide else min(_THREADS_A_SECTOR, power_of_two_above(teams))
             return Config(
-                machine.threads, lanes, team=max(1, min(machine.threads // abreast, power_of_two_below(chunks)))
+                machine.threads, lanes, team=max(1, min(machine.threads // stride, power_of_two_below(chunks)))
             )
         most = machine.threads
         if len(self.passes) > 1 and chunks > most * _MOST_UNROLLED:
@@ -77,8 +77,8 @@ class TeamReduction:
         if self.space.along_rows:
             teams = (config.team // 2, config.team * 2, WARP, config.team // 4)
             shapes = [(max(machine.threads, team), team) for team in teams] + [(max(128, config.team), config.team)]
-        else:  # on an H100, a matrix times a vector was fastest with 4 or 8 threads abreast, and 512 or 1024 in all
-            shapes = [(threads, threads // abreast) for threads, abreast in ((1024, 8), (512, 4), (256, 8), (256, 32))]
+        else:  # on an H100, a matrix times a vector was fastest with 4 or 8 threads to a row, and 512 or 1024 in all
+            shapes = [(threads, threads // stride) for threads, stride in ((1024, 8), (512, 4), (256, 8), (256, 32))]
         unroll = 1 if self.space.along_rows else 4
         for threads, team in shapes:
             if threads in machine.block_sizes(128, 512, 1024) and 1 <= team <= min(self.chunks, threads):
@@ -87,7 +87,7 @@ class TeamReduction:
         yield from (config._replace(unroll=n) for n in (2, 4) if self.chunks > config.team * max(n, _MOST_UNROLLED))
 
     def emit(self, thread: Thread) -> None:
-        emitter, builder, team = thread.emitter, thread.builder, Team(thread, self.team_size, self.abreast)
+        emitter, builder, team = thread.emitter, thread.builder, Team(thread, self.team_size, self.member_stride)
         kept = opaque(builder, team.number, self.teams) * self.kept_lanes + lane(self.kept_lanes)
         for reduces in self.passes:
             partials = self._pass(team, kept, reduces, self.full if reduces is self.passes[-1] else ())

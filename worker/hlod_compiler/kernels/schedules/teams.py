@@ -17,19 +17,19 @@ Combine = Callable[[list[Element], list[Element]], list[Element]]
 
 
 class Team:
-    """A block as [stack, member, side]: a team's members are `abreast` threads apart. All counts are powers of two."""
+    """A block as [stack, member, side]: a team's members are `member_stride` threads apart. All counts are powers of two."""
 
-    def __init__(self, thread: Thread, size: int, abreast: int) -> None:
-        self.thread, self.builder, self.size, self.abreast = thread, thread.builder, size, abreast
-        self.stacks = thread.block_size // (size * abreast)
-        self.in_a_warp = max(1, min(size, WARP // abreast))
+    def __init__(self, thread: Thread, size: int, member_stride: int) -> None:
+        self.thread, self.builder, self.size, self.member_stride = thread, thread.builder, size, member_stride
+        self.stacks = thread.block_size // (size * member_stride)
+        self.in_a_warp = max(1, min(size, WARP // member_stride))
         self.warps = size // self.in_a_warp
-        self.stack, self.member, self.side = coordinates(thread.number, (self.stacks, size, abreast))
+        self.stack, self.member, self.side = coordinates(thread.number, (self.stacks, size, member_stride))
 
     @property
     def number(self) -> Index:
         """Among all the teams of the grid."""
-        return (self.thread.block * self.stacks + self.stack) * self.abreast + self.side
+        return (self.thread.block * self.stacks + self.stack) * self.member_stride + self.side
 
     def combined(self, mine: list[Element], combine: Combine) -> list[Element]:
         """Every member gets the whole team's result."""
@@ -43,10 +43,10 @@ class Team:
     def _from_other_warps(self, mine: Element, readers: int) -> list[Element]:
         """This member's share of what each warp has. `readers` neighbouring members get all of it between them."""
         lanes = widest([mine])
-        (slots,) = shared_buffers(self.builder, [mine.dtype], self.stacks * self.warps * self.abreast * lanes)
+        (slots,) = shared_buffers(self.builder, [mine.dtype], self.stacks * self.warps * self.member_stride * lanes)
 
         def slot(warp: Index) -> Index:
-            return ((self.stack * self.warps + warp) * self.abreast + self.side) * lanes + lane(lanes)
+            return ((self.stack * self.warps + warp) * self.member_stride + self.side) * lanes + lane(lanes)
 
         with when(is_zero(self.builder, self.member % self.in_a_warp)):
             slots.store(slot(self.member // self.in_a_warp), mine)
@@ -57,7 +57,7 @@ class Team:
 
     def _butterfly(self, mine: list[Element], combine: Combine, members: int) -> list[Element]:
         for step in range(members.bit_length() - 1):
-            mine = combine(mine, map_values(partial(self._of_partner, self.abreast << step), mine))
+            mine = combine(mine, map_values(partial(self._of_partner, self.member_stride << step), mine))
         return mine
 
     def _of_partner(self, distance: int, value: Value) -> Value:

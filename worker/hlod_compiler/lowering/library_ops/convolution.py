@@ -20,17 +20,17 @@ CONVOLUTIONS = {
 }
 
 
-class Tensor(NamedTuple):
+class ConvolutionOperand(NamedTuple):
     name: str
     buffer: Value
     shape: Shape  # with the layout that the backend_config gives it, which overrides the buffer's
 
 
 class Convolution(NamedTuple):
-    x: Tensor
-    w: Tensor
-    y: Tensor
-    written: Tensor
+    x: ConvolutionOperand
+    w: ConvolutionOperand
+    y: ConvolutionOperand
+    written: ConvolutionOperand
     bias: Value | None
     side_input: Value | None
     scratch: Value
@@ -55,9 +55,9 @@ def read_convolution(op: Op) -> Convolution:
     return Convolution(x, w, y, tensors[written], bias, side_input, operands["scratch"], labels, window)
 
 
-def _tensor(op: Op, name: str, buffer: Value, field: str) -> Tensor:
+def _tensor(op: Op, name: str, buffer: Value, field: str) -> ConvolutionOperand:
     layout, shape = integer_list(op.attrs["backend_config"], field), shape_of(buffer)
-    return Tensor(name, buffer, laid_out(shape, layout, field) if layout else shape)
+    return ConvolutionOperand(name, buffer, laid_out(shape, layout, field) if layout else shape)
 
 
 def _window(op: Op, taps: tuple[int, ...]) -> Window:

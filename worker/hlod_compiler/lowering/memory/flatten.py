@@ -11,13 +11,13 @@ from typing import TypeAlias, cast
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.hlo.loops import FORWARDING, Loops
 from hlod_compiler.hlo.shapes import Shape, tuple_of
-from hlod_compiler.lowering.memory.schedule import schedule
-from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Program, Step, new_array
+from hlod_compiler.lowering.memory.ordering import in_order
+from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, FlatProgram, Step, new_array
 
 Tree: TypeAlias = "Array | list[Tree] | None"  # an array, a tuple or a token
 
 
-def flatten(module: Module, reduce_parameters_in_place: bool) -> Program:
+def flatten(module: Module, reduce_parameters_in_place: bool) -> FlatProgram:
     loops, entry = Loops(), module.entry
     signature = tuple_of(module.parameter_shapes)
     aliases = {**(_reduced_parameters(module, loops) if reduce_parameters_in_place else {}), **module.aliases}
@@ -35,7 +35,7 @@ def flatten(module: Module, reduce_parameters_in_place: bool) -> Program:
     body = _Sequence(loops, entry)
     arguments = [body.copy_out(array) if leaf in aliased else array for leaf, (_, array) in given.items()]
     body.copy_in(body.run(arguments), results)
-    return Program(body.block(results), list(given.values()), results)
+    return FlatProgram(body.block(results), list(given.values()), results)
 
 
 def _reduced_parameters(module: Module, loops: Loops) -> dict[int, int]:
@@ -89,7 +89,7 @@ class _Sequence:
         # An old value that moves to another place leaves first, before its own place is filled.
         old_values = set(copied_out.values())
         last = sorted(self.last, key=lambda step: step.inputs[0].buffer not in old_values)
-        return Block([*self.first, *schedule(self.steps, replaced), *last], kept)
+        return Block([*self.first, *in_order(self.steps, replaced), *last], kept)
 
     def define(self, op: Instruction, value: Tree) -> None:
         if isinstance(value, Array) and value.shape.layout != op.shape.layout:

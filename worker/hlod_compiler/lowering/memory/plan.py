@@ -7,11 +7,11 @@ from hlod_compiler.lowering.memory.arena import Place, pack
 from hlod_compiler.lowering.memory.coalesce import Group, coalesce
 from hlod_compiler.lowering.memory.flatten import flatten
 from hlod_compiler.lowering.memory.liveness import liveness
-from hlod_compiler.lowering.memory.steps import Buffer, Program
+from hlod_compiler.lowering.memory.steps import Buffer, FlatProgram
 
 
 class MemoryPlan(NamedTuple):
-    program: Program
+    program: FlatProgram
     arena: Buffer
     places: dict[Buffer, Place]
     groups: list[Group]

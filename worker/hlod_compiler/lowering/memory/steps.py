@@ -48,7 +48,7 @@ class Block:
                 yield from block.walk(depth + 1)
 
 
-class Program(NamedTuple):
+class FlatProgram(NamedTuple):
     body: Block
     parameters: list[tuple[int, Array]]  # each with the number of the HLO parameter that it is a leaf of
     results: list[Array]

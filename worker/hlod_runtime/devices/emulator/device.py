@@ -12,7 +12,7 @@ import numpy as np
 from hlod_runtime.bundle import BadBundle
 from hlod_runtime.devices.calls import Action, Buffer, Launch
 from hlod_runtime.devices.emulator import faults, machine
-from hlod_runtime.devices.emulator.machine import Kernel
+from hlod_runtime.devices.emulator.machine import LoadedKernel
 from hlod_runtime.devices.emulator.traffic import Traffic
 from hlod_runtime.devices.host import HostDevice, memory
 from hlod_runtime.errors import DeviceFailure
@@ -74,7 +74,7 @@ class EmulatorDevice(HostDevice):
 
 
 class _Grid:
-    def __init__(self, kernel: Kernel, launch: Launch) -> None:
+    def __init__(self, kernel: LoadedKernel, launch: Launch) -> None:
         self.kernel, self.launch, self.machine = kernel, launch, machine.the_machine()
         shared = faults.shared_regions(kernel.code, launch)
         shared_bytes = max((offset + size for offset, size in shared), default=0)

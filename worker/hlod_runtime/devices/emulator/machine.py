@@ -33,7 +33,7 @@ _VARIABLES = (
 lock = threading.RLock()
 
 
-class Kernel(NamedTuple):
+class LoadedKernel(NamedTuple):
     name: str
     code: Instrumented
     function: native.Function
@@ -69,14 +69,14 @@ class Machine:
             self._variables[name].value = value
         self._launch()
 
-    def load(self, name: str, text: str) -> Kernel:
+    def load(self, name: str, text: str) -> LoadedKernel:
         code = instrument(name, text)
         try:
             imports = {symbol: self._library[symbol] for symbol in _FUNCTIONS}
             library = native.link(_compile(code.text, self._quick_target), ENTRY, **imports)
         except RuntimeError as error:
             raise BadBundle(f"the LLVM IR of {name} does not load: {error}") from error
-        return Kernel(name, code, native.Function(library[ENTRY], library))
+        return LoadedKernel(name, code, native.Function(library[ENTRY], library))
 
 
 @cache
@@ -86,7 +86,7 @@ def the_machine() -> Machine:
 
 
 @lru_cache(1024)
-def load_kernel(name: str, text: str) -> Kernel:
+def load_kernel(name: str, text: str) -> LoadedKernel:
     with lock:
         return the_machine().load(name, text)
 

@@ -20,7 +20,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from hlod_runtime.devices.base import ALIGNMENT
 from hlod_runtime.devices.calls import Action, Buffer
-from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.devices.host import native
 from hlod_runtime.devices.host.blas import matmul
@@ -209,6 +209,6 @@ class _DirectPlan(_Plan):
         yield apply("out + a * b", views.pop(written), *views.values())
 
 
-def _lies_in_order(tensor: Tensor, major_to_minor: tuple[int, ...]) -> bool:
+def _lies_in_order(tensor: TensorLayout, major_to_minor: tuple[int, ...]) -> bool:
     strides = [tensor.strides[d] for d in major_to_minor if tensor.dims[d] > 1]
     return strides == sorted(strides, reverse=True)

@@ -82,7 +82,7 @@ class HostDevice(Device):
         return memory.bytes_of(source).copy()
 
     def copy(self, target: Buffer, source: Buffer) -> Action:
-        return native.Tape.of(_MEMMOVE, target.address, source.address, source.size, owners=(target, source))
+        return native.CallList.of(_MEMMOVE, target.address, source.address, source.size, owners=(target, source))
 
     def clear(self, target: Buffer) -> Action:
         return native.clear(memory.bytes_of(target))

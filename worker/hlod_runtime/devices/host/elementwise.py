@@ -1,6 +1,6 @@
 """Vector loops over strided arrays, for the work around a BLAS call: gathering patches, widening, bias, activation.
 
-NumPy could do it all, but it converts half precision slowly, makes a pass for each operation, and cannot join a Tape.
+NumPy could do it all, but it converts half precision slowly, makes a pass for each operation, and cannot join a CallList.
 A loop is compiled once for each formula and choice of types, whatever the shapes.
 """
 
@@ -11,14 +11,14 @@ from functools import cache
 
 import numpy as np
 
-from hlod_runtime.devices.host.native import Function, Tape, compile_function
+from hlod_runtime.devices.host.native import CallList, Function, compile_function
 from hlod_runtime.tensors import DTYPE_NAMES, Array
 
 _STORED_AS = {"f16": "half", "bf16": "i16", "f32": "float", "f64": "double"}
 _WIDTHS = (16, 4, 1)  # a run of elements is taken in the widest vectors that still fit
 
 
-def apply(formula: str, out: Array, a: Array, b: Array | None = None) -> Tape:
+def apply(formula: str, out: Array, a: Array, b: Array | None = None) -> CallList:
     """Computes `out` from operands that broadcast with it, in f32 or f64. The last dimension is walked fastest.
 
     `out` may repeat elements, by a stride of 0 or by overlapping, and they are then updated in order.
@@ -31,7 +31,7 @@ def apply(formula: str, out: Array, a: Array, b: Array | None = None) -> Tape:
     table = np.array(levels or [[1, 0, 0, 0]], np.int64)
     loop = _loop(formula, *(DTYPE_NAMES[operand.dtype] for operand in operands))
     addresses = (operand.ctypes.data for operand in operands)
-    return Tape.of(loop, table.ctypes.data, len(table) - 1, run, *addresses, owners=(table, operands))
+    return CallList.of(loop, table.ctypes.data, len(table) - 1, run, *addresses, owners=(table, operands))
 
 
 def _levels(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:

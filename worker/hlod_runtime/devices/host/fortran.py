@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import cython_blas, cython_lapack
 
 from hlod_runtime.devices.calls import LAPACK_PREFIXES, Buffer, Matrices
-from hlod_runtime.devices.host.native import Function, Tape
+from hlod_runtime.devices.host.native import CallList, Function
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.tensors import Array
 
@@ -17,7 +17,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def call(routine: str, dtype: str, count: int, *arguments: Array | Matrices | Buffer | str | int | complex) -> Tape:
+def call(routine: str, dtype: str, count: int, *arguments: Array | Matrices | Buffer | str | int | complex) -> CallList:
     """One call for each of `count` matrices. Fortran takes everything by reference: flags, sizes and scales too."""
     scalars = np.zeros((len(arguments), 16), np.uint8)
     pointers: list[int | Array] = []
@@ -37,7 +37,7 @@ def call(routine: str, dtype: str, count: int, *arguments: Array | Matrices | Bu
             else:
                 slot.view(DTYPES[dtype])[0] = argument if dtype.startswith("c") else argument.real
             pointers.append(slot.ctypes.data)
-    return Tape.of(_routine(LAPACK_PREFIXES[dtype] + routine), *pointers, count=count, owners=(scalars, arguments))
+    return CallList.of(_routine(LAPACK_PREFIXES[dtype] + routine), *pointers, count=count, owners=(scalars, arguments))
 
 
 @cache

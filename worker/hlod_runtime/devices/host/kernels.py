@@ -4,7 +4,7 @@ import numpy as np
 
 from hlod_runtime.devices.calls import Action, Buffer, Launch
 from hlod_runtime.devices.host import threads
-from hlod_runtime.devices.host.native import Function, Tape
+from hlod_runtime.devices.host.native import CallList, Function
 
 # Handing work to a thread takes about as long as streaming this much memory.
 BYTES_A_THREAD = 1 << 20
@@ -15,5 +15,5 @@ def bind_launch(kernel: Function, launch: Launch) -> Action:
     size = sum(value.size for value in launch.arguments if isinstance(value, Buffer))
     shares = threads.shares(launch.grid[0], size // BYTES_A_THREAD)
     return threads.together(
-        [Tape.of(kernel, slots.ctypes.data, blocks.start, blocks.stop, owners=(slots, launch)) for blocks in shares]
+        [CallList.of(kernel, slots.ctypes.data, blocks.start, blocks.stop, owners=(slots, launch)) for blocks in shares]
     )

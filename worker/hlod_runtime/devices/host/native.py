@@ -22,7 +22,7 @@ class Function(NamedTuple):
     owner: object = None  # the code is unloaded when this is freed
 
 
-class Tape:
+class CallList:
     """Calls of functions whose arguments are all integers or pointers, made by a native loop that holds no GIL.
 
     A row is a function's address and then its arguments. On x86-64 a function ignores those that it does not take.
@@ -35,7 +35,7 @@ class Tape:
         self._extent = ctypes.c_void_p(rows.ctypes.data), ctypes.c_void_p(rows.ctypes.data + rows.nbytes)
 
     @classmethod
-    def of(cls, function: Function, *arguments: int | Array, count: int = 1, owners: object = None) -> "Tape":
+    def of(cls, function: Function, *arguments: int | Array, count: int = 1, owners: object = None) -> "CallList":
         """`count` calls. An argument that is an array has a value for each."""
         rows = np.zeros((count, 1 + _MOST_ARGUMENTS), np.int64)
         for column, argument in enumerate((function.address, *arguments)):
@@ -47,11 +47,11 @@ class Tape:
 
 
 def splice(actions: Iterable[Action]) -> list[Action]:
-    """Joins the tapes that follow one another."""
+    """Joins the call lists that follow one another."""
     spliced: list[Action] = []
-    for are_tapes, group in itertools.groupby(actions, lambda action: isinstance(action, Tape)):
+    for are_lists, group in itertools.groupby(actions, lambda action: isinstance(action, CallList)):
         run: list[Any] = list(group)
-        spliced += [Tape(np.concatenate([tape.rows for tape in run]), run)] if are_tapes and len(run) > 1 else run
+        spliced += [CallList(np.concatenate([each.rows for each in run]), run)] if are_lists and len(run) > 1 else run
     return spliced
 
 
@@ -89,9 +89,9 @@ def compile_function(source: str, name: str) -> Function:
     return load_function(_machine().emit_object(llvm.parse_assembly(source, llvm.create_context())), name)
 
 
-def clear(array: Array) -> Tape:
+def clear(array: Array) -> CallList:
     """Zeroes an array that has no gaps."""
-    return Tape.of(libc_function("memset"), array.ctypes.data, 0, array.nbytes, owners=array)
+    return CallList.of(libc_function("memset"), array.ctypes.data, 0, array.nbytes, owners=array)
 
 
 @cache

@@ -16,12 +16,12 @@ _SMALL_BYTES = 1 << 16
 _FEW_READERS = 4  # each of a buffer's last few readers is credited with a share of freeing it
 
 
-def schedule(steps: Sequence[Step], results: Mapping[Buffer, Buffer | None]) -> list[Step]:
+def in_order(steps: Sequence[Step], results: Mapping[Buffer, Buffer | None]) -> list[Step]:
     """`results` gives, for each buffer that the block returns, the one whose place it will take, if any."""
     if len(steps) < 2:
         return list(steps)
     needs, overwrites = _needs(steps), {step: _overwritten(step, results) for step in steps}
-    return _Scheduler(_depth_first(needs, overwrites), needs, overwrites, results).run()
+    return _Ordering(_depth_first(needs, overwrites), needs, overwrites, results).run()
 
 
 def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
@@ -99,7 +99,7 @@ def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, lis
     return list(order)
 
 
-class _Scheduler:
+class _Ordering:
     """A step is known by its position in the depth-first order."""
 
     def __init__(
