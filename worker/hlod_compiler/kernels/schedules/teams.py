@@ -17,7 +17,7 @@ Combine = Callable[[list[Element], list[Element]], list[Element]]
 
 
 class Team:
-    """A block as [stack, member, side]: a team's members are `member_stride` threads apart. All counts are powers of two."""
+    """Sees a block as [stack, member, side], so members are `member_stride` threads apart. Counts are powers of 2."""
 
     def __init__(self, thread: Thread, size: int, member_stride: int) -> None:
         self.thread, self.builder, self.size, self.member_stride = thread, thread.builder, size, member_stride

@@ -1,6 +1,6 @@
 """Vector loops over strided arrays, for the work around a BLAS call: gathering patches, widening, bias, activation.
 
-NumPy could do it all, but it converts half precision slowly, makes a pass for each operation, and cannot join a CallList.
+NumPy could do it all, but it converts half precision slowly, makes a pass for each op, and cannot join a CallList.
 A loop is compiled once for each formula and choice of types, whatever the shapes.
 """
 
