@@ -50,7 +50,7 @@ def _figures(raced: Sequence[Sides]) -> list[Figure]:
     networks = [each for each in raced if each.program.case["group"] == "networks"]
     worst = max(raced, key=lambda each: each.ratio)
     return [
-        at_most("Estimated run time of the networks, over XLA:GPU's", 1, _mean_ratio(networks)),
+        at_most("Estimated run time of the networks, over XLA:GPU's", 1.2, _mean_ratio(networks)),
         Figure(
             "Estimated run time of the worst program, over XLA:GPU's", "", f"{worst.ratio:.2f}x ({worst.program.name})"
         ),

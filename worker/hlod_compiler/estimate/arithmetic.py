@@ -30,8 +30,9 @@ def arithmetic(op: Instruction, count: int, target: Target, matrix_share: float,
         windows, callee = (count, "to_apply") if op.opcode == "reduce-window" else (op.operands[1].shape.size, "select")
         operations = windows * fan_in(op) * _size(op.attrs[callee])
         instructions = operations + _TAP * windows * fan_in(op)
-    elif op.opcode == "scatter":
-        operations = instructions = op.operands[-1].shape.size * _size(op.attrs["to_apply"])
+    elif op.opcode in ("scatter", "scan"):
+        given = op.operands[-1 if op.opcode == "scatter" else 0]
+        operations = instructions = given.shape.size * _size(op.attrs["to_apply"])
     elif op.opcode == "sort":
         pairs = count // 2 * sort_steps
         operations, instructions = pairs * _size(op.attrs["to_apply"]), _EXCHANGE * pairs * len(op.operands)
