@@ -28,6 +28,8 @@ load_nvidia_dynamic_lib("nccl")
 from cupy_backends.cuda.libs import nccl  # noqa: E402
 
 GPUS = 4
+# The cache is far smaller than an H100's, since tuning overwrites that much memory before each timing.
+PROPERTIES = {"name": H100["deviceName"].encode(), "major": 9, "minor": 0, "l2CacheSize": 1 << 16}
 _RANGES = {"int": range(-(2**31), 2**31), "unsigned int": range(2**32), "long long": range(-(2**63), 2**63)}
 _RANGES |= dict.fromkeys(("intptr_t", "size_t", "int64_t", "uint64_t"), range(2**63))
 
@@ -151,10 +153,17 @@ def _load_module(call):
 def _get_function(call):
     if objects[call.module].image == b"lazy sm_80":
         raise error_of(driver.CUDADriverError, 209)
-    return create(module=call.module, name=call.funcname)
+    return create(module=call.module, name=call.funcname, most_shared_bytes=48 << 10)
+
+
+def _set_function_attribute(call):
+    assert call.attribute == driver_bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    assert call.value <= H100["maxSharedMemoryPerBlockOptin"]
+    objects[call.f].most_shared_bytes = call.value
 
 
 def _launch(call):
+    assert call.shared_mem_bytes <= objects[call.f].most_shared_bytes
     module, name = objects[call.f].module, objects[call.f].name
     text = "" if objects[module].image.startswith(b"\x7fELF") else objects[module].image.decode()
     slots = on_host(call.kernel_params, "u64", len(ptx.parameters(text)) or 2)
@@ -217,7 +226,7 @@ def install():
     replace(
         runtime,
         getDeviceCount=lambda call: GPUS,
-        getDeviceProperties=lambda call: {"name": H100["deviceName"].encode(), "major": 9, "minor": 0},
+        getDeviceProperties=lambda call: PROPERTIES,
         setDevice=lambda call: setattr(_thread, "gpu", call.device),
         malloc=_malloc,
         free=_free,
@@ -243,6 +252,7 @@ def install():
         moduleLoadData=_load_module,
         moduleGetFunction=_get_function,
         moduleUnload=destroy,
+        funcSetAttribute=_set_function_attribute,
         launchKernel=_launch,
     )
     replace(nccl, groupStart=lambda call: setattr(_thread, "group", defaultdict(list)), groupEnd=_end_group)

@@ -13,8 +13,8 @@ import pytest
 
 from hlod_compiler.backends import toolkit
 from hlod_runtime import program
-from hlod_runtime.devices.convolution import Engine, PlanRefused
-from hlod_runtime.program.dnn import BUILDS, convolution_of
+from hlod_runtime.devices.engines import Engine, PlanRefused
+from hlod_runtime.problems import CONVOLUTION_OPS, read_convolution
 from hlod_targets import gpu_targets
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda.h100 import H100
@@ -41,7 +41,7 @@ def library():
 
 def convolution(case, attributes=""):
     module = program.parse(case.bundle(f"-1, [], [] {attributes}"))
-    return convolution_of(next(op for op in module.walk() if op.name in BUILDS))
+    return read_convolution(next(op for op in module.walk() if op.name in CONVOLUTION_OPS))
 
 
 def buildable(problem):
@@ -60,7 +60,7 @@ def test_the_runtimes_tests_pass_on_the_cuda_device_with_stand_ins_behind_its_bi
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "tests.runtime.cuda.stand_in", *paths]
     options = {"cwd": HERE.parents[2], "env": os.environ | {"HLOD_TEST_DEVICE": "cuda:0"}, "text": True}
     done = subprocess.run(
-        [*command, "-k", "not host_ and not format_1_still_runs"], capture_output=True, check=False, **options
+        [*command, "-k", "not host_ and not a_stored_bundle_still_runs"], capture_output=True, check=False, **options
     )
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-5000:] + done.stderr[-2000:]
 

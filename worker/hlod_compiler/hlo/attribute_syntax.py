@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hlod_compiler.hlo.attributes import DimLabels, Padding, Slice, Window, WindowDimension
-from hlod_compiler.hlo.custom_calls import config_text
+from hlod_compiler.hlo.backend_config import config_text
 from hlod_compiler.hlo.shapes import Shape
 
 _LIST = re.compile(r"\{([^{}]*)\}")
@@ -148,10 +148,6 @@ SYNTAX = {
     "operand_precision": Syntax("{highest,highest}", _precisions, braced),
     "backend_config": Syntax('"text"', _string, lambda config: quoted(config_text(config))),
 }
-
-# These need the parser's or the printer's knowledge of the module.
-CALLEE_ATTRS = ("to_apply", "calls", "select", "scatter", "condition", "body")
-CALLEE_LIST_ATTRS = ("branch_computations", "called_computations")
 
 
 def shapes_text(shapes: Iterable[Shape]) -> str:

@@ -5,28 +5,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from hlod_compiler.hlo.ops import OPS
 from hlod_compiler.hlo.shapes import Shape
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, Location
 
-COLLECTIVES = frozenset(
-    ("all-reduce", "all-reduce-start", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
-)
-_ASYNCHRONOUS = ("all-reduce-done", *(f"{collective}-start" for collective in COLLECTIVES))
-_EFFECTS = COLLECTIVES | {
-    *_ASYNCHRONOUS,
-    "collective-broadcast",
-    "infeed",
-    "outfeed",
-    "rng",
-    "rng-get-and-update-state",
-}
 ELIDED = "elided-constant"  # printed as `constant({...})`; its `number` is that of the entry's parameter that gives it
-CONTROL_FLOW = frozenset(("while", "conditional"))
-_CALLERS = CONTROL_FLOW | {
-    *("call", "fusion", "custom-call", "map", "scan", "sort", "scatter", "select-and-scatter"),
-    *("reduce", "reduce-window", "all-reduce", "all-reduce-start", "reduce-scatter"),
-    *("async-start", "fusion-start", "call-start", "reduce-scatter-start"),
-}
+_EFFECTS = frozenset(name for name, definition in OPS.items() if definition.has_effect)
+_CALLERS = frozenset(name for name, definition in OPS.items() if definition.callee_attrs)
+CONTROL_FLOW = frozenset(name for name in _CALLERS if OPS[name].family == "runtime")
 
 
 class Instruction:
@@ -184,3 +170,13 @@ def postorder(roots: Iterable[Instruction], known: Container[Instruction] = ()) 
             if finished := stack.pop()[0]:
                 order.append(finished)
     return order
+
+
+def has_cycle(computation: Computation) -> bool:
+    """Whether an instruction needs its own result, as it may after a pass has merged several into one."""
+    earlier: set[Instruction] = set()
+    for instruction in computation.instructions():
+        if not earlier.issuperset(instruction.operands):
+            return True
+        earlier.add(instruction)
+    return False

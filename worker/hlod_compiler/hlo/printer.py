@@ -5,14 +5,14 @@ import json
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from hlod_compiler.hlo.attribute_syntax import CALLEE_ATTRS, CALLEE_LIST_ATTRS, SYNTAX, braced, shapes_text
+from hlod_compiler.hlo.attribute_syntax import SYNTAX, braced, shapes_text
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module
 from hlod_compiler.hlo.literals import literal_text
-from hlod_compiler.hlo.ops import OPS
+from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS
 from hlod_compiler.hlo.shapes import tuple_of
 
 _IN_PARENTHESES = ("literal", "number")
-_OUR_OWN = ("parts", "trip_count")  # XLA keeps such things in a backend_config
+_OUR_OWN = ("parts", "schedule", "trip_count")  # XLA keeps such things in a backend_config
 
 
 class Names:

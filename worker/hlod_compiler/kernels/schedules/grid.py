@@ -22,6 +22,7 @@ Results = Sequence[tuple[Instruction, int]]  # each with the number of its outpu
 @dataclass(frozen=True, slots=True)
 class Thread:
     emitter: Emitter
+    inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     block: Index
     number: Index  # in its block
@@ -55,6 +56,8 @@ class Thread:
 
 
 class Schedule(Protocol):
+    """One that may use over 48 KiB of shared memory also has `shared_bytes`, its total, which the launch asks for."""
+
     name: str
     config: Config
     blocks: int

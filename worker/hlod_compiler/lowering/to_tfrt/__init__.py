@@ -2,17 +2,29 @@
 
 from typing import Any, NamedTuple
 
-from hlod_compiler.lowering.to_tfrt import blas, collectives, control, custom_calls, dnn, fft, memory, solver
+from hlod_compiler.lowering.to_tfrt import (
+    blas,
+    collectives,
+    control,
+    custom_calls,
+    dnn,
+    feeds,
+    fft,
+    launches,
+    memory,
+    rng,
+    solver,
+)
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, ProgramBuilder
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_runtime.bundle import CONSTANTS
-from hlod_runtime.problems import convolution_problem
+from hlod_runtime.problems import problems_in
 from hlod_targets import HOST
 
 _LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for part in (memory, control, blas, solver, fft, dnn, collectives, custom_calls)
+    for part in (memory, launches, feeds, rng, control, blas, solver, fft, dnn, collectives, custom_calls)
     for name, lowering in part.LOWERINGS.items()
 }
 _LIBRARY_CALLS = (
@@ -21,7 +33,8 @@ _LIBRARY_CALLS = (
     "tfrt_gpu.blas.gemm.epilogue",
     "tfrt_gpu.blas.trsm.batch",
     "tfrt_gpu.blas.scal",
-    *(f"tfrt_gpu.solver.{routine}.batch" for routine in ("potrf", "getrf", "geqrf", "orgqr", "syevd", "gesvd")),
+    "tfrt_gpu.solver.potrf.batch",
+    "tfrt_gpu.library.call",
     "tfrt_gpu.fft.execute",
     "tfrt_gpu.ccl.execute",
     "tfrt_gpu.dnn.run_convolution",
@@ -34,8 +47,12 @@ class Program(NamedTuple):
     files: dict[str, bytes]
     launches: int
     library_calls: int
-    convolutions: tuple[dict[str, Any], ...]  # the distinct problems that need a plan
+    problems: tuple[dict[str, Any], ...]  # those of its convolutions and GEMMs, each once
     lowered: dict[Op, list[Op]]  # the ops that each op of the gpu stage became
+
+    @property
+    def convolutions(self) -> tuple[dict[str, Any], ...]:
+        return tuple(problem for problem in self.problems if problem["kind"] != "gemm")
 
 
 def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Program:
@@ -46,13 +63,12 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
             _lower_function(program, name, function)
     program.faults.raise_any()
     names = [op.name for op in program.module.walk()]
-    problems = [convolution_problem(op) for op in program.module.walk() if op.name.startswith("tfrt_gpu.dnn.build_")]
     return Program(
         program.module,
         {CONSTANTS: bytes(program.constants)} if program.constant_offsets else {},
         launches=names.count("tfrt_gpu.function.launch"),
         library_calls=sum(map(names.count, _LIBRARY_CALLS)),
-        convolutions=tuple({repr(problem): problem for problem in problems}.values()),
+        problems=tuple(problems_in(program.module)),
         lowered=program.lowered,
     )
 
@@ -60,6 +76,6 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
 def _lower_function(program: ProgramBuilder, name: str, function: Op) -> None:
     builder = FunctionBuilder(program, function.body.arguments)
     if any(op.name == "lmhlo.rng_get_and_update_state" for op in function.walk()):
-        memory.reset_rng_state(builder)
+        rng.reset_rng_state(builder)
     builder.lower(function.body)
     program.define(name, builder.body, [builder.chain])

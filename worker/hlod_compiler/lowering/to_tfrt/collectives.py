@@ -1,4 +1,7 @@
-"""NCCL. An op's transfers are recorded on the handle of its replica groups, and then run together."""
+"""Lowers the ops that concern replicas: their ids, and the collectives, which go to NCCL.
+
+A collective's transfers are recorded on the handle of its replica groups, and then run together.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -62,6 +65,8 @@ def _pairs(op: Op) -> Iterable[tuple[Value, Value]]:
 
 
 LOWERINGS: dict[str, Lowering] = {
+    "lmhlo.replica_id": lambda f, op: f.effect("tfrt_gpu.replica_id", f.stream, f.buffer(op.operands[0])),
+    "lmhlo.partition_id": lambda f, op: f.fill(f.buffer(op.operands[0]), 0),
     "lmhlo.all_reduce": _collective(_reducing("tfrt_gpu.ccl.all_reduce")),
     "lmhlo.reduce_scatter": _collective(_reducing("tfrt_gpu.ccl.reduce_scatter")),
     "lmhlo.all_gather": _collective(_all_gather),

@@ -2,9 +2,9 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -19,16 +19,20 @@ from hlod_runtime.devices.cuda import collectives, cudnn, memsets
 from hlod_runtime.devices.cuda.blas import CudaBlas
 from hlod_runtime.devices.cuda.convolution import CudaConvolutions
 from hlod_runtime.devices.cuda.fft import CudaFftPlan
+from hlod_runtime.devices.cuda.gemm import CudaGemms
 from hlod_runtime.devices.cuda.graphs import Graph
+from hlod_runtime.devices.cuda.libraries import Libraries
+from hlod_runtime.devices.cuda.library_calls import IMPLEMENTATIONS
 from hlod_runtime.devices.cuda.resources import Call, Handle
-from hlod_runtime.devices.cuda.solver import CudaSolver
 from hlod_runtime.errors import DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_runtime.tensors import Bytes
-from hlod_targets import gpu_targets
+from hlod_targets import TARGETS, gpu_targets
 
 _BINDINGS = ("cupy", "nvmath")  # each of their libraries has an exception of its own
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _FOREIGN_CUBIN = (200, 209, 300)  # CUDA_ERROR_INVALID_IMAGE, NO_BINARY_FOR_GPU and INVALID_SOURCE
+_USUAL_SHARED_BYTES = 48 << 10  # a function must opt in to more
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 
 
 class _Gpu(NamedTuple):
@@ -51,11 +55,13 @@ class CudaDevice(Device):
                 oldest = gpu_targets()[0].name
                 raise DeviceUnavailable(f"{self.name} is sm_{gpu.capability}, and the oldest target is {oldest}")
             self.target = self.targets[-1]
-            self.plan_device = f"{gpu.model} (sm_{gpu.capability}), {cudnn.version_name()}"
+            self.hardware = f"{gpu.model} (sm_{gpu.capability})"
+            self.plan_device = f"{self.hardware}, {cudnn.version_name()}"
+            self.cache_bytes = runtime.getDeviceProperties(ordinal)["l2CacheSize"]
             self.stream = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
-        blas = CudaBlas(self, self.stream)
-        self.blas, self.solver = blas, CudaSolver(self, self.stream, blas)
-        self.convolutions = CudaConvolutions(self.stream)
+        self.blas = CudaBlas(self, self.stream)
+        self._libraries = Libraries(self, self.stream, self.blas)
+        self.convolutions, self.gemms = CudaConvolutions(self.stream), CudaGemms(self.blas, self.hardware)
 
     @contextmanager
     def in_use(self, budget: Budget | None = None) -> Iterator[None]:
@@ -126,6 +132,10 @@ class CudaDevice(Device):
             return _function_in(ptx, name)
 
     def launch(self, kernel: Any, launch: Launch) -> Action:
+        if launch.shared_bytes > (most := TARGETS[self.target].shared_bytes):  # an older target may have more
+            raise DeviceUnavailable(f"{self.name} has {most} bytes of shared memory, not {launch.shared_bytes}")
+        if launch.shared_bytes > _USUAL_SHARED_BYTES:
+            driver.funcSetAttribute(kernel.address, _MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)
         # The driver takes a table of the arguments' addresses. Their values follow it in the same array.
         count = len(launch.arguments)
         table = np.zeros(2 * count, np.int64)
@@ -134,6 +144,9 @@ class CudaDevice(Device):
         parameters = Handle(table.ctypes.data, needs=(table, launch))
         sizes = (*launch.grid, *launch.block, launch.shared_bytes)
         return Call(driver.launchKernel, kernel, *sizes, self.stream, parameters, 0)
+
+    def library_call(self, target: str) -> Callable[..., Action] | None:
+        return partial(IMPLEMENTATIONS[target], self._libraries) if target in IMPLEMENTATIONS else None
 
     def plan_fft(self, fft: Fft) -> FftPlan:
         return CudaFftPlan(fft, self.stream)
