@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import compile_time, dumps, growth, memory_bound, page, peer, run_time
+from benchmarks import compile_time, dumps, growth, memory_bound, page, peer, run_time, tuning
 from benchmarks.corpus import Unavailable
 from benchmarks.estimates import accuracy, beside_xla
 from benchmarks.figures import Section, at_most, summary, table
@@ -32,6 +32,7 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "growth": growth.growth,
     "service": _service,
     "host": run_time.on_the_host,
+    "tuning": tuning.on_the_host,
     "memory": memory_bound.memory_bound,
     "dumps": dumps.temporary_memory,
     "estimate": beside_xla.beside_xla,

@@ -3,11 +3,13 @@
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Module
 from hlod_compiler.passes.cse import Combiners, Subexpressions
 from hlod_compiler.passes.rewrite import by_opcode, rewrite
-from hlod_compiler.passes.simplify import arithmetic, constants, control, movement, sinking, updates
+from hlod_compiler.passes.simplify import arithmetic, constants, control, movement, scatters, sinking, updates
 from hlod_compiler.passes.simplify.loops import LoopRewriter
 from hlod_compiler.passes.simplify.raising import raise_transposes
 
-_SIMPLER = by_opcode(constants.RULES, arithmetic.RULES, movement.RULES, sinking.RULES, updates.RULES, control.RULES)
+_SIMPLER = by_opcode(
+    constants.RULES, arithmetic.RULES, movement.RULES, sinking.RULES, scatters.RULES, updates.RULES, control.RULES
+)
 
 
 def simplify(module: Module) -> None:

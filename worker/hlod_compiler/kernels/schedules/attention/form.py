@@ -57,6 +57,9 @@ class Form:
         known = {*self._inputs, *self.sources, *filter(None, [self.weights])}
         self.elementwise = postorder([op.operands[0] for op in (*reduces, *self.products)], known)
         require(all(op.opcode in ELEMENTWISE for op in self.elementwise), "only elementwise ops may change the scores")
+        # Where the maximum is known already, these are the weights, and may be as approximate as `weights` are.
+        exponentials = [op for op in self.elementwise if (op.opcode, op.dtype) == ("exponential", "f32")]
+        self.exponentials = [] if self.maximum else exponentials
         self.results = [self._result(root) for root in results_of(computation)]
 
         # A tile may be skipped where one of the conditions fails throughout, until a row's maximum is at most `floor`.

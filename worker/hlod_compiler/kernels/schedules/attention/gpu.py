@@ -41,6 +41,7 @@ Pairs = dict[tuple[Instruction, int, int], Number]
 
 class GpuAttention:
     name = "attention"
+    tensor_cores = True
 
     def __init__(self, machine: Machine, form: Form, config: Config | None = None) -> None:
         self.machine, self.form = machine, form

@@ -37,6 +37,8 @@ class Scores:
         self.form, self.emitter, self.sources = form, emitter, sources
         self.exists = lies_in(emitter.builder, at[2], form.columns)
         self.position = position_of([x.confined(size) for x, size in zip(at, form.dims, strict=True)], form.dims)
+        if self.exists.constant == 0:  # its position may be that of a column which does exist
+            return
         for source, value in zip(form.sources, sources, strict=True):
             emitter.remember(source, self.position, [value])
         for predicate, holds in assumed:
@@ -44,17 +46,22 @@ class Scores:
 
     def for_maximum(self) -> Number:
         assert self.form.maximum
-        return where(self.exists, self.emitter.number(self.form.maximum.operands[0], self.position), -math.inf)
+        return self._or_else(self.form.maximum.operands[0], -math.inf)
 
     def summands(self, weights: Number | None) -> list[Number]:
         """Gives what each of the form's sinks sums here."""
         form, emitter = self.form, self.emitter
-        if form.weights and weights:
-            emitter.remember(form.weights, self.position, [weights])
-        for op in () if form.maximum else form.elementwise:
-            if op.opcode == "exponential" and op.dtype == "f32":
+        if self.exists.constant != 0:
+            if form.weights and weights:
+                emitter.remember(form.weights, self.position, [weights])
+            for op in form.exponentials:
                 emitter.remember(op, self.position, [fast_exp2(emitter.number(op.operands[0], self.position) * LOG2_E)])
-        return [where(self.exists, emitter.number(sink.operands[0], self.position), 0) for sink in form.sinks]
+        return [self._or_else(sink.operands[0], 0) for sink in form.sinks]
+
+    def _or_else(self, op: Instruction, beyond_the_last: float) -> Number:
+        if self.exists.constant == 0:
+            return Number.of(self.emitter.builder, beyond_the_last, op.dtype)
+        return where(self.exists, self.emitter.number(op, self.position), beyond_the_last)
 
 
 def write_result(
