@@ -33,7 +33,7 @@ class Case:
         self.changes = rng.sample(CHANGES, rng.choice([0, 0, 1, 2]))
         self.repeats, self.scales_queries, self.adds_mask = (rng.random() < 0.4 for _ in range(3))
         self.low, self.window = rng.choice([-1e9, -1e30, np.finfo(np.float32).min, -np.inf]), rng.choice([5, 40, 100])
-        self.ending = rng.choice(ENDINGS)
+        self.ending, self.summed_as = rng.choice(ENDINGS), rng.choice([None, jnp.float32])
         self.gradients = rng.choice([(), (), (0, 1, 2), (0, 1, 2), (rng.randrange(3),)])
         self.inputs = [self.normal(each) for each in (self.of_q, self.of_k, self.of_v, self.of_out, "hgqk")]
         self.inputs += [self.integers("b", keys + 1), np.sort(self.integers("bk", 3)), self.integers("bqk", 5) > 0]
@@ -55,7 +55,7 @@ class Case:
         self.key = jnp.arange(self.sizes["k"])
         self.query = jnp.arange(self.sizes["q"])[:, None] + max(self.sizes["k"] - self.sizes["q"], 0)
         scale = self.sizes["d"] ** -0.5
-        scores = self.product(self.of_q, self.of_k, "bhgqk", q * scale if self.scales_queries else q, k)
+        scores = self.product(self.of_q, self.of_k, "bhgqk", q * scale if self.scales_queries else q, k, self.summed_as)
         scores = scores.astype(jnp.float32) * (1 if self.scales_queries else scale)
         for change in self.changes:
             scores = change(self, scores)
@@ -66,12 +66,12 @@ class Case:
             scores = scores + jnp.where(mask, 0, self.low) if self.adds_mask else jnp.where(mask, scores, self.low)
         return self.ending(self, scores, lambda w: self.product("bhgqk", self.of_v, self.of_out, w.astype(v.dtype), v))
 
-    def product(self, left, right, result, x, shared):
+    def product(self, left, right, result, x, shared, dtype=None):
         if self.repeats:
             shared = jnp.repeat(shared, self.sizes["g"], right.index("h"))
             right = right.replace("h", "hg")
             shared = shared.reshape([self.sizes[letter] for letter in right])
-        return jnp.einsum(f"{left},{right}->{result}", x, shared)
+        return jnp.einsum(f"{left},{right}->{result}", x, shared, preferred_element_type=dtype)
 
 
 def by_batch(x):
@@ -86,6 +86,11 @@ def divided_late(case, scores, times_values):
 
 def with_log_sum(case, scores, times_values):
     return [times_values(jax.nn.softmax(scores)), jnp.maximum(jax.nn.logsumexp(scores, -1), -50)]
+
+
+def with_extra_logit(case, scores, times_values):
+    extra = jnp.broadcast_to(case.bias[..., :1, :1], (*scores.shape[:-1], 1))
+    return [times_values(jax.nn.softmax(jnp.concatenate([scores, extra], -1))[..., :-1])]
 
 
 MASKS = [
@@ -111,6 +116,7 @@ ENDINGS = [
     lambda case, scores, times_values: [times_values(jnp.exp(jax.nn.log_softmax(scores)))],
     divided_late,
     with_log_sum,
+    with_extra_logit,
 ]
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import hlod_compiler
 from hlod_compiler.kernels import schedules
+from hlod_compiler.kernels.schedules.attention.host import HostAttention
 from hlod_compiler.kernels.schedules.config import WARP
 from hlod_compiler.kernels.schedules.grid import Schedule
 from hlod_ir.dialects import operands_of
@@ -49,8 +50,10 @@ def test_no_two_programs_share_a_name():
 def test_every_schedule_is_reached(compiled):
     modules = [import_module(each.name) for each in pkgutil.walk_packages(schedules.__path__, f"{schedules.__name__}.")]
     classes = {each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)}
-    known = {each for each in classes if each.__module__.startswith(schedules.__name__) and hasattr(each, "emit")}
-    assert known - {Schedule} == set(map(type, schedules_of(compiled)))
+    known = {
+        each for each in classes if each.__module__.startswith(schedules.__name__) and hasattr(each, "alternatives")
+    }
+    assert known - {Schedule, HostAttention} == set(map(type, schedules_of(compiled)))
 
 
 def test_each_program_takes_the_form_of_its_schedule_that_its_name_promises(compiled):

@@ -13,6 +13,7 @@ from hlod_compiler.options import Options
 from hlod_compiler.passes.attention import backward, decoding, forward
 from hlod_compiler.passes.attention.axes import Mismatch
 from hlod_compiler.passes.attention.canonical import Canonical
+from hlod_compiler.passes.attention.extra_logits import split_extra_logits
 from hlod_compiler.passes.attention.region import Region, Users, is_row_maximum
 from hlod_compiler.passes.attention.replacements import Replacements
 from hlod_compiler.passes.attention.softmax import Softmax
@@ -27,9 +28,16 @@ def fuse_attention(module: Module, options: Options) -> None:
     fewest = _FEWEST_SCORES_ON_THE_HOST if options.machine.is_host else 1
     lay_out_signature(module)  # now, so that the kernels can absorb its transposes
     for computation in module.sequences():
-        maxima = [op for op in computation.instructions() if is_row_maximum(op) and op.operands[0].shape.size >= fewest]
+        maxima = _maxima(computation, fewest)
+        if split_extra_logits(computation, maxima):
+            maxima = _maxima(computation, fewest)
         if maxima:
             _fuse_in(computation, maxima, options.machine)
+
+
+def _maxima(computation: Computation, fewest_scores: int) -> list[Instruction]:
+    ops = computation.instructions()
+    return [op for op in ops if is_row_maximum(op) and op.operands[0].shape.size >= fewest_scores]
 
 
 def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target) -> None:

@@ -16,22 +16,23 @@ from hlod_targets import Target
 
 _FEW_QUERIES = 64  # the rows of one block
 _RUN = 64  # keys
-_FEWEST_KEYS_A_BLOCK, _FEWEST_PIECES, _MOST_PIECES = 128, 3, 128
+_FEWEST_PIECES, _MOST_PIECES = 3, 128
 
 
 def layout_for_few_queries(region: Region, target: Target) -> tuple[Order, Order, Order] | None:
     """Gives the axes of the batch, the queries and the keys, where they should differ from the program's own."""
-    if size_of(region.queries) > _FEW_QUERIES:
-        return None
+    is_few = size_of(region.queries) <= _FEW_QUERIES
     of_keys = [source.of_keys for source in region.sources.values()]
     of_keys += [sink.values for sink in region.sinks.values() if sink.values]
-    shared = region.batch
+    shared = region.batch if is_few else ()
     for operand in of_keys:
         shared = without(shared, source_of(operand.array, operand.order)[1])
     batch, queries = without(region.batch, shared), joined([shared, region.queries])
 
     blocks, keys = size_of(batch) * -(-size_of(queries) // _FEW_QUERIES), region.key_count
-    most = min(2 * target.enough_blocks // blocks, keys // _FEWEST_KEYS_A_BLOCK, _MOST_PIECES)
+    # Each piece writes partial results for all the queries, so with many of those it must have more keys to pay.
+    wanted, fewest_keys = (2 * target.enough_blocks, 2 * _RUN) if is_few else (target.enough_blocks, 8 * _RUN)
+    most = min(wanted // blocks, keys // fewest_keys, _MOST_PIECES)
     runs = keys // _RUN if keys % _RUN == 0 else keys
     count = next((count for count in range(most, _FEWEST_PIECES - 1, -1) if runs % count == 0), None)
     if not count or len(region.keys) != 1:

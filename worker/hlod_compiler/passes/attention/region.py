@@ -20,6 +20,7 @@ Users = Mapping[Instruction, Sequence[Instruction]]
 LARGEST_HEAD = 256
 FEATURES = -1  # the name of the axis of a head's features
 _LONGEST_SEARCH = 40  # ops between a product and the first softmax or elementwise op that is known to read it
+_SCALINGS = ("multiply", "divide", "convert")
 _ALGORITHMS = {"dot_bf16_bf16_f32": "bf16", "dot_f16_f16_f32": "f16"}
 
 
@@ -54,7 +55,7 @@ class Region:
     """Raises Mismatch unless the maximum is that of attention's scores, and all their uses can be fused."""
 
     def __init__(self, maximum: Instruction, users: Users, root: Instruction) -> None:
-        self.maximum = maximum
+        self.maximum, self._users = maximum, users
         self.orders: dict[Instruction, Order] = {}
         self.sources: dict[Instruction, Source] = {}
         self.sinks: dict[Instruction, Sink] = {}
@@ -159,6 +160,8 @@ class Region:
         free = joined(parts[d] for d in _free_dimensions(dot, scores, mine))
         count = _size(values, _free_dimensions(dot, values, theirs))
         dtype = _ALGORITHMS.get(dot.attrs["algorithm"], scores.dtype)
+        if dtype == "f32" and self._is_rounded_to(dot, half := _half_type(dot, values)):
+            dtype = str(half)
         if values in self.orders or dot in self.sinks or dot in self.orders or dot.shape.kind != "float":
             raise Mismatch
         if as_set(joined(batch)) != as_set(self.batch) or _half_type(dot, values) != dtype or count > LARGEST_HEAD:
@@ -167,6 +170,15 @@ class Region:
         operand = Operand(values, _operand_order(dot, values, theirs, batch, summed, features), count)
         result = joined([*batch, free, features] if mine == "lhs" else [*batch, features, free])
         return Sink(dot, scores, self._is_over_keys(joined(summed)), result, operand, dtype)
+
+    def _is_rounded_to(self, dot: Instruction, dtype: str | None) -> bool:
+        """Whether only a rounding to this type reads the product. Rounding its f32 scores too then costs little."""
+        if "highest" in dot.attrs["operand_precision"] or dot.attrs["algorithm"]:
+            return False
+        x = dot
+        while x.dtype == "f32" and len(users := self._users[x]) == 1 and users[0].opcode in (*MOVES, *_SCALINGS):
+            x = users[0]
+        return x.dtype == dtype
 
     def _is_over_keys(self, summed: Order) -> bool:
         if as_set(summed) not in (as_set(self.keys), as_set(self.queries)):

@@ -1,7 +1,4 @@
-"""Turns a scatter of one update for each row into a select, which fuses with its readers.
-
-The gradient of `take_along_axis`, as in a cross-entropy, scatters one number a row into zeros as large as the logits.
-"""
+"""Turns scatters whose windows cannot overlap into plainer ops."""
 
 from functools import reduce
 
@@ -12,7 +9,23 @@ from hlod_compiler.passes.rewrite import Rule
 from hlod_compiler.passes.simplify.constants import splat_value
 
 
+def _as_update(op: Instruction) -> Instruction | None:
+    """One window that is set at a constant place, as `cache.at[layer].set(x)` is written."""
+    attrs, combiner = op.attrs, op.attrs["to_apply"]
+    if len(op.operands) != 3 or op.operands[1].shape.size != 1 or combiner.root is not combiner.parameters[1]:
+        return None
+    (operand, indices, updates), indexed = op.operands, attrs["scatter_dims_to_operand_dims"]
+    spanned = other_dimensions(op.shape.rank, attrs["inserted_window_dims"], attrs["input_batching_dims"])
+    window = dict(zip(spanned, pick(updates.dims, attrs["update_window_dims"]), strict=True))
+    sizes, start = [window.get(d, 1) for d in range(op.shape.rank)], splat_value(indices)
+    if start is None or len(indexed) != 1 or not 0 <= start <= min(op.dims[indexed[0]] - sizes[indexed[0]], 1 << 30):
+        return None
+    starts = [build.constant("s32", start if d in indexed else 0) for d in range(op.shape.rank)]
+    return build.op("dynamic-update-slice", operand, build.reshape(updates, sizes), *starts)
+
+
 def _as_select(op: Instruction) -> Instruction | None:
+    """One update for each row of a constant array. A cross-entropy's gradient is that, as large as the logits."""
     if len(op.operands) != 3 or splat_value(op.operands[0]) is None or not all(x.shape.size for x in op.operands):
         return None
     (operand, indices, updates), attrs, combiner = op.operands, op.attrs, op.attrs["to_apply"]
@@ -51,4 +64,4 @@ def _as_select(op: Instruction) -> Instruction | None:
     return build.op("select", hit, update if replaces else build.op(combiner.root.opcode, operand, update), operand)
 
 
-RULES: dict[str, Rule] = {"scatter": _as_select}
+RULES: dict[str, Rule] = {"scatter": lambda op: _as_update(op) or _as_select(op)}

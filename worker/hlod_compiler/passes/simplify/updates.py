@@ -6,7 +6,9 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import inverse
 from hlod_compiler.passes.rewrite import Rule
+from hlod_compiler.passes.simplify.constants import splat_value
 from hlod_compiler.passes.simplify.slices import permuted
+from hlod_ir.diagnostics import NOWHERE
 
 
 def update_before_transpose(update: Instruction) -> None:
@@ -21,8 +23,12 @@ def update_before_transpose(update: Instruction) -> None:
 
 
 def _written_back(op: Instruction) -> Instruction | None:
-    """A window that is read, perhaps updated in part, and put back where it was."""
+    """A window that is read, perhaps updated in part, and put back where it was.
+
+    Only that part is then written. The updated window's other readers, such as attention, read it in the array.
+    """
     array, window, *starts = op.operands
+    window_starts = list(starts)
     inner = without_reshapes(window)
     if _is_window_of(inner, op):
         return array
@@ -40,13 +46,21 @@ def _written_back(op: Instruction) -> Instruction | None:
     dtype = "s64" if len({start.dtype for start in starts}) > 1 else starts[0].dtype
     if dtype == "s64" and any(start.dtype == "u64" for start in starts):
         return None
-    return op.copy([array, build.reshape(part, sizes), *(build.convert(start, dtype) for start in starts)])
+    op.operands = (array, build.reshape(part, sizes), *(build.convert(start, dtype) for start in starts))
+    stored = build.op("dynamic-slice", op, *window_starts, dynamic_slice_sizes=window.dims)
+    inner.become(build.op("reshape", stored, shape=inner.shape))
+    for made in (stored, *op.operands):
+        made.location = op.location if made.location is NOWHERE else made.location
+    return None
 
 
 def _is_window_of(x: Instruction, update: Instruction) -> bool:
     array, window, *starts = update.operands
-    if x.opcode != "dynamic-slice" or x.operands[0] is not array or x.dims != window.dims:
+    if x.opcode not in ("slice", "dynamic-slice") or x.operands[0] is not array or x.dims != window.dims:
         return False
+    if x.opcode == "slice":
+        parts = zip(x.attrs["slice"], starts, strict=True)
+        return all(part.stride == 1 and part.start == splat_value(start) for part, start in parts)
     places = zip(x.operands[1:], starts, x.dims, array.dims, strict=True)
     return all(read is written or size == whole for read, written, size, whole in places)
 

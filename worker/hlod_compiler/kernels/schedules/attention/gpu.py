@@ -14,16 +14,16 @@ from functools import reduce
 from operator import add
 
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import tiles
-from hlod_compiler.kernels.buffers import shared_arrays, shared_bytes_of
+from hlod_compiler.kernels.buffers import shared_arrays
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, variable
 from hlod_compiler.kernels.numbers import Element, Number, branch_all, loop, numbers_in, when, where
 from hlod_compiler.kernels.positions import fold, is_zero, lies_in
 from hlod_compiler.kernels.schedules.attention.form import Form, Result
+from hlod_compiler.kernels.schedules.attention.layout import Layout
 from hlod_compiler.kernels.schedules.attention.scores import LOG2_E, Scores, exp_of_difference, write_result
 from hlod_compiler.kernels.schedules.attention.skipping import TileList
-from hlod_compiler.kernels.schedules.attention.staging import FRAGMENT, Tile
+from hlod_compiler.kernels.schedules.attention.staging import FRAGMENT
 from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
 from hlod_compiler.kernels.schedules.grid import Thread, ceil_div, power_of_two_above
 from hlod_compiler.kernels.schedules.teams import Team
@@ -31,8 +31,8 @@ from hlod_compiler.passes.attention.masks import Condition
 from hlod_compiler.passes.attention.softmax import LOWEST
 from hlod_ir.diagnostics import require
 
-# Of a thread's 255 registers, these may hold fragments. The rest are for addresses and the scores' arithmetic.
-_FRAGMENT_REGISTERS = 160
+_USUAL_WARPS = 4
+_ENOUGH_ROWS = 128  # on a multiprocessor at once, so that some are multiplied while others are weighed
 _SHAPES = ((2, 64), (1, 64), (1, 128), (2, 32), (1, 32), (1, 16))  # strips for each warp, and columns; the best first
 
 # A thread's pairs of an array, by the op, the thread's row, and the number of the pair along that row.
@@ -48,56 +48,29 @@ class GpuAttention:
         config = config or next(self.alternatives(), None)
         require(config, f"this attention does not fit a block of {machine.target.name}")
         assert config
-        self.config, self.layout = config, _Layout(form, config)
+        self.config, self.layout = config, Layout(form, config)
         self.threads, self.blocks, self.shared_bytes = config.threads, self.layout.blocks, self.layout.shared_bytes
 
     def alternatives(self) -> Iterator[Config]:
         form, target = self.form, self.machine.target
-        usual = min(4, power_of_two_above(ceil_div(form.rows, FRAGMENT)))
-        for warps, (strips, columns) in itertools.product((usual, 2 * usual, ceil_div(usual, 2)), _SHAPES):
-            layout = _Layout(form, Config(warps * WARP, unroll=strips, tile=columns))
+        usual, layouts = min(_USUAL_WARPS, power_of_two_above(ceil_div(form.rows, FRAGMENT))), []
+        for (strips, columns), warps in itertools.product(_SHAPES, (usual, 2 * usual, ceil_div(usual, 2))):
+            layout = Layout(form, Config(warps * WARP, unroll=strips, tile=columns))
             is_filled = strips == 1 or (layout.rows <= form.rows and layout.blocks >= target.enough_blocks)
-            fits = layout.registers <= _FRAGMENT_REGISTERS and layout.shared_bytes <= target.shared_bytes
-            if is_filled and fits and columns < 2 * max(form.columns, FRAGMENT):
-                yield layout.config
+            if is_filled and layout.fits(target) and columns < 2 * max(form.columns, FRAGMENT):
+                layouts.append(layout)
+        if form.rows >= _ENOUGH_ROWS:
+            layouts.sort(key=lambda layout: layout.rows * (target.shared_bytes // layout.shared_bytes) < _ENOUGH_ROWS)
+        return (layout.config for layout in layouts)
 
     def emit(self, thread: Thread) -> None:
         _Block(self.layout, thread, self.machine.aligned).emit()
 
 
-class _Layout:
-    """What a config means for a block's share of the work, its registers and its shared memory."""
-
-    def __init__(self, form: Form, config: Config) -> None:
-        self.form, self.config, self.strips, self.columns = form, config, config.unroll, config.tile
-        self.rows = config.threads // WARP * self.strips * FRAGMENT
-        self.blocks = form.batch * ceil_div(form.rows, self.rows)
-        self.tile_count = ceil_div(form.columns, self.columns)
-        self.resident = {dot: Tile(dot.operands[0], self.rows, 1) for dot in form.sources}
-        self.streamed = {dot: Tile(dot.operands[1], self.columns, 2) for dot in (*form.sources, *form.products)}
-        self.tiles = list(dict.fromkeys([*self.resident.values(), *self.streamed.values()]))
-        self.lists_tiles = bool(form.conditions or form.usual_conditions) and self.tile_count <= TileList.MOST_TILES
-
-        # Sixteen rows of f32 take half a register of each thread for each column, and halves take a quarter.
-        widths = sum(self.streamed[dot].width for dot in form.products) + len(form.sources) * self.columns
-        self.registers = self.strips * widths // 2
-        resident = self.strips * sum(tile.width for tile in self.resident.values()) // 4
-        self.holds_resident = self.registers + resident <= _FRAGMENT_REGISTERS
-
-    @property
-    def shared_shapes(self) -> list[Shape]:
-        listed = TileList.shapes(self.tile_count, self.config.threads) if self.lists_tiles else []
-        return [*(tile.shape for tile in self.tiles), *listed]
-
-    @property
-    def shared_bytes(self) -> int:
-        return shared_bytes_of(self.shared_shapes)
-
-
 class _Block:
     """Writes the code of one block."""
 
-    def __init__(self, layout: _Layout, thread: Thread, aligned: bool) -> None:
+    def __init__(self, layout: Layout, thread: Thread, aligned: bool) -> None:
         self.layout, self.form, self.thread, self.builder, self.aligned = (
             layout,
             layout.form,

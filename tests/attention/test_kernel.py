@@ -1,0 +1,117 @@
+"""The attention schedules: their configs, the work that they skip, their machine code, and what they refuse."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlod_compiler
+from hlod_compiler import Options
+from hlod_ir.diagnostics import InvalidModule
+from hlod_runtime import Executable
+from hlod_targets import TARGETS
+from tests.attention.support import assert_close, attention, causal, in_f32, positions
+from tests.attention.test_forms import gradients, qkv, shapes
+from tests.support import compile_bundle, device_named, executable, hlo_of, lower, run
+
+pytestmark = pytest.mark.usefixtures("attention_of_any_size")
+
+
+def causal_attention(q, k, v):
+    return attention(q, k, v, causal)
+
+
+def test_every_candidate_gives_the_same_answer(device):
+    args, opened = qkv(140, 140, heads=1), device_named(device)
+    text, expected = hlo_of(causal_attention, *args), in_f32(causal_attention, args)
+
+    def build(configs=None):
+        return hlod_compiler.build(hlod_compiler.prepare(text, Options(opened.target)), configs=configs)
+
+    (kernel,) = build().tunable
+    assert len(kernel.configs) > 3
+    for config in kernel.configs:
+        bundle = build({kernel.problem["digest"]: config}).bundle
+        assert_close(Executable(bundle, opened).run(args).outputs, expected, args[0].dtype)
+
+
+def traffic(change, *others, size=16):
+    """Gives that of the attention kernel over 512 tokens."""
+    args = *qkv(512, 512, size, heads=1), *others
+    loaded = executable(hlo_of(lambda q, k, v, *x: attention(q, k, v, lambda s: change(s, *x)), *args), "emulator")
+    with device_named("emulator").counting_traffic() as launches:
+        loaded.run(args)
+    return max(launches, key=lambda launch: launch.wavefronts)
+
+
+def keeping(predicate):
+    return lambda s, *others: jnp.where(predicate(*positions(s), *others), s, -1e30)
+
+
+SEGMENTS = np.arange(512, dtype=np.int32) // 128
+MASKS = {  # with the most of the 64 tiles that may count
+    "causal": (causal, (), 36),
+    "added": (lambda s: s + (1 - jnp.tri(512)) * -1e9, (), 36),
+    "window": (keeping(lambda i, j: (j <= i) & (j > i - 64)), (), 15),
+    "first keys and a window": (keeping(lambda i, j: (j <= i) & ((j < 4) | (j > i - 64))), (), 21),
+    "length": (keeping(lambda i, j, length: j < length), (np.int32(100),), 16),
+    "padding": (keeping(lambda i, j, real: real > 0), ((SEGMENTS == 0).astype(np.float32),), 16),
+    "segments": (keeping(lambda i, j, ids: ids[:, None] == ids), (SEGMENTS,), 16),
+}
+
+
+@pytest.fixture(scope="module")
+def unmasked_wavefronts():
+    return traffic(lambda s: s).wavefronts
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_tiles_that_a_mask_rules_out_are_skipped(unmasked_wavefronts, name):
+    change, others, tiles = MASKS[name]
+    assert traffic(change, *others).wavefronts < unmasked_wavefronts * (tiles + 6) / 64
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_shared_memory_has_no_bank_conflicts(size):
+    assert traffic(causal, size=size).bank_conflicts == 0
+
+
+@pytest.mark.parametrize(("target", "size"), [("sm_80", 64), ("sm_90", 128), ("sm_86", 256)])
+def test_training_kernels_fit_the_card_and_do_not_spill(target, size):
+    dims = (4, 16, 2048, size)
+    kernels = compile_bundle(hlo_of(gradients(causal_attention), *shapes(dims, dims, dims)), target).manifest.kernels
+    assert [kernel.spill_bytes for kernel in kernels] == [0] * len(kernels)
+    assert max(kernel.shared_bytes for kernel in kernels) <= TARGETS[target].shared_bytes
+
+
+@pytest.fixture(scope="module")
+def lmhlo():
+    return lower(hlo_of(causal_attention, *qkv()), "lmhlo")
+
+
+def test_the_printed_fusion_is_a_program_with_or_without_its_schedule(device, lmhlo):
+    expected = in_f32(causal_attention, qkv())
+    for text in (lmhlo, lmhlo.replace('{schedule = "attention"}', "")):
+        assert_close(run(text, qkv(), device, language="lmhlo"), expected, np.dtype(jnp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        ('"attention"', '"fastest"', "schedule must be one of"),
+        ("mhlo.exponential", "mhlo.tanh", "only multiples of the weights"),
+        (r"-3\.40282\w*\+38", "0.0", "lowest finite"),
+    ],
+)
+def test_a_fusion_that_is_not_in_the_form_is_refused(lmhlo, pattern, replacement, message):
+    with pytest.raises(InvalidModule, match=message):
+        lower(re.sub(pattern, replacement, lmhlo), "gpu", language="lmhlo")
+
+
+def test_any_other_fusion_that_names_the_schedule_is_refused():
+    text = lower(hlo_of(jax.nn.softmax, np.ones((8, 64), np.float32)), "lmhlo")
+    named = text.replace("}) : () -> ()", '}) {schedule = "attention"} : () -> ()')
+    with pytest.raises(InvalidModule, match="attention needs a product"):
+        lower(named, "gpu", language="lmhlo")
