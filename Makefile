@@ -17,7 +17,7 @@ FLAX_PACKAGES := flax==0.12.8 absl-py==2.5.1 msgpack==1.2.4
 
 # XLA:GPU, the peer in benchmarks, needs a newer Python than hlod does.
 PEER_PYTHON ?= $(or $(shell pyenv prefix 3.12 2>/dev/null),3.12)
-PEER_PACKAGES := jax==0.12.1 jax-cuda12-plugin==0.12.1 nvidia-cuda-nvcc-cu12==12.9.86
+PEER_PACKAGES := jax==0.12.1 jax-cuda12-plugin==0.12.1 nvidia-cuda-nvcc-cu12==12.9.86 triton==3.9.0
 
 .PHONY: serve test test-cuda lint format fuzz bench gpu-check constraints
 

@@ -1,4 +1,4 @@
-"""XLA, which runs in a Python of its own."""
+"""XLA and Triton, which run in a Python of their own."""
 
 import json
 import os
@@ -66,6 +66,11 @@ def run_ms(programs: Sequence[Program], platform: str, repeat: int, interpreter:
         script = Path(__file__).with_name("xla_run.py")
         output = _call(interpreter or python(), script, str(repeat), *paths, platform=platform)
     return [float(line) for line in output.splitlines()]
+
+
+def triton_attention(head_size: int, cubin: str) -> list[str]:
+    """Gives the SASS of Triton's flash attention for sm_80 under several configs, and then that of the cubin."""
+    return json.loads(_call(python(), Path(__file__).with_name("triton_attention.py"), str(head_size), cubin))
 
 
 def _call(*command: Path | str, platform: str = "cpu") -> str:

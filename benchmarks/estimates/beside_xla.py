@@ -9,9 +9,12 @@ from benchmarks.corpus import Program
 from benchmarks.estimates.xla_steps import xla_estimate
 from benchmarks.figures import Figure, Section, at_most, mean_ratio, table
 from hlod_compiler.estimate.cost import Cost, total
+from hlod_compiler.estimate.footprint import needed_elements
+from hlod_compiler.hlo.parser import parse
 from hlod_targets import TARGETS
 
 CORPORA = ("bench", "wide", "dumps")
+_MOST_STEPS = 170
 _HEADER = ["Estimated ms", "XLA", "Ratio", "MB moved", "XLA", "GFLOP", "XLA", "Steps", "XLA"]
 
 
@@ -49,12 +52,23 @@ def both_sides(program: Program) -> Sides:
 def _figures(raced: Sequence[Sides]) -> list[Figure]:
     networks = [each for each in raced if each.program.case["group"] == "networks"]
     worst = max(raced, key=lambda each: each.ratio)
+    token = next(each for each in raced if each.program.name == "llama_1b_decode")
+    steps = token.ours.steps
     return [
-        at_most("Estimated run time of the networks, over XLA:GPU's", 1.2, _mean_ratio(networks)),
-        Figure(
-            "Estimated run time of the worst program, over XLA:GPU's", "", f"{worst.ratio:.2f}x ({worst.program.name})"
+        at_most("Estimated run time of the networks, over XLA:GPU's", 0.7, _mean_ratio(networks)),
+        at_most(
+            "Estimated run time of the worst program, over XLA:GPU's", 1.2, worst.ratio, f" ({worst.program.name})"
         ),
+        Figure("Steps for a token of `llama_1b_decode`", f"at most {_MOST_STEPS}", str(steps), steps <= _MOST_STEPS),
+        at_most("Bytes that it moves, over the weights that it uses and its cache", 1.05, _traffic_ratio(token)),
     ]
+
+
+def _traffic_ratio(sides: Sides) -> float:
+    """A token uses all its parameters, but only one row of an embedding that is not also the last layer's weights."""
+    entry = parse(sides.program.text).entry
+    needed = needed_elements(entry.instructions(), [entry.root], ())
+    return sides.ours.bytes_moved / sum(op.shape.nbytes * needed.get(op, 0) / op.shape.size for op in entry.parameters)
 
 
 def _line(sides: Sides) -> tuple[object, ...]:
