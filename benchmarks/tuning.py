@@ -17,7 +17,7 @@ from benchmarks.figures import Section, at_least, mean_ratio, summary, table
 from hlod_runtime import Executable, open_device
 from hlod_runtime.autotune import TUNING_SECONDS
 from hlod_runtime.tensors import Array
-from hlod_worker.tuning import Configs, Tuning
+from hlod_worker.tuning import Configs, ModuleTuner
 
 ROUNDS, REPEAT = 15, 3
 GOAL = 1.05
@@ -63,7 +63,7 @@ def _measure(model: Program) -> Measured:
         executable.run(inputs)  # binds it while its GEMMs have no plans
     started = time.perf_counter()
     tuned = Executable(
-        Tuning(bundle.manifest.problems, device, None, kernels).tune(bundle, build, TUNING_SECONDS), device
+        ModuleTuner(bundle.manifest.problems, device, None, kernels).tune(bundle, build, TUNING_SECONDS), device
     )
     seconds = time.perf_counter() - started
     _check(model, tuned.run(inputs).outputs)

@@ -10,19 +10,19 @@ Digest = Annotated[str, StringConstraints(pattern=DIGEST_PATTERN)]
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class Question(BaseModel):
+class RequestModel(BaseModel):
     """Something that a caller sends. A misspelt field is a fault, never ignored."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class JobOptions(Question):
+class JobOptions(RequestModel):
     timeout: float | None = Field(
         default=None, gt=0, description="Seconds until the job fails; the server may allow fewer"
     )
 
 
-class Answer(BaseModel):
+class ResponseModel(BaseModel):
     """Something that the service sends. A reader ignores the fields that a later release adds."""
 
     model_config = ConfigDict(frozen=True)

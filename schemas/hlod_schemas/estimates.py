@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from hlod_schemas.base import Answer
+from hlod_schemas.base import ResponseModel
 
 
-class StepEstimate(Answer):
+class StepEstimate(ResponseModel):
     """Equal steps, taken together. The figures are the sums over all their runs."""
 
     name: str = Field(description="As a profile names the kernel or the library op, with shapes where two share a name")
@@ -16,7 +16,7 @@ class StepEstimate(Answer):
     ms: float
 
 
-class Estimate(Answer):
+class Estimate(ResponseModel):
     bytes_moved: int
     flops: int = Field(description="Arithmetic operations, where a multiplication and an addition are two")
     steps: int = Field(description="Launches, library calls, copies and fills, with each turn of a counted loop")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field
 
-from hlod_schemas.base import Answer, Digest, JobOptions, Question, is_absent
+from hlod_schemas.base import Digest, JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.estimates import Estimate
 from hlod_schemas.plans import ConvolutionProblem, PlanProblem
 from hlod_schemas.problems import Diagnostic
@@ -18,7 +18,7 @@ else:
 Stage = Literal["hlo", "lmhlo", "gpu", "llvm", "ptx", "tfrt_gpu"]
 
 
-class CompileOptions(Question):
+class CompileOptions(RequestModel):
     target: Target = Field(default="auto", description="`auto` is the workers' GPU or, with none, `host`")
     language: Literal["hlo", "lmhlo"] = "hlo"
     entry: str | None = Field(default=None, max_length=1024, description="The LMHLO function to compile")
@@ -58,7 +58,7 @@ class LowerRequest(CompileRequest, LowerOptions):
     pass
 
 
-class TensorType(Answer):
+class TensorType(ResponseModel):
     dtype: DType
     shape: list[int]
     dynamic: list[int] = Field(
@@ -68,14 +68,14 @@ class TensorType(Answer):
     )
 
 
-class Kernel(Answer):
+class Kernel(ResponseModel):
     name: str
     registers: int
     shared_bytes: int
     spill_bytes: int
 
 
-class Origin(Answer):
+class Origin(ResponseModel):
     """The line of a caller's module that made a buffer. Only the answer of a compile has it."""
 
     line: int | None = None
@@ -90,7 +90,7 @@ class PeakBuffer(Origin):
     path: list[int] = Field(description="That op's place in the module's structure, which no renaming changes")
 
 
-class Peak(Answer):
+class Peak(ResponseModel):
     """The temporaries that are live at the moment when they take the most memory."""
 
     nbytes: int
@@ -98,7 +98,7 @@ class Peak(Answer):
     largest: list[PeakBuffer]
 
 
-class Executable(Answer):
+class Executable(ResponseModel):
     id: Digest
     name: str
     target: Target
@@ -136,7 +136,7 @@ class Executable(Answer):
         return self.model_copy(update={"peak": peak, "warnings": notes.warnings})
 
 
-class SourceNotes(Answer):
+class SourceNotes(ResponseModel):
     """What a compile says about one caller's text. Other texts give the same id, so it is not stored under the id."""
 
     warnings: list[Diagnostic] = []

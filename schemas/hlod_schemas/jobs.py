@@ -3,9 +3,9 @@
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from hlod_schemas.base import Answer, Digest
+from hlod_schemas.base import Digest, ResponseModel
 from hlod_schemas.executables import CompileOptions, Stage, Target
 from hlod_schemas.problems import Problem
 from hlod_schemas.runs import RunOptions
@@ -19,7 +19,7 @@ TensorFormat = Literal["json", "safetensors"]
 Counts = dict[str, float]  # additions to the counters of /metrics, each named `counter` or `counter/label`
 
 
-class Job(Answer):
+class Job(ResponseModel):
     id: str
     state: State
     stages: list[str] = Field(description="The stages that have started, in order")
@@ -27,7 +27,7 @@ class Job(Answer):
     error: Problem | None = None
 
 
-class Worker(Answer):
+class Worker(ResponseModel):
     """One process that does one job at a time."""
 
     id: str
@@ -38,7 +38,7 @@ class Worker(Answer):
     plan_device: str = Field(description="The `device` of the plans that it tunes")
 
 
-class UnavailableWorker(Answer):
+class UnavailableWorker(ResponseModel):
     """An `hlod worker` that is alive and takes no job."""
 
     id: str
@@ -46,7 +46,7 @@ class UnavailableWorker(Answer):
     reason: str
 
 
-class Workers(Answer):
+class Workers(ResponseModel):
     items: list[Worker]
     unavailable: list[UnavailableWorker] = []
 
@@ -54,12 +54,12 @@ class Workers(Answer):
 # A task says what to do. The text or the tensors to do it with wait in the store, as the job's payload.
 
 
-class CompileTask(Answer):
+class CompileTask(ResponseModel):
     kind: Literal["compile"] = "compile"
     options: CompileOptions
 
 
-class LowerTask(Answer):
+class LowerTask(ResponseModel):
     kind: Literal["lower"] = "lower"
     options: CompileOptions
     stage: Stage
@@ -67,13 +67,13 @@ class LowerTask(Answer):
     after: str | None = None
 
 
-class StageTask(Answer):
+class StageTask(ResponseModel):
     kind: Literal["stage"] = "stage"
     executable_id: Digest
     stage: Stage
 
 
-class RunTask(Answer):
+class RunTask(ResponseModel):
     kind: Literal["run"] = "run"
     program: Digest | CompileOptions  # a stored executable, or how to compile the payload's source
     options: RunOptions
@@ -84,7 +84,7 @@ class RunTask(Answer):
 Task = Annotated[CompileTask | LowerTask | StageTask | RunTask, Field(discriminator="kind")]
 
 
-class JobRecord(Answer):
+class JobRecord(ResponseModel):
     id: str
     task: Task
     digest: str  # equal requests have equal digests
@@ -114,14 +114,14 @@ class JobRecord(Answer):
     def result_name(self) -> str:
         return f"results/{self.id}"
 
-    def but(self, **changes: Any) -> "JobRecord":
+    def replace(self, **changes: Any) -> "JobRecord":
         return self.model_copy(update=changes)
 
     def summary(self, result: Any = None) -> Job:
         return Job(id=self.id, state=self.state, stages=self.stages, result=result, error=self.error)
 
 
-class Abilities(Answer):
+class Capabilities(ResponseModel):
     """What the processes of one `hlod worker` can do."""
 
     device: str
@@ -141,9 +141,14 @@ class Abilities(Answer):
         return [ANY_WORKER, self.cpu_queue, *([self.gpu] if self.gpu else [])]
 
 
-class Announcement(Answer):
+class Announcement(ResponseModel):
+    """A worker's heartbeat, which says what it can do and how busy it is. It counts until `expires_at`."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     name: str
-    abilities: Abilities
+    # Other releases that share the same Redis read and write this field as `abilities`.
+    capabilities: Capabilities = Field(validation_alias="abilities", serialization_alias="abilities")
     workers: list[Worker]
     expires_at: float
     refusal: str | None = None  # why it takes no job
@@ -154,8 +159,8 @@ class Announcement(Answer):
 
     def has_idle_child(self, queue: str) -> bool:
         """The GPU's queue is for the GPU's owner. The other queues are for the other children, if there are any."""
-        if queue == self.abilities.gpu:
+        if queue == self.capabilities.gpu:
             able = [worker for worker in self.workers if worker.target == queue]
         else:
             able = [worker for worker in self.workers if worker.target == "host"] or self.workers
-        return queue in self.abilities.queues and not all(worker.busy for worker in able)
+        return queue in self.capabilities.queues and not all(worker.busy for worker in able)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from hlod_schemas.base import Answer, Digest, Question, Size
+from hlod_schemas.base import Digest, RequestModel, ResponseModel, Size
 from hlod_schemas.tensors import DType
 
 KEY_VERSION = 1  # raise it whenever the meaning of a problem, an engine or a knob changes
@@ -25,7 +25,7 @@ KindFilter = Literal[PlanKind, "all"]
 Keep = Literal["imported", "faster"]
 
 
-class _Problem(Question):
+class _Problem(RequestModel):
     kind: str
 
     @property
@@ -41,7 +41,7 @@ class _Problem(Question):
         return self.key_prefix() + _half_key(device)
 
 
-class ConvolutionTensor(Question):
+class ConvolutionTensor(RequestModel):
     dtype: DType
     dims: _Numbers
     strides: _Numbers
@@ -122,7 +122,7 @@ PlanProblem = Annotated[
 ]
 
 
-class Plan(Answer):
+class Plan(ResponseModel):
     key: str = Field(
         default="", description="Worked out from the problem and the device. A key that is given is ignored"
     )
@@ -140,7 +140,7 @@ class Plan(Answer):
         return self
 
 
-class PlanLookup(Question):
+class PlanLookup(RequestModel):
     problem: PlanProblem
     device: _Device | None = None
 
@@ -153,12 +153,12 @@ class PlanLookup(Question):
         return {"device": problem.pop("device", None), "problem": problem}
 
 
-class PlanFilter(Question):
+class PlanFilter(RequestModel):
     kind: KindFilter = "convolution"
     device: str = Field(default="", max_length=256, description="A part of the device's name")
 
 
-class PlanPage(Answer):
+class PlanPage(ResponseModel):
     items: list[Plan]
     next: str | None = Field(default=None, description="Pass it as `cursor` for the next page")
 
@@ -169,7 +169,7 @@ class PlanImport(PlanPage):
     )
 
 
-class PlansImported(Answer):
+class PlansImported(ResponseModel):
     imported: int = Field(description="Those that were added or replaced")
     added: int = 0
     replaced: int = 0

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
 
-from hlod_schemas.base import Answer
+from hlod_schemas.base import ResponseModel
 
 MEDIA_TYPE = "application/problem+json"
-_MOST_DIAGNOSTICS = 100
-_PLAINER = {"extra_forbidden": "unknown option", "model_type": "must be a JSON object; /docs has its fields"}
+_MAX_DIAGNOSTICS = 100
+_MESSAGES_BY_ERROR_TYPE = {
+    "extra_forbidden": "unknown option",
+    "model_type": "must be a JSON object; /docs has its fields",
+}
 
 
-class Trouble(Enum):
+class ErrorCode(Enum):
     """Every way in which a request can fail. The name, in lower case, ends the problem's `type`."""
 
     BAD_REQUEST = 400, "The request cannot be read"
@@ -48,14 +51,14 @@ class Trouble(Enum):
         return Problem(type=self.type, title=title, status=status, detail=detail, diagnostics=listed)
 
 
-class Diagnostic(Answer):
+class Diagnostic(ResponseModel):
     line: int | None = None
     column: int | None = None
     instruction: str | None = None
     message: str
 
 
-class Problem(Answer):
+class Problem(ResponseModel):
     type: str
     title: str
     status: int
@@ -74,25 +77,25 @@ class Failure(Exception):
         return self.problem.detail
 
     @classmethod
-    def of(cls, trouble: Trouble, detail: str) -> "Failure":
-        return cls(trouble.problem(detail))
+    def of(cls, code: ErrorCode, detail: str) -> "Failure":
+        return cls(code.problem(detail))
 
     @classmethod
-    def listing(cls, trouble: Trouble, diagnostics: list[Diagnostic]) -> "Failure":
+    def from_diagnostics(cls, code: ErrorCode, diagnostics: list[Diagnostic]) -> "Failure":
         """A failure whose detail is the first of its faults."""
         first, more = diagnostics[0], len(diagnostics) - 1
         detail = f"line {first.line}: {first.message}" if first.line else first.message
-        return cls(trouble.problem(f"{detail} (and {more} more)" if more else detail, diagnostics[:_MOST_DIAGNOSTICS]))
+        return cls(code.problem(f"{detail} (and {more} more)" if more else detail, diagnostics[:_MAX_DIAGNOSTICS]))
 
     @classmethod
-    def invalid(cls, faults: Iterable[Mapping[str, Any]]) -> "Failure":
+    def from_validation_errors(cls, faults: Iterable[Mapping[str, Any]]) -> "Failure":
         """From pydantic's errors. It names each field at fault, and never echoes its value, which may be huge."""
         diagnostics = []
         for fault in faults:
             field = ".".join(str(part)[:100] for part in fault["loc"] if not str(part).startswith("<"))
-            message = _PLAINER.get(fault["type"], fault["msg"]).removeprefix("Value error, ")
+            message = _MESSAGES_BY_ERROR_TYPE.get(fault["type"], fault["msg"]).removeprefix("Value error, ")
             diagnostics.append(Diagnostic(message=f"{field}: {message}" if field else message))
-        return cls.listing(Trouble.INVALID_REQUEST, diagnostics)
+        return cls.from_diagnostics(ErrorCode.INVALID_REQUEST, diagnostics)
 
-    def is_a(self, trouble: Trouble) -> bool:
-        return self.problem.type == trouble.type
+    def has_code(self, code: ErrorCode) -> bool:
+        return self.problem.type == code.type

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from hlod_schemas.base import Answer, JobOptions, Question, is_absent
+from hlod_schemas.base import JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.executables import CompileRequest, Executable
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.tensors import Encoding, Tensor, TensorRef
 
-MOST_REPLICAS = 1024
+MAX_REPLICAS = 1024
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -34,7 +34,7 @@ def _has_ref(value: Any) -> bool:
     return isinstance(value, dict) and "ref" in value
 
 
-class RunOptions(Question):
+class RunOptions(RequestModel):
     encoding: Encoding = Field(default="b64", description="Of the tensors in a JSON result")
     repeat: int = Field(default=1, ge=1, le=100_000, description="How many timed runs")
     emulate: bool = Field(default=False, description="Run a GPU target's kernels on the CPU, thread for thread")
@@ -42,10 +42,10 @@ class RunOptions(Question):
 
     def check_target(self, target: str) -> None:
         if self.emulate and target == "host":
-            raise Failure.of(Trouble.INVALID_REQUEST, "emulate: it runs a GPU's kernels, and the target is host")
+            raise Failure.of(ErrorCode.INVALID_REQUEST, "emulate: it runs a GPU's kernels, and the target is host")
 
 
-class RunTensors(Question):
+class RunTensors(RequestModel):
     inputs: _Inputs = []
     replica_inputs: list[list[_Input]] | None = Field(
         default=None, description="One list a replica, in place of `inputs`"
@@ -53,7 +53,7 @@ class RunTensors(Question):
     infeed: list[_Input] = []
 
     @model_validator(mode="after")
-    def _has_sound_tensors(self) -> Self:
+    def _check_tensors(self) -> Self:
         self.tensors()
         return self
 
@@ -70,7 +70,7 @@ class RunRequest(RunFields, CompileRequest):
     pass
 
 
-class RunReport(Answer):
+class RunReport(ResponseModel):
     """All of a run's result but its tensors. A safetensors result has it in its metadata, under `report`."""
 
     executable: Executable
@@ -100,8 +100,8 @@ class TensorSet(Generic[T]):
     def __post_init__(self) -> None:
         if self.by_replica is not None and self.plain:
             raise ValueError("give either inputs or replica_inputs, not both")
-        if self.by_replica is not None and not 1 <= len(self.by_replica) <= MOST_REPLICAS:
-            raise ValueError(f"there must be from 1 to {MOST_REPLICAS} replicas")
+        if self.by_replica is not None and not 1 <= len(self.by_replica) <= MAX_REPLICAS:
+            raise ValueError(f"there must be from 1 to {MAX_REPLICAS} replicas")
 
     def map(self, convert: Callable[[str, T], U]) -> "TensorSet[U]":
         """Converts each tensor. `convert` is also told the run field where it stands, for its messages."""
@@ -129,7 +129,7 @@ class TensorSet(Generic[T]):
             found = _TENSOR_NAME.fullmatch(name)
             if not found or (found[1] in ("infeed", "outfeed") and found[1] != feed):
                 detail = f"the tensor {name!r:.100} must be named by its position: 0, 1, {feed}.0 or replica0.1"
-                raise Failure.of(Trouble.INVALID_REQUEST, detail)
+                raise Failure.of(ErrorCode.INVALID_REQUEST, detail)
             groups.setdefault(found[1] or "", {})[int(found[2])] = tensor
 
         def in_order(group: str) -> list[U]:
@@ -145,4 +145,4 @@ class TensorSet(Generic[T]):
                 raise ValueError("the replicas must be numbered from 0 with no gap")
             return TensorSet(plain, by_replica or None, fed)
         except ValueError as error:
-            raise Failure.of(Trouble.INVALID_REQUEST, str(error)) from None
+            raise Failure.of(ErrorCode.INVALID_REQUEST, str(error)) from None

@@ -97,7 +97,9 @@ class Settings(BaseSettings):
             faults = error.errors()
         names = (str(fault["loc"][0]) for fault in faults)
         places = (f"--{name}" if name in flags else f"HLOD_{name.upper()}" for name in names)
-        raise Failure.invalid({**fault, "loc": [place]} for fault, place in zip(faults, places, strict=True))
+        raise Failure.from_validation_errors(
+            {**fault, "loc": [place]} for fault, place in zip(faults, places, strict=True)
+        )
 
     @property
     def is_local(self) -> bool:

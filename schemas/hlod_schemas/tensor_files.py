@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import safetensors
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.tensors import DTYPE_NAMES, DTYPES, Array, from_raw_bytes, raw_bytes
 
 MEDIA_TYPE = "application/x-safetensors"
@@ -14,11 +14,11 @@ REFERENCE_PREFIX = "ref."  # in a run's inputs, the metadata entry `ref.<name>` 
 REPORT = "report"  # the metadata entry of a run's result that holds its RunReport
 
 # safetensors lacks these types. They travel as another, and the metadata entry `dtype.<name>` says what they are.
-_CARRIERS = {"s2": "u8", "s4": "u8", "u2": "u8", "u4": "u8", "c128": "f64"}
+_STORED_AS = {"s2": "u8", "s4": "u8", "u2": "u8", "u4": "u8", "c128": "f64"}
 _BY_CODE = {
     safetensors.TensorSpec(dtype=dtype.name, shape=[0], data_ptr=0, data_len=0).dtype: name
     for name, dtype in DTYPES.items()
-    if name not in _CARRIERS
+    if name not in _STORED_AS
 }
 
 
@@ -33,10 +33,10 @@ def dump_tensors(arrays: Mapping[str, Array], metadata: Mapping[str, str] | None
     specs = {}
     for name, array in arrays.items():
         dtype, data = DTYPE_NAMES[array.dtype], buffers[name]
-        if dtype in _CARRIERS:
+        if dtype in _STORED_AS:
             notes[f"dtype.{name}"] = dtype
         specs[name] = safetensors.TensorSpec(
-            dtype=DTYPES[_CARRIERS.get(dtype, dtype)].name,
+            dtype=DTYPES[_STORED_AS.get(dtype, dtype)].name,
             shape=[*array.shape, 2] if dtype == "c128" else array.shape,
             data_ptr=data.ctypes.data,
             data_len=data.nbytes,
@@ -52,13 +52,13 @@ def load_tensors(data: bytes) -> TensorFile:
         metadata = header.get("__metadata__") or {}
         arrays = {name: _array(name, metadata.get(f"dtype.{name}"), **tensors[name]) for name in sorted(tensors)}
     except (safetensors.SafetensorError, ValueError) as error:
-        raise Failure.of(Trouble.INVALID_REQUEST, f"this is not a valid safetensors file: {error}") from None
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"this is not a valid safetensors file: {error}") from None
     return TensorFile(arrays, metadata)
 
 
 def _array(name: str, stands_for: str | None, dtype: str, shape: list[int], data: bytearray) -> Array:
     if dtype not in _BY_CODE:
         raise ValueError(f"tensor {name!r} has the type {dtype}, which hlod lacks")
-    if stands_for is not None and _CARRIERS.get(stands_for) != _BY_CODE[dtype]:
+    if stands_for is not None and _STORED_AS.get(stands_for) != _BY_CODE[dtype]:
         raise ValueError(f"tensor {name!r} has the type {dtype}, which cannot stand for {stands_for!r}")
     return from_raw_bytes(data, stands_for or _BY_CODE[dtype], shape[:-1] if stands_for == "c128" else shape)

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from hlod_schemas.base import Answer, Digest, Question, Size, is_absent
+from hlod_schemas.base import Digest, RequestModel, ResponseModel, Size, is_absent
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Encoding = Literal["b64", "values"]
@@ -44,7 +44,7 @@ def _known_dtype(name: str) -> str:
 DType = Annotated[str, AfterValidator(_known_dtype), Field(json_schema_extra={"enum": list(DTYPES)})]
 
 
-class Tensor(Question):
+class Tensor(RequestModel):
     """An array, with its elements in row-major order as either `b64` or `values`."""
 
     dtype: DType
@@ -80,26 +80,26 @@ class Tensor(Question):
         return from_raw_bytes(data, self.dtype, self.shape)
 
 
-class TensorRef(Question):
+class TensorRef(RequestModel):
     """A tensor that was uploaded to /v1/tensors."""
 
     ref: Digest
 
 
-class StoredTensor(Answer):
+class StoredTensor(ResponseModel):
     name: str | None = Field(default=None, exclude_if=is_absent, description="Its name in the uploaded file")
     ref: Digest
     dtype: DType
     shape: list[int]
 
 
-class StoredTensors(Answer):
+class StoredTensors(ResponseModel):
     items: list[StoredTensor]
 
 
 def tensor_ref(array: Array) -> str:
     """The SHA-256 of a header such as `f32[2,3]` and then the bytes, so that a caller can work it out too."""
-    digest = hashlib.sha256(_spelling(DTYPE_NAMES[array.dtype], array.shape).encode())
+    digest = hashlib.sha256(_shape_text(DTYPE_NAMES[array.dtype], array.shape).encode())
     digest.update(raw_bytes(array).data)
     return digest.hexdigest()
 
@@ -111,7 +111,7 @@ def raw_bytes(array: Array) -> Array:
 
 def from_raw_bytes(data: bytes | bytearray, dtype: str, shape: Sequence[int]) -> Array:
     if len(data) != (needed := math.prod(shape) * DTYPES[dtype].itemsize):
-        raise ValueError(f"{_spelling(dtype, shape)} takes {needed} bytes, and there are {len(data)}")
+        raise ValueError(f"{_shape_text(dtype, shape)} takes {needed} bytes, and there are {len(data)}")
     return _canonical(np.frombuffer(data, np.uint8), dtype).view(DTYPES[dtype]).reshape(shape)
 
 
@@ -122,7 +122,7 @@ def _canonical(data: Array, dtype: str) -> Array:
     return data & np.uint8(_NARROW_MASKS[dtype]) if dtype in _NARROW_MASKS else data
 
 
-def _spelling(dtype: str, shape: Sequence[int]) -> str:
+def _shape_text(dtype: str, shape: Sequence[int]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
 
 

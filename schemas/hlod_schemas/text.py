@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from hlod_schemas.problems import Diagnostic, Failure, Trouble
+from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP = "this is gzip data: send it with the header `Content-Encoding: gzip`"
@@ -23,7 +23,7 @@ def decode_text(data: bytes) -> str:
         message = _GZIP if data.startswith(_GZIP_MAGIC) else _NOT_TEXT
         before = error.object[: error.start]
         where = Diagnostic(line=before.count(b"\n") + 1, column=error.start - before.rfind(b"\n"), message=message)
-        raise Failure.listing(Trouble.INVALID_REQUEST, [where]) from None
+        raise Failure.from_diagnostics(ErrorCode.INVALID_REQUEST, [where]) from None
 
 
 def decode_object(data: bytes, advice: str = "") -> dict[str, Any]:
@@ -32,7 +32,7 @@ def decode_object(data: bytes, advice: str = "") -> dict[str, Any]:
         fields = from_json(data.removeprefix(codecs.BOM_UTF8) or b"{}")
     except ValueError as error:
         detail = _GZIP if data.startswith(_GZIP_MAGIC) else f"this is not JSON in UTF-8: {error}. {advice}"
-        raise Failure.of(Trouble.INVALID_REQUEST, detail.rstrip()) from None
+        raise Failure.of(ErrorCode.INVALID_REQUEST, detail.rstrip()) from None
     if not isinstance(fields, dict):
-        raise Failure.of(Trouble.INVALID_REQUEST, "this must be a JSON object")
+        raise Failure.of(ErrorCode.INVALID_REQUEST, "this must be a JSON object")
     return fields

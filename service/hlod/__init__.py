@@ -48,7 +48,7 @@ __all__ = [
 ]
 
 # Imported at first use: `hlod --help` should not wait for NumPy, and only `jit` needs JAX.
-_HOMES = {
+_MODULE_BY_NAME = {
     "Client": "_client",
     "Executable": "_executable",
     "Result": "_executable",
@@ -60,9 +60,9 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would let any misspelt name through
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module 'hlod' has no attribute {name!r}")
-        return getattr(import_module(f"hlod.{_HOMES[name]}"), name)
+        return getattr(import_module(f"hlod.{_MODULE_BY_NAME[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

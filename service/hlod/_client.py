@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 
-from hlod._checks import as_client_errors
+from hlod._error_mapping import as_client_errors
 from hlod._errors import NotFound
 from hlod._executable import Executable, Result
-from hlod._files import unpacked
+from hlod._files import decompressed
 from hlod._inputs import Uploaded
 from hlod._service import PLANS_IN_A_PAGE, Progress, Service
-from hlod._stored import StoredProgram, ensure_stored
+from hlod._stored import StoredExecutable, ensure_stored
 from hlod_schemas.base import JobOptions
 from hlod_schemas.executables import CompileOptions, LowerOptions, Stage, Target
 from hlod_schemas.plans import Keep, KindFilter, Plan, PlanFilter, PlanImport, PlanLookup, PlanProblem, PlansImported
@@ -60,27 +60,27 @@ class Client:
             timeout = JobOptions(timeout=timeout).timeout
         self._service: Service
         if url := url or os.environ.get("HLOD_SERVER"):
-            from hlod._remote import Remote
+            from hlod._remote import RemoteService
 
-            self._service = Remote(url, api_key, timeout, retries, progress)
+            self._service = RemoteService(url, api_key, timeout, retries, progress)
         else:
-            from hlod._local import Local
+            from hlod._local import LocalService
 
-            self._service = Local(progress)
+            self._service = LocalService(progress)
 
     @as_client_errors()
     def compile(self, source: Source, **options: Unpack[Options]) -> Executable:
         """`source` is the module's text, the `Path` of a file that holds it, or a JAX `Lowered`."""
-        program = StoredProgram(self._service, _text_of(source), CompileOptions.model_validate(options))
-        return Executable._of(program.description, program)
+        handle = StoredExecutable(self._service, _text_of(source), CompileOptions.model_validate(options))
+        return Executable._of(handle.description, handle)
 
     @as_client_errors()
     def lower(
         self, source: Source, stage: Stage, *, verify: bool = True, after: str | None = None, **options: Unpack[Options]
     ) -> str:
         """The module's IR at one stage, with its own names. For the stage hlo, `after` names the last pass to run."""
-        asked = LowerOptions.model_validate({"stage": stage, "verify": verify, "after": after, **options})
-        return self._service.lower(_text_of(source), asked)
+        request = LowerOptions.model_validate({"stage": stage, "verify": verify, "after": after, **options})
+        return self._service.lower(_text_of(source), request)
 
     def run(
         self,
@@ -93,7 +93,7 @@ class Client:
         **options: Unpack[Options],
     ) -> Result:
         """Compiles and runs. For feeds and replicas, see `Executable.run`."""
-        executable = self.compile(source, **(emulable(options) if emulate else options))
+        executable = self.compile(source, **(with_emulation_target(options) if emulate else options))
         return executable.run(inputs, emulate=emulate, repeat=repeat, profile=profile)
 
     def upload(self, array: Any) -> Uploaded:
@@ -138,7 +138,7 @@ class Client:
         self.close()
 
 
-def emulable(options: Options) -> Options:
+def with_emulation_target(options: Options) -> Options:
     """`auto` may mean `host`, which has no GPU kernels to emulate."""
     return {**options, "target": DEFAULT_GPU} if options.get("target", "auto") == "auto" else options
 
@@ -149,9 +149,9 @@ def _text_of(source: Source) -> bytes:
             raise TypeError(f"a str is a module's text. For a file, pass pathlib.Path({source!r})")
         return source.encode(errors="surrogatepass")  # which gets a diagnostic, with its line
     if isinstance(source, bytes):
-        return unpacked(source)
+        return decompressed(source)
     if isinstance(source, os.PathLike):
-        return unpacked(Path(source).read_bytes())
+        return decompressed(Path(source).read_bytes())
     if hasattr(source, "compiler_ir"):
         return source.as_text("hlo").encode()
     raise TypeError(f"a module is text, a Path or the result of JAX's `lower`, not a {type(source).__name__}")

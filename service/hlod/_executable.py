@@ -10,13 +10,13 @@ from typing import Any, Literal, Protocol, Self
 
 from pydantic import PrivateAttr
 
-from hlod._checks import as_client_errors
+from hlod._error_mapping import as_client_errors
 from hlod._errors import error_of
 from hlod._files import write_atomically
 from hlod._inputs import Uploaded, as_inputs
 from hlod_schemas import executables
 from hlod_schemas.executables import LowerOptions, Stage
-from hlod_schemas.problems import Trouble
+from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions, RunReport, TensorSet
 from hlod_schemas.tensor_files import REPORT, load_tensors
 from hlod_schemas.tensors import Array
@@ -26,7 +26,7 @@ SOURCE_NOTES = "source.json"  # in a saved bundle
 Inputs = TensorSet[Array | Uploaded]
 
 
-class Program(Protocol):
+class ExecutableHandle(Protocol):
     """Where an executable's code is: in a service's store, or in a bundle that this process has loaded."""
 
     def run(self, inputs: Inputs, options: RunOptions) -> bytes:
@@ -50,12 +50,12 @@ class Result:
 class Executable(executables.Executable):
     """It has the fields of the API's executable, and calling it runs it."""
 
-    _program: Program = PrivateAttr()
+    _handle: ExecutableHandle = PrivateAttr()
 
     @classmethod
-    def _of(cls, description: executables.Executable, program: Program) -> Self:
+    def _of(cls, description: executables.Executable, handle: ExecutableHandle) -> Self:
         executable = cls(**dict(description))
-        executable._program = program
+        executable._handle = handle
         return executable
 
     def __call__(self, *arrays: Any, emulate: bool = False) -> tuple[Array, ...]:
@@ -75,10 +75,10 @@ class Executable(executables.Executable):
         with as_client_errors():
             options = RunOptions(emulate=emulate, repeat=repeat, profile=profile)
             options.check_target(self.target)
-        return _result(self._program.run(self._inputs(inputs, replica_inputs, infeed), options))
+        return _result(self._handle.run(self._inputs(inputs, replica_inputs, infeed), options))
 
     def bundle(self) -> bytes:
-        return self._program.bundle()
+        return self._handle.bundle()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the bundle, atomically, with this compile's warnings and source lines if it has any."""
@@ -97,10 +97,10 @@ class Executable(executables.Executable):
     def ir(self, stage: Stage) -> str:
         """A stage of the canonical module."""
         with as_client_errors():
-            return self._program.stage(LowerOptions(stage=stage).stage)
+            return self._handle.stage(LowerOptions(stage=stage).stage)
 
     def __repr__(self) -> str:
-        parameters, results = (", ".join(map(spelled, types)) for types in (self.parameters, self.results))
+        parameters, results = (", ".join(map(type_text, types)) for types in (self.parameters, self.results))
         return f"<hlod.Executable {self.name}({parameters}) -> ({results}) for {self.target}, id {self.id[:12]}>"
 
     __str__ = __repr__
@@ -115,10 +115,10 @@ class Executable(executables.Executable):
                 as_inputs(feed, what="infeed"),
             )
         except ValueError as error:
-            raise error_of(Trouble.INVALID_INPUTS.problem(str(error))) from None
+            raise error_of(ErrorCode.INVALID_INPUTS.problem(str(error))) from None
 
 
-def spelled(tensor: executables.TensorType) -> str:
+def type_text(tensor: executables.TensorType) -> str:
     """As HLO writes it: `f32[2,<=3]`."""
     sizes = ("<=" * (dimension in tensor.dynamic) + str(size) for dimension, size in enumerate(tensor.shape))
     return f"{tensor.dtype}[{','.join(sizes)}]"

@@ -9,7 +9,7 @@ from pathlib import Path
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-def unpacked(data: bytes) -> bytes:
+def decompressed(data: bytes) -> bytes:
     if not data.startswith(_GZIP_MAGIC):
         return data
     try:
@@ -24,12 +24,12 @@ def write_atomically(path: Path, data: bytes) -> None:
         path.write_bytes(data)
         return
     final = Path(os.path.realpath(path))
-    aside = final.with_name(f".hlod-{uuid.uuid4().hex}")
+    temporary = final.with_name(f".hlod-{uuid.uuid4().hex}")
     try:
-        aside.write_bytes(data)
-        os.replace(aside, final)
+        temporary.write_bytes(data)
+        os.replace(temporary, final)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        if aside.exists():
-            aside.unlink()
+        if temporary.exists():
+            temporary.unlink()

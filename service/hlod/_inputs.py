@@ -8,7 +8,7 @@ import numpy as np
 
 from hlod._errors import error_of
 from hlod_schemas.executables import TensorType
-from hlod_schemas.problems import Trouble
+from hlod_schemas.problems import ErrorCode
 from hlod_schemas.tensors import DTYPE_NAMES, DTYPES, Array, Tensor, tensor_ref
 
 
@@ -60,4 +60,4 @@ def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
             return array.astype(DTYPES[dtype])
         return Tensor(dtype=dtype, shape=list(array.shape), values=array.tolist()).to_array()
     except (TypeError, ValueError) as error:
-        raise error_of(Trouble.INVALID_INPUTS.problem(f"{what}: {error}")) from None
+        raise error_of(ErrorCode.INVALID_INPUTS.problem(f"{what}: {error}")) from None

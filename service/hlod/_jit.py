@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import jax
 import numpy as np
 
-from hlod._client import Client, Options, emulable
+from hlod._client import Client, Options, with_emulation_target
 from hlod._executable import Executable
 from hlod._inputs import Uploaded
 
@@ -24,7 +24,7 @@ def jit(
 ) -> "Jitted":
     """Like `jax.jit`, but the results are NumPy arrays. It compiles once for each set of shapes and static values."""
     names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
-    return Jitted(function, client or Client(), names, emulate, emulable(options) if emulate else options)
+    return Jitted(function, client or Client(), names, emulate, with_emulation_target(options) if emulate else options)
 
 
 @jax.tree_util.register_static

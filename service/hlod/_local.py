@@ -6,52 +6,52 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from hlod._checks import as_client_errors
+from hlod._error_mapping import as_client_errors
 from hlod._errors import NoDevice, error_of
 from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage, Target
 from hlod_schemas.jobs import CompileTask, LowerTask, RunTask, StageTask
 from hlod_schemas.plans import Plan, PlanFilter, PlanImport, PlanLookup, PlanPage, PlansImported
-from hlod_schemas.problems import Trouble
+from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions
 from hlod_schemas.settings import Settings
 from hlod_schemas.tensor_files import load_tensors
 from hlod_store import Store
 
 if TYPE_CHECKING:
-    from hlod_worker.workbench import Workbench
+    from hlod_worker.handler import JobHandler
 
 
-class Local:
+class LocalService:
     def __init__(self, progress: Progress | None) -> None:
         with as_client_errors():
             self._settings = Settings.read()
             self._store = Store(self._settings)
         self._progress = progress or (lambda _: None)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def compile(self, source: bytes, options: CompileOptions) -> Executable:
-        with one_job(self._turn):
+        with locked_job(self._lock):
             task = CompileTask(options=options.resolved(self._gpu))
-            return Executable.model_validate_json(self._bench.answer(task, source))
+            return Executable.model_validate_json(self._handler.respond(task, source))
 
     def lower(self, source: bytes, options: LowerOptions) -> str:
-        with one_job(self._turn):
+        with locked_job(self._lock):
             resolved = options.resolved(self._gpu, needs_gpu=options.needs_gpu)
             task = LowerTask(options=resolved, stage=options.stage, verify=options.verify, after=options.after)
-            return self._bench.answer(task, source).decode()
+            return self._handler.respond(task, source).decode()
 
     def stage(self, executable_id: str, stage: Stage) -> str:
-        with one_job(self._turn):
+        with locked_job(self._lock):
             text = self._store.executables.stage_text(executable_id, stage)
-            return (text or self._bench.answer(StageTask(executable_id=executable_id, stage=stage), b"")).decode()
+            return (text or self._handler.respond(StageTask(executable_id=executable_id, stage=stage), b"")).decode()
 
     def run(self, executable_id: str, payload: Payload, options: RunOptions) -> bytes:
         task = RunTask(
             program=executable_id, options=options, payload_format=payload.format, result_format="safetensors"
         )
-        with one_run(self._turn):
-            return self._bench.answer(task, payload.data)
+        with locked_run(self._lock):
+            return self._handler.respond(task, payload.data)
 
     @as_client_errors()
     def bundle(self, executable_id: str) -> bytes:
@@ -71,33 +71,33 @@ class Local:
         return self._store.plans.page(cursor or "", PLANS_IN_A_PAGE, wanted)
 
     @as_client_errors()
-    def look_up_plan(self, asked: PlanLookup) -> Plan:
-        return self._store.plans.look_up(asked)
+    def look_up_plan(self, request: PlanLookup) -> Plan:
+        return self._store.plans.look_up(request)
 
     @as_client_errors()
-    def import_plans(self, asked: PlanImport) -> PlansImported:
-        return self._store.plans.import_all(asked.items, asked.keep)
+    def import_plans(self, request: PlanImport) -> PlansImported:
+        return self._store.plans.import_all(request.items, request.keep)
 
     def close(self) -> None:
         self._store.close()
 
     @cached_property
-    def _bench(self) -> "Workbench":
-        from hlod_worker.workbench import Workbench  # the compiler, which plans and bundles do without
+    def _handler(self) -> "JobHandler":
+        from hlod_worker.handler import JobHandler  # the compiler, which plans and bundles do without
 
-        return Workbench(self._settings, self._progress)
+        return JobHandler(self._settings, self._progress)
 
     @cached_property
     def _gpu(self) -> Target | None:
-        return self._bench.abilities.gpu
+        return self._handler.capabilities.gpu
 
 
 @contextmanager
-def one_job(turn: threading.Lock) -> Iterator[None]:
+def locked_job(lock: threading.Lock) -> Iterator[None]:
     """As in a worker: one job at a time, and whatever goes wrong is a problem."""
-    from hlod_worker.problems import problem_of
+    from hlod_worker.errors import problem_of
 
-    with turn:
+    with lock:
         try:
             yield
         except Exception as fault:
@@ -105,9 +105,11 @@ def one_job(turn: threading.Lock) -> Iterator[None]:
 
 
 @contextmanager
-def one_run(turn: threading.Lock) -> Iterator[None]:
+def locked_run(lock: threading.Lock) -> Iterator[None]:
     try:
-        with one_job(turn):
+        with locked_job(lock):
             yield
     except NoDevice as error:
-        raise error_of(Trouble.NO_DEVICE.problem(f"{error}. With `emulate`, any GPU target runs on the CPU")) from None
+        raise error_of(
+            ErrorCode.NO_DEVICE.problem(f"{error}. With `emulate`, any GPU target runs on the CPU")
+        ) from None

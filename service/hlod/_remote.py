@@ -17,52 +17,52 @@ from hlod_schemas import problems, tensor_files
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage
 from hlod_schemas.jobs import Job, Workers
 from hlod_schemas.plans import Plan, PlanFilter, PlanImport, PlanLookup, PlanPage, PlansImported
-from hlod_schemas.problems import Problem, Trouble
+from hlod_schemas.problems import ErrorCode, Problem
 from hlod_schemas.runs import RunOptions
 
 Model = TypeVar("Model", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
-_SILENCE_SECONDS = 3600  # where the caller sets no time limit. The server's own ends a job long before
+_READ_TIMEOUT_SECONDS = 3600  # where the caller sets no time limit. The server's own ends a job long before
 _YEAR_SECONDS = 365 * 86400  # a socket cannot wait for any number of seconds
-_WORTH_PACKING_BYTES = 2**16
-_PASSING_STATUSES = (429, 502, 503)  # a proxy says 502 when it loses its own connection
+_MIN_COMPRESSED_BYTES = 2**16
+_TRANSIENT_STATUSES = (429, 502, 503)  # a proxy says 502 when it loses its own connection
 _LOST_CONNECTION = (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout)
 _JSON = {"Content-Type": "application/json"}
 _TENSORS = {"Content-Type": tensor_files.MEDIA_TYPE}
 
 
-class Remote:
+class RemoteService:
     def __init__(
         self, url: str, api_key: str | None, timeout: float | None, retries: int, progress: Progress | None
     ) -> None:
         api_key = (api_key or os.environ.get("HLOD_API_KEY", "")).strip()
         if not (api_key.isascii() and api_key.isprintable()):
-            raise error_of(Trouble.INVALID_REQUEST.problem("the API key must be one line of ASCII"))
+            raise error_of(ErrorCode.INVALID_REQUEST.problem("the API key must be one line of ASCII"))
         base_url = _parsed(url)
         self._name = str(base_url.copy_with(userinfo=b"")).rstrip("/")
         self._timeout, self._retries, self._progress = timeout, retries, progress
         self._http = httpx.Client(
             base_url=base_url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(_SILENCE_SECONDS + min(timeout or 0, _YEAR_SECONDS), connect=_CONNECT_SECONDS),
+            timeout=httpx.Timeout(_READ_TIMEOUT_SECONDS + min(timeout or 0, _YEAR_SECONDS), connect=_CONNECT_SECONDS),
         )
 
     def compile(self, source: bytes, options: CompileOptions) -> Executable:
-        return self._read(Executable, self._work("/v1/compile", options, *_packed(source)))
+        return self._read(Executable, self._request_job("/v1/compile", options, *_compressed(source)))
 
     def lower(self, source: bytes, options: LowerOptions) -> str:
-        return self._work("/v1/lower", options, *_packed(source)).text
+        return self._request_job("/v1/lower", options, *_compressed(source)).text
 
     def bundle(self, executable_id: str) -> bytes:
-        return self._ask("GET", f"/v1/executables/{executable_id}/bundle").content
+        return self._request("GET", f"/v1/executables/{executable_id}/bundle").content
 
     def stage(self, executable_id: str, stage: Stage) -> str:
-        return self._ask("GET", f"/v1/executables/{executable_id}/ir/{stage}").text
+        return self._request("GET", f"/v1/executables/{executable_id}/ir/{stage}").text
 
     def run(self, executable_id: str, payload: Payload, options: RunOptions) -> bytes:
         headers = (_JSON if payload.format == "json" else _TENSORS) | {"Accept": tensor_files.MEDIA_TYPE}
-        return self._work(f"/v1/executables/{executable_id}/run", options, payload.data, headers).content
+        return self._request_job(f"/v1/executables/{executable_id}/run", options, payload.data, headers).content
 
     def has_tensor(self, ref: str) -> bool:
         """An answer to HEAD has no body to say what went wrong, so any fault is left for the upload to meet."""
@@ -71,36 +71,37 @@ class Remote:
         return False
 
     def upload(self, tensors: bytes) -> None:
-        self._ask("POST", "/v1/tensors", content=tensors, headers=_TENSORS)
+        self._request("POST", "/v1/tensors", content=tensors, headers=_TENSORS)
 
     def plan_page(self, wanted: PlanFilter, cursor: str | None) -> PlanPage:
         paging = {"limit": PLANS_IN_A_PAGE} | ({"cursor": cursor} if cursor else {})
         query = wanted.model_dump(exclude_defaults=True) | paging
-        return self._read(PlanPage, self._ask("GET", "/v1/plans", params=query))
+        return self._read(PlanPage, self._request("GET", "/v1/plans", params=query))
 
-    def look_up_plan(self, asked: PlanLookup) -> Plan:
-        return self._read(Plan, self._ask("POST", "/v1/plans/lookup", content=asked.model_dump_json(), headers=_JSON))
+    def look_up_plan(self, request: PlanLookup) -> Plan:
+        response = self._request("POST", "/v1/plans/lookup", content=request.model_dump_json(), headers=_JSON)
+        return self._read(Plan, response)
 
-    def import_plans(self, asked: PlanImport) -> PlansImported:
-        answer = self._ask("POST", "/v1/plans/import", content=asked.model_dump_json(), headers=_JSON)
-        return self._read(PlansImported, answer)
+    def import_plans(self, request: PlanImport) -> PlansImported:
+        response = self._request("POST", "/v1/plans/import", content=request.model_dump_json(), headers=_JSON)
+        return self._read(PlansImported, response)
 
     def workers(self) -> Workers:
-        return self._read(Workers, self._ask("GET", "/v1/workers"))
+        return self._read(Workers, self._request("GET", "/v1/workers"))
 
     def close(self) -> None:
         self._http.close()
 
-    def _ask(self, method: str, path: str, **request: Any) -> httpx.Response:
-        return self._persist(partial(self._send, method, path, **request))
+    def _request(self, method: str, path: str, **request: Any) -> httpx.Response:
+        return self._with_retries(partial(self._send, method, path, **request))
 
-    def _work(self, path: str, options: BaseModel, body: bytes, headers: dict[str, str]) -> httpx.Response:
+    def _request_job(self, path: str, options: BaseModel, body: bytes, headers: dict[str, str]) -> httpx.Response:
         """A request for a worker. Where somebody is watching, it is sent as a job, whose stages can be followed."""
         query = options.model_dump(exclude_defaults=True) | ({"timeout": self._timeout} if self._timeout else {})
         submit = partial(self._send, "POST", path, params=query, content=body)
         if (progress := self._progress) is None:
-            return self._persist(lambda: submit(headers=headers))
-        return self._persist(lambda: self._follow(submit(headers=headers | {"Prefer": "respond-async"}), progress))
+            return self._with_retries(lambda: submit(headers=headers))
+        return self._with_retries(lambda: self._follow(submit(headers=headers | {"Prefer": "respond-async"}), progress))
 
     def _follow(self, accepted: httpx.Response, progress: Progress) -> httpx.Response:
         path = f"/v1/jobs/{self._read(Job, accepted).id}"
@@ -116,21 +117,21 @@ class Remote:
             with suppress(NotFound):
                 return self._send("GET", f"{path}/result")
             raise TryAgain(Unreachable(f"{self._name} has forgotten the job"))
-        raise _raised_for(job.error)
+        raise _exception_for(job.error)
 
     def _watch(self, path: str, progress: Progress) -> Job | None:
         """The job as it was last heard of."""
-        job, told = None, 0
+        job, reported = None, 0
         with self._http.stream("GET", f"{path}/events") as events:
             for line in events.iter_lines():
                 with suppress(ValidationError):  # not every line is a job
                     job = Job.model_validate_json(line.removeprefix("data:"))
-                for stage in job.stages[told:] if job else ():
+                for stage in job.stages[reported:] if job else ():
                     progress(stage)
-                    told += 1
+                    reported += 1
         return job
 
-    def _persist(self, exchange: Callable[[], httpx.Response]) -> httpx.Response:
+    def _with_retries(self, exchange: Callable[[], httpx.Response]) -> httpx.Response:
         def attempt() -> httpx.Response:
             try:
                 return exchange()
@@ -146,25 +147,25 @@ class Remote:
             return response
         retry_after = response.headers.get("retry-after", "")
         if response.headers.get("content-type", "").startswith(problems.MEDIA_TYPE):
-            raise _raised_for(self._read(Problem, response), retry_after)
-        error = self._stranger(response)
-        raise TryAgain(error, retry_after) if response.status_code in _PASSING_STATUSES else error
+            raise _exception_for(self._read(Problem, response), retry_after)
+        error = self._unexpected_response(response)
+        raise TryAgain(error, retry_after) if response.status_code in _TRANSIENT_STATUSES else error
 
     def _read(self, model: type[Model], response: httpx.Response) -> Model:
         try:
             return model.model_validate_json(response.content)
         except ValidationError:
-            raise self._stranger(response) from None
+            raise self._unexpected_response(response) from None
 
-    def _stranger(self, response: httpx.Response) -> Unreachable:
+    def _unexpected_response(self, response: httpx.Response) -> Unreachable:
         return Unreachable(
             f"{self._name} answered {response.status_code} {response.reason_phrase}, and not as hlod does"
         )
 
 
-def _raised_for(problem: Problem, retry_after: str = "") -> Exception:
+def _exception_for(problem: Problem, retry_after: str = "") -> Exception:
     error = error_of(problem)
-    return TryAgain(error, retry_after) if problem.status in _PASSING_STATUSES else error
+    return TryAgain(error, retry_after) if problem.status in _TRANSIENT_STATUSES else error
 
 
 def _parsed(url: str) -> httpx.URL:
@@ -173,10 +174,10 @@ def _parsed(url: str) -> httpx.URL:
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
         if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
             return parsed
-    raise error_of(Trouble.INVALID_REQUEST.problem("the server's URL must be like http://127.0.0.1:8470"))
+    raise error_of(ErrorCode.INVALID_REQUEST.problem("the server's URL must be like http://127.0.0.1:8470"))
 
 
-def _packed(source: bytes) -> tuple[bytes, dict[str, str]]:
-    if len(source) < _WORTH_PACKING_BYTES:
+def _compressed(source: bytes) -> tuple[bytes, dict[str, str]]:
+    if len(source) < _MIN_COMPRESSED_BYTES:
         return source, {"Content-Type": "text/plain"}
     return gzip.compress(source, compresslevel=1), {"Content-Type": "text/plain", "Content-Encoding": "gzip"}

@@ -29,12 +29,12 @@ def retrying(attempt: Callable[[], T], retries: int, on_retry: Callable[[], None
     while True:
         try:
             return attempt()
-        except TryAgain as setback:
-            if retries <= 0 or setback.least_pause > _LONGEST_RETRY_AFTER_SECONDS:
-                raise setback.error from None
+        except TryAgain as failure:
+            if retries <= 0 or failure.least_pause > _LONGEST_RETRY_AFTER_SECONDS:
+                raise failure.error from None
             on_retry()
             # The jitter keeps the jobs of a parallel build from all coming back at once.
-            sleep(setback.least_pause + pause * random.uniform(0.5, 1))
+            sleep(failure.least_pause + pause * random.uniform(0.5, 1))
         retries, pause = retries - 1, min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 

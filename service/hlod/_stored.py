@@ -10,7 +10,7 @@ from hlod._executable import Inputs
 from hlod._inputs import Uploaded
 from hlod._service import Payload, Service
 from hlod_schemas.executables import CompileOptions, Stage
-from hlod_schemas.problems import Trouble
+from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions, RunTensors
 from hlod_schemas.tensor_files import REFERENCE_PREFIX, dump_tensors
 from hlod_schemas.tensors import Tensor
@@ -18,7 +18,7 @@ from hlod_schemas.tensors import Tensor
 T = TypeVar("T")
 
 
-class StoredProgram:
+class StoredExecutable:
     def __init__(self, service: Service, source: bytes, options: CompileOptions) -> None:
         self._service, self._source = service, source
         self.description = service.compile(source, options)
@@ -29,7 +29,7 @@ class StoredProgram:
         try:
             return self._with_id(lambda id: self._service.run(id, payload, options))
         except InvalidInputs as error:
-            if error.problem.type != Trouble.UNKNOWN_TENSOR.type:
+            if error.problem.type != ErrorCode.UNKNOWN_TENSOR.type:
                 raise
         for _, tensor in inputs.named("infeed"):
             if isinstance(tensor, Uploaded):

@@ -8,15 +8,15 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from hlod_api import explorer, openapi
-from hlod_api.context import Service
-from hlod_api.errors import answer_error
-from hlod_api.fleet import Fleets
-from hlod_api.gate import Gate
+from hlod_api.context import AppContext
+from hlod_api.errors import handle_error
+from hlod_api.fleet import FleetCache
 from hlod_api.metrics import Metrics
+from hlod_api.middleware import RequestMiddleware
 from hlod_api.routes import compiling, executables, jobs, operations, plans, running, tensors
 from hlod_schemas.settings import Settings
-from hlod_store import Dispatch, Store
-from hlod_store.waiting import Shutdown
+from hlod_store import Broker, Store
+from hlod_store.shutdown import Shutdown
 
 _ROUTES = (compiling, plans, running, executables, jobs, tensors, operations, explorer)
 
@@ -26,18 +26,18 @@ class _App(FastAPI):
         return openapi.describe(self)
 
 
-def create_app(settings: Settings, store: Store, dispatch: Dispatch, shutdown: Shutdown) -> FastAPI:
+def create_app(settings: Settings, store: Store, broker: Broker, shutdown: Shutdown) -> FastAPI:
     app = _App(
         title="hlod",
         summary="XLA's HLO text in; a GPU executable, a stage of its lowering, or its results out.",
         version=version("hlod"),
         docs_url=None,  # FastAPI's pages load their scripts from the internet
         redoc_url=None,
-        exception_handlers={HTTPException: answer_error, RequestValidationError: answer_error},
+        exception_handlers={HTTPException: handle_error, RequestValidationError: handle_error},
     )
     metrics = Metrics()
-    app.state.service = Service(settings, store, dispatch, shutdown, Fleets(dispatch.roster), metrics)
-    app.add_middleware(Gate, settings=settings, metrics=metrics)
+    app.state.context = AppContext(settings, store, broker, shutdown, FleetCache(broker.registry), metrics)
+    app.add_middleware(RequestMiddleware, settings=settings, metrics=metrics)
     for module in _ROUTES:
         app.include_router(module.router)
     return app

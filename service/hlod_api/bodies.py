@@ -11,17 +11,17 @@ from typing import Any, NamedTuple, TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from hlod_api.context import service_of
+from hlod_api.context import context_of
 from hlod_schemas import tensor_files
 from hlod_schemas.executables import CompileRequest
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import RunTensors
 from hlod_schemas.text import decode_object
 
 JSON = "application/json"
 TENSOR_FILE_TYPES = (tensor_files.MEDIA_TYPE, "application/octet-stream")
 BODY_FIELDS = frozenset(("source", *RunTensors.model_fields))  # the query cannot hold these
-SAY_JSON = f"JSON needs the header `Content-Type: {JSON}`"
+JSON_HINT = f"JSON needs the header `Content-Type: {JSON}`"
 
 _LARGE_BYTES = 2**20
 _JSON_OBJECT = re.compile(rb'\s*\{\s*"')
@@ -32,20 +32,22 @@ T = TypeVar("T")
 
 
 class Limit(NamedTuple):
-    most_bytes: int
+    max_bytes: int
     setting: str
 
     def check(self, size: int, what: str) -> None:
-        if size > self.most_bytes:
-            raise Failure.of(Trouble.TOO_LARGE, f"{what} is over the limit of {self.most_bytes} bytes ({self.setting})")
+        if size > self.max_bytes:
+            raise Failure.of(
+                ErrorCode.TOO_LARGE, f"{what} is over the limit of {self.max_bytes} bytes ({self.setting})"
+            )
 
 
 def text_limit(request: Request) -> Limit:
-    return Limit(service_of(request).settings.max_text_bytes, "HLOD_MAX_TEXT_BYTES")
+    return Limit(context_of(request).settings.max_text_bytes, "HLOD_MAX_TEXT_BYTES")
 
 
 def tensor_limit(request: Request) -> Limit:
-    return Limit(service_of(request).settings.max_tensor_bytes, "HLOD_MAX_TENSOR_BYTES")
+    return Limit(context_of(request).settings.max_tensor_bytes, "HLOD_MAX_TENSOR_BYTES")
 
 
 def content_type(request: Request) -> str:
@@ -60,7 +62,7 @@ def accepts(request: Request, media_type: str) -> bool:
 async def read_body(request: Request, limit: Limit) -> bytes:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "x-gzip"):
-        raise Failure.of(Trouble.UNSUPPORTED_ENCODING, "`Content-Encoding` must be gzip, or absent")
+        raise Failure.of(ErrorCode.UNSUPPORTED_ENCODING, "`Content-Encoding` must be gzip, or absent")
     limit.check(int(request.headers.get("content-length", 0)), "the body")
     chunks, size = [], 0
     async for chunk in request.stream():
@@ -74,23 +76,23 @@ async def read_module(request: Request, model: type[ModuleRequest]) -> tuple[Mod
     """The options, and the module's text. A text that is the whole body stays bytes: a cached one is only hashed."""
     body = await read_body(request, text_limit(request))
     if content_type(request) == JSON:
-        asked = await read_fields(request, model, body, "A module's own text goes with any other `Content-Type`")
-        return asked, asked.source.encode()
+        params = await read_fields(request, model, body, "A module's own text goes with any other `Content-Type`")
+        return params, params.source.encode()
     if _JSON_OBJECT.match(body):
-        raise Failure.of(Trouble.INVALID_REQUEST, f"this is JSON, not a module. {SAY_JSON}")
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"this is JSON, not a module. {JSON_HINT}")
     return validate(model, query_of(request) | {"source": ""}), body
 
 
 async def read_fields(request: Request, model: type[Model], body: bytes, advice: str = "") -> Model:
     """The body's fields, and those of the query where the body has none."""
     query = query_of(request)
-    return await _aside_if_large(body, lambda: validate(model, query | decode_object(body, advice)))
+    return await _in_thread_if_large(body, lambda: validate(model, query | decode_object(body, advice)))
 
 
 def query_of(request: Request) -> dict[str, Any]:
     query = dict(request.query_params)
     if misplaced := sorted(BODY_FIELDS.intersection(query)):
-        raise Failure.of(Trouble.INVALID_REQUEST, f"{misplaced[0]}: this belongs in the body, not in the query")
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"{misplaced[0]}: this belongs in the body, not in the query")
     return query
 
 
@@ -98,19 +100,19 @@ def validate(model: type[Model], fields: Mapping[str, Any]) -> Model:
     try:
         return model.model_validate(fields)
     except ValidationError as error:
-        raise Failure.invalid(error.errors(include_url=False, include_input=False)) from None
+        raise Failure.from_validation_errors(error.errors(include_url=False, include_input=False)) from None
 
 
-async def _aside_if_large(body: bytes, work: Callable[[], T]) -> T:
+async def _in_thread_if_large(body: bytes, work: Callable[[], T]) -> T:
     return await asyncio.to_thread(work) if len(body) > _LARGE_BYTES else work()
 
 
 def _gunzip(data: bytes, limit: Limit) -> bytes:
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-            size = file.seek(limit.most_bytes + 1)  # it stops at the end, and keeps nothing of what it passes
+            size = file.seek(limit.max_bytes + 1)  # it stops at the end, and keeps nothing of what it passes
             limit.check(size, "the body, once unpacked,")
             file.rewind()
             return file.read(size)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise Failure.of(Trouble.BAD_REQUEST, f"the body is not whole gzip data: {error}") from None
+        raise Failure.of(ErrorCode.BAD_REQUEST, f"the body is not whole gzip data: {error}") from None

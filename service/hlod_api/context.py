@@ -5,27 +5,27 @@ from typing import Annotated
 
 from fastapi import Path, Request
 
-from hlod_api.fleet import Fleets
+from hlod_api.fleet import FleetCache
 from hlod_api.metrics import Metrics
 from hlod_schemas.base import DIGEST_PATTERN
 from hlod_schemas.settings import Settings
-from hlod_store import Dispatch, Store
-from hlod_store.waiting import Shutdown
+from hlod_store import Broker, Store
+from hlod_store.shutdown import Shutdown
 
 DigestInPath = Annotated[str, Path(pattern=DIGEST_PATTERN)]
 
 
 @dataclass(frozen=True)
-class Service:
+class AppContext:
     settings: Settings
     store: Store
-    dispatch: Dispatch
+    broker: Broker
     shutdown: Shutdown
-    fleets: Fleets
+    fleet_cache: FleetCache
     metrics: Metrics
 
 
-def service_of(request: Request) -> Service:
+def context_of(request: Request) -> AppContext:
     """Not one of FastAPI's dependencies, since resolving one would take a good part of a cached answer's time."""
-    service: Service = request.app.state.service
-    return service
+    context: AppContext = request.app.state.context
+    return context

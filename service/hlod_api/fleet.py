@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable, Sequence
 
 from hlod_schemas.executables import CompileOptions, Executable, Target
-from hlod_schemas.jobs import ANY_WORKER, Abilities, Announcement, UnavailableWorker, Worker
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.jobs import ANY_WORKER, Announcement, Capabilities, UnavailableWorker, Worker
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import RunOptions
-from hlod_store.roster import Roster
+from hlod_store.registry import WorkerRegistry
 
 _FRESH_SECONDS = 0.2
 
@@ -18,19 +18,19 @@ class Fleet:
     def __init__(self, announcements: Sequence[Announcement]) -> None:
         live = [announcement for announcement in announcements if announcement.is_live and not announcement.refusal]
         self.unavailable = [
-            UnavailableWorker(id=each.name, device=each.abilities.device, reason=each.refusal)
+            UnavailableWorker(id=each.name, device=each.capabilities.device, reason=each.refusal)
             for each in announcements
             if each.is_live and each.refusal
         ]
         self.workers: list[Worker] = [worker for announcement in live for worker in announcement.workers]
-        self._live = [announcement.abilities for announcement in live]
+        self._live = [announcement.capabilities for announcement in live]
         # With every worker away, what they compiled can still be served.
-        self._known = self._live or [announcement.abilities for announcement in announcements]
+        self._known = self._live or [announcement.capabilities for announcement in announcements]
 
     @property
     def gpu(self) -> Target | None:
         """What `auto` means. Of several kinds of GPU it is the oldest, whose code the others are likeliest to run."""
-        gpus = (abilities.gpu for abilities in self._known if abilities.gpu)
+        gpus = (capabilities.gpu for capabilities in self._known if capabilities.gpu)
         return min(gpus, key=lambda gpu: int(gpu.removeprefix("sm_")), default=None)
 
     def why_no_worker(self) -> str:
@@ -39,7 +39,9 @@ class Fleet:
         return "no worker is running; `hlod worker --redis URL` starts one"
 
     def compilers(self, target: str) -> list[str]:
-        return sorted({abilities.compilers[target] for abilities in self._known if target in abilities.compilers})
+        return sorted(
+            {capabilities.compilers[target] for capabilities in self._known if target in capabilities.compilers}
+        )
 
     def queue_to_compile(self, options: CompileOptions) -> str:
         return (
@@ -49,30 +51,40 @@ class Fleet:
     def _queue_with_device(self, target: str, why: str = "") -> str:
         if target == "host":  # every worker has a CPU, and compiles for its own
             return self._any_queue()
-        able = [abilities for abilities in self._live if target in abilities.gpu_targets]
-        exact = [abilities for abilities in able if abilities.gpu == target]
-        return self._one_of((str(abilities.gpu) for abilities in exact or able), f"has a GPU that runs {target}{why}")
+        capable = [capabilities for capabilities in self._live if target in capabilities.gpu_targets]
+        exact = [capabilities for capabilities in capable if capabilities.gpu == target]
+        return self._one_of(
+            (str(capabilities.gpu) for capabilities in exact or capable), f"has a GPU that runs {target}{why}"
+        )
 
     def queue_to_run(self, program: Executable | CompileOptions, run: RunOptions) -> str:
         run.check_target(program.target)
         if run.emulate:
             return self.queue_to_compile(program) if isinstance(program, CompileOptions) else self._any_queue()
         if isinstance(program, Executable) and program.target == "host":
-            able = (abilities for abilities in self._live if abilities.cpu_features.issuperset(program.host_features))
-            return self._cpu_queue(able, "has a CPU with the features that this executable was compiled for")
+            capable = (
+                capabilities
+                for capabilities in self._live
+                if capabilities.cpu_features.issuperset(program.host_features)
+            )
+            return self._cpu_queue(capable, "has a CPU with the features that this executable was compiled for")
         return self._queue_with_device(program.target)
 
     def queue_to_print(self, executable: Executable) -> str:
-        able = (abilities for abilities in self._live if abilities.compilers[executable.target] == executable.compiler)
-        return self._cpu_queue(able, "has the compiler that built this executable; compile its module again")
+        capable = (
+            capabilities
+            for capabilities in self._live
+            if capabilities.compilers[executable.target] == executable.compiler
+        )
+        return self._cpu_queue(capable, "has the compiler that built this executable; compile its module again")
 
     def _any_queue(self) -> str:
         if not self._live:
-            raise Failure.of(Trouble.UNAVAILABLE, self.why_no_worker())
+            raise Failure.of(ErrorCode.UNAVAILABLE, self.why_no_worker())
         return ANY_WORKER
 
-    def _cpu_queue(self, able: Iterable[Abilities], what: str) -> str:
-        return self._one_of((abilities.cpu_queue for abilities in able), what)
+    def _cpu_queue(self, capable: Iterable[Capabilities], what: str) -> str:
+        return self._one_of((capabilities.cpu_queue for capabilities in capable), what)
 
     def _one_of(self, queues: Iterable[str], what: str) -> str:
         """A queue is named once for each worker that takes from it, so that the larger ones get more."""
@@ -83,20 +95,20 @@ class Fleet:
         detail = f"no worker {what}. Available: {targets}, and any GPU target on the CPU with `emulate`"
         if self.unavailable:
             detail += f". Another worker takes no job: {self.unavailable[0].reason}"
-        raise Failure.of(Trouble.NO_DEVICE, detail)
+        raise Failure.of(ErrorCode.NO_DEVICE, detail)
 
 
-class Fleets:
+class FleetCache:
     """Reads the roster a few times a second at most, however many requests there are."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
         self._latest, self._read_at = Fleet([]), -math.inf
 
     async def recent(self) -> Fleet:
         return self._latest if time.monotonic() - self._read_at < _FRESH_SECONDS else await self.current()
 
     async def current(self) -> Fleet:
-        self._latest = Fleet(await self._roster.announcements())
+        self._latest = Fleet(await self._registry.announcements())
         self._read_at = time.monotonic()
         return self._latest

@@ -13,7 +13,7 @@ Json = dict[str, Any]
 _REFERENCE = "#/components/schemas/{model}"
 
 
-def takes(model: type[BaseModel], *other_types: str) -> Json:
+def documented_request(model: type[BaseModel], *other_types: str) -> Json:
     """The body is `model` in JSON. Or it has one of the other types, and then the options are in the query."""
     schema = model.model_json_schema(ref_template=_REFERENCE)
     content = {media_type: {"schema": {"type": "string"}} for media_type in other_types} | {JSON: {"schema": schema}}
@@ -25,7 +25,7 @@ def takes(model: type[BaseModel], *other_types: str) -> Json:
     return {"requestBody": {"content": content}, "parameters": parameters}
 
 
-def gives(*media_types: str) -> dict[int | str, Json]:
+def documented_response(*media_types: str) -> dict[int | str, Json]:
     return {200: {"content": {media_type: {} for media_type in media_types}}}
 
 

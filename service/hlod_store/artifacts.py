@@ -7,14 +7,14 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.blobs import Blobs
-from hlod_store.ledger import Ledger
+from hlod_store.index import ArtifactIndex
 
 _NAME = re.compile(r"[a-z_]+/[0-9a-f]{32,64}")
 _CHECKSUM_BYTES = 4
 _BATCH = 500  # SQLite and Lua both bound the number of arguments
-_SPARE_BYTES = 2**20  # freed on a full disk beyond what one write needs, since the index must be written too
+_HEADROOM_BYTES = 2**20  # freed on a full disk beyond what one write needs, since the index must be written too
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ class Artifacts:
     def __init__(
         self,
         blobs: Blobs,
-        ledger: Ledger,
+        index: ArtifactIndex,
         capacity: Callable[[int], int],
         hold: float,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._blobs, self._ledger = blobs, ledger
+        self._blobs, self._index = blobs, index
         self._capacity, self._hold = capacity, hold
         self._now = clock
 
@@ -55,26 +55,28 @@ class Artifacts:
         """Whether it is there at its full size. It counts as used."""
         return self._has_size(name, *self._touch([name]))
 
-    def keep(self, names: Sequence[str]) -> list[bool]:
+    def touch_all(self, names: Sequence[str]) -> list[bool]:
         """Counts them all as used, and says which the index has. It does not look at their bytes."""
         batches = (names[start : start + _BATCH] for start in range(0, len(names), _BATCH))
         return [size is not None for batch in batches for size in self._touch(batch)]
 
     def put(self, name: str, data: bytes, hold: float | None = None) -> None:
-        stored = data + _checksum(_checked(name), data)
+        stored = data + _checksum(_valid_name(name), data)
         until = self._now() + (self._hold if hold is None else hold)
         try:
             self._write(name, stored, until)
         except Failure as failure:
-            if not failure.is_a(Trouble.DISK_FULL) or not self._evict(len(stored) + _SPARE_BYTES, sparing=name):
+            if not failure.has_code(ErrorCode.DISK_FULL) or not self._evict(
+                len(stored) + _HEADROOM_BYTES, except_for=name
+            ):
                 raise
             self._write(name, stored, until)
-        total = self._ledger.total_bytes()
-        self._evict(total - self._capacity(total), sparing=name)
+        total = self._index.total_bytes()
+        self._evict(total - self._capacity(total), except_for=name)
 
     def delete(self, name: str) -> None:
-        self._blobs.delete(_checked(name))
-        self._ledger.strike(name)
+        self._blobs.delete(_valid_name(name))
+        self._index.remove(name)
 
     def discard(self, name: str) -> None:
         """Deletes it if that can be done now. Otherwise it is evicted in its turn."""
@@ -82,35 +84,35 @@ class Artifacts:
             self.delete(name)
 
     def total_bytes(self) -> int:
-        return self._ledger.total_bytes()
+        return self._index.total_bytes()
 
     def _touch(self, names: Sequence[str]) -> list[int | None]:
-        return self._ledger.touch([_checked(name) for name in names], self._now() + self._hold)
+        return self._index.touch([_valid_name(name) for name in names], self._now() + self._hold)
 
     def _has_size(self, name: str, size: int | None) -> bool:
         return size is not None and self._blobs.size(name) == size
 
     def _write(self, name: str, stored: bytes, until: float) -> None:
         # In this order, a writer that is killed leaves an entry with no bytes, never bytes that nothing would evict.
-        self._ledger.enter(name, len(stored), until)
+        self._index.add(name, len(stored), until)
         try:
             self._blobs.write(name, stored)
         except Failure:
             self.discard(name)
             raise
 
-    def _evict(self, wanted_bytes: int, sparing: str) -> int:
+    def _evict(self, wanted_bytes: int, except_for: str) -> int:
         freed = 0
-        while freed < wanted_bytes and (coldest := self._ledger.coldest()):
-            name, size, until = coldest
-            if until > self._now() or name == sparing:
+        while freed < wanted_bytes and (oldest := self._index.oldest()):
+            name, size, until = oldest
+            if until > self._now() or name == except_for:
                 break
             self.delete(name)
             freed += size
         return freed
 
 
-def _checked(name: str) -> str:
+def _valid_name(name: str) -> str:
     """A name becomes a path, so this is the last gate, whatever the routes have checked."""
     if not _NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not an artifact's name")

@@ -16,7 +16,7 @@ import redis.asyncio.retry
 import redis.retry
 from redis.backoff import ConstantBackoff, NoBackoff
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 
 FORMAT_VERSION = 1  # of everything that the store keeps: it is in the folder's name and in every Redis key
 VERSION_FOLDER = f"v{FORMAT_VERSION}"
@@ -33,14 +33,14 @@ def store_errors() -> Iterator[None]:
     try:
         yield
     except (redis.RedisError, TimeoutError) as error:
-        raise Failure.of(Trouble.UNAVAILABLE, f"Redis is not answering: {type(error).__name__}") from error
+        raise Failure.of(ErrorCode.UNAVAILABLE, f"Redis is not answering: {type(error).__name__}") from error
     except OSError as error:
-        trouble = Trouble.DISK_FULL if error.errno in _NO_SPACE else Trouble.UNAVAILABLE
-        raise Failure.of(trouble, f"the store's folder (HLOD_DATA) cannot be used: {error.strerror}") from error
+        code = ErrorCode.DISK_FULL if error.errno in _NO_SPACE else ErrorCode.UNAVAILABLE
+        raise Failure.of(code, f"the store's folder (HLOD_DATA) cannot be used: {error.strerror}") from error
     except sqlite3.OperationalError as error:
         is_full = error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
-        trouble = Trouble.DISK_FULL if is_full else Trouble.UNAVAILABLE
-        raise Failure.of(trouble, f"the store's index cannot be used: {error}") from error
+        code = ErrorCode.DISK_FULL if is_full else ErrorCode.UNAVAILABLE
+        raise Failure.of(code, f"the store's index cannot be used: {error}") from error
 
 
 @contextmanager
@@ -72,9 +72,9 @@ class Database:
         self._connection.close()
 
 
-def connect_redis(url: str, patience: float) -> redis.Redis:
-    """A client whose commands wait for up to `patience` seconds while Redis is away."""
-    retry = redis.retry.Retry(ConstantBackoff(_RECONNECT_PAUSE), int(patience / _RECONNECT_PAUSE))
+def connect_redis(url: str, retry_seconds: float) -> redis.Redis:
+    """A client whose commands wait for up to `retry_seconds` seconds while Redis is away."""
+    retry = redis.retry.Retry(ConstantBackoff(_RECONNECT_PAUSE), int(retry_seconds / _RECONNECT_PAUSE))
     return redis.Redis.from_url(
         url, decode_responses=True, retry=retry, socket_timeout=REDIS_TIMEOUT, socket_connect_timeout=REDIS_TIMEOUT
     )

@@ -12,7 +12,7 @@ from typing import Protocol
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.backends import store_errors
 
 _ABANDONED_SECONDS = 3600
@@ -51,15 +51,15 @@ class FolderBlobs:
 
     def write(self, name: str, data: bytes) -> None:
         # No fsync: a file that a power cut tears fails its checksum, and is a miss.
-        path, aside = Path(self._path(name)), self._unfinished / uuid.uuid4().hex
+        path, temporary = Path(self._path(name)), self._unfinished / uuid.uuid4().hex
         with store_errors():
-            for folder in (aside.parent, path.parent):
+            for folder in (temporary.parent, path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             try:
-                aside.write_bytes(data)
-                aside.replace(path)
+                temporary.write_bytes(data)
+                temporary.replace(path)
             finally:
-                aside.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def delete(self, name: str) -> None:
         with store_errors(), suppress(FileNotFoundError):
@@ -109,4 +109,4 @@ def _s3_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        raise Failure.of(Trouble.UNAVAILABLE, f"S3 cannot be used: {str(error).splitlines()[0]}") from error
+        raise Failure.of(ErrorCode.UNAVAILABLE, f"S3 cannot be used: {str(error).splitlines()[0]}") from error

@@ -34,7 +34,7 @@ class Delivery:
             async with asyncio.timeout(REDIS_TIMEOUT):  # pydocket's own reads have no limit
                 await (await self._docket(queue)).add(self._do_job, key=job_id)(job_id)
 
-    async def recall(self, queue: str, job_id: str) -> None:
+    async def cancel(self, queue: str, job_id: str) -> None:
         with store_errors():
             async with asyncio.timeout(REDIS_TIMEOUT):
                 await (await self._docket(queue)).cancel(job_id)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from hlod_schemas.executables import CompileOptions, Executable, Stage
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.artifacts import Artifacts
 
 T = TypeVar("T")
@@ -31,13 +31,13 @@ class Executables:
         return None if description is None else Executable.model_validate_json(description)
 
     def describe(self, executable_id: str) -> Executable:
-        return _found(self.find(executable_id), executable_id)
+        return _or_not_found(self.find(executable_id), executable_id)
 
     def bundle(self, executable_id: str) -> bytes:
-        return _found(self._artifacts.get(f"bundles/{executable_id}"), executable_id)
+        return _or_not_found(self._artifacts.get(f"bundles/{executable_id}"), executable_id)
 
     def source(self, executable_id: str) -> bytes:
-        return _found(self._artifacts.get(f"sources/{executable_id}"), executable_id)
+        return _or_not_found(self._artifacts.get(f"sources/{executable_id}"), executable_id)
 
     def stage_text(self, executable_id: str, stage: Stage) -> bytes | None:
         """None where a worker has yet to print it."""
@@ -52,17 +52,17 @@ class Executables:
     def add_stage_text(self, executable_id: str, stage: Stage, text: bytes) -> None:
         self._artifacts.put(f"ir_{stage}/{executable_id}", text)
 
-    def remember(self, request: "RawRequest", compiler: str, answer: Executable) -> None:
+    def cache_response(self, request: "RawRequest", compiler: str, response: Executable) -> None:
         if request.is_repeatable:
-            repeated = answer.model_copy(update={"cached": True}).model_dump_json()
-            self._artifacts.put(request.name_for(compiler), f"{answer.id}\n{repeated}".encode())
+            repeated = response.model_copy(update={"cached": True}).model_dump_json()
+            self._artifacts.put(request.name_for(compiler), f"{response.id}\n{repeated}".encode())
 
-    def recall(self, request: "RawRequest", compilers: Iterable[str]) -> bytes | None:
+    def cached_response(self, request: "RawRequest", compilers: Iterable[str]) -> bytes | None:
         """What one of these compilers answered to the same request, in JSON, if the executable is still stored."""
         for compiler in compilers if request.is_repeatable else ():
-            executable_id, _, answer = (self._artifacts.get(request.name_for(compiler)) or b"").partition(b"\n")
+            executable_id, _, response = (self._artifacts.get(request.name_for(compiler)) or b"").partition(b"\n")
             if executable_id and self._as_json(executable_id.decode()):
-                return answer
+                return response
         return None
 
 
@@ -77,7 +77,7 @@ class RawRequest:
         return "answers/" + hashlib.sha256(f"{self._digest}{compiler}".encode()).hexdigest()
 
 
-def _found(data: T | None, executable_id: str) -> T:
+def _or_not_found(data: T | None, executable_id: str) -> T:
     if data is None:
-        raise Failure.of(Trouble.NOT_FOUND, f"no executable {executable_id} is stored; compile its module again")
+        raise Failure.of(ErrorCode.NOT_FOUND, f"no executable {executable_id} is stored; compile its module again")
     return data

@@ -15,10 +15,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from hlod_schemas.jobs import Caller, JobRecord
-from hlod_schemas.problems import Failure, Problem, Trouble
+from hlod_schemas.problems import ErrorCode, Failure, Problem
 
-MOST_ATTEMPTS = 3
-OUTAGE_PATIENCE = 30.0  # how long work that is under way waits for Redis to come back
+MAX_ATTEMPTS = 3
+OUTAGE_SECONDS = 30.0  # how long work that is under way waits for Redis to come back
 
 _POLL_SECONDS = 1.0  # notices of changes can be lost, so whoever watches a job also reads it this often
 
@@ -26,9 +26,9 @@ T = TypeVar("T")
 Handler = Callable[[str], Awaitable[bool]]  # takes a job's id; False hands the job back, to be delivered again
 
 
-class Jobs(ABC):
-    def __init__(self, most_queued: int, retention: float) -> None:
-        self._most_queued, self._retention = most_queued, retention
+class JobQueue(ABC):
+    def __init__(self, max_queued: int, retention: float) -> None:
+        self._max_queued, self._retention = max_queued, retention
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
 
     # What an API does.
@@ -36,13 +36,15 @@ class Jobs(ABC):
     async def submit(self, job: JobRecord, caller: Caller) -> JobRecord:
         """Queues the job, or joins the equal one that is under way, which is then the one returned."""
         while True:
-            holder = await self._open(job.but(**{caller: 1}))
+            holder = await self._create_or_find(job.replace(**{caller: 1}))
             if holder is None:
-                raise Failure.of(Trouble.QUEUE_FULL, f"{self._most_queued} jobs are waiting already; try again shortly")
+                raise Failure.of(
+                    ErrorCode.QUEUE_FULL, f"{self._max_queued} jobs are waiting already; try again shortly"
+                )
             if holder == job.id:
-                accepted: JobRecord | None = job.but(**{caller: 1})
+                accepted: JobRecord | None = job.replace(**{caller: 1})
             else:
-                accepted = await self._change(holder, lambda held: held.but(**{caller: getattr(held, caller) + 1}))
+                accepted = await self._update(holder, lambda held: held.replace(**{caller: getattr(held, caller) + 1}))
             if accepted and not accepted.has_ended:
                 if accepted.state == "queued":  # a joiner sends it too, in case the opener was killed before it could
                     await self._send(accepted)
@@ -52,23 +54,23 @@ class Jobs(ABC):
         """One caller no longer wants the job. It is cancelled when none does."""
 
         def without_caller(job: JobRecord) -> JobRecord:
-            job = job.but(**{caller: max(0, getattr(job, caller) - 1)})
-            return job if job.waiting or job.polling else job.but(state="cancelled")
+            job = job.replace(**{caller: max(0, getattr(job, caller) - 1)})
+            return job if job.waiting or job.polling else job.replace(state="cancelled")
 
-        job = await self._change(job_id, without_caller)
+        job = await self._update(job_id, without_caller)
         if job and job.state == "cancelled":
-            await self._recall(job)
+            await self._cancel_delivery(job)
         return job
 
     async def get(self, job_id: str) -> JobRecord | None:
-        return await self._change(job_id, lambda job: job)
+        return await self._update(job_id, lambda job: job)
 
     async def watch(self, job_id: str) -> AsyncGenerator[JobRecord]:
         """Yields the job now, then whenever it may have changed, and last as it ended."""
         changed = asyncio.Event()
         self._watchers[job_id].add(changed)
         try:
-            while job := await patiently(lambda: self.get(job_id)):
+            while job := await retry_while_unavailable(lambda: self.get(job_id)):
                 yield job
                 if job.has_ended:
                     return
@@ -76,13 +78,13 @@ class Jobs(ABC):
                     async with asyncio.timeout(min(_POLL_SECONDS, job.seconds_left)):
                         await changed.wait()
                 changed.clear()
-            raise Failure.of(Trouble.UNAVAILABLE, "the job was lost with Redis's data; send the request again")
+            raise Failure.of(ErrorCode.UNAVAILABLE, "the job was lost with Redis's data; send the request again")
         finally:
             self._watchers[job_id].discard(changed)
             if not self._watchers[job_id]:
                 del self._watchers[job_id]
 
-    async def ending(self, job_id: str) -> JobRecord:
+    async def wait_for_end(self, job_id: str) -> JobRecord:
         async for job in self.watch(job_id):
             last = job
         return last
@@ -108,34 +110,36 @@ class Jobs(ABC):
         """None where there is nothing to do any more."""
 
         def begun(job: JobRecord) -> JobRecord:
-            if job.attempts >= MOST_ATTEMPTS:
+            if job.attempts >= MAX_ATTEMPTS:
                 detail = f"the job was started {job.attempts} times, and each time its worker died"
-                return job.but(state="failed", error=Trouble.WORKER_CRASHED.problem(detail))
-            return job.but(state="running", attempts=job.attempts + 1, stages=[])
+                return job.replace(state="failed", error=ErrorCode.WORKER_CRASHED.problem(detail))
+            return job.replace(state="running", attempts=job.attempts + 1, stages=[])
 
-        job = await self._change(job_id, begun)
+        job = await self._update(job_id, begun)
         return job if job and not job.has_ended else None
 
     async def report(self, job_id: str, stages: list[str]) -> None:
-        await self._change(job_id, lambda job: job.but(stages=stages))
+        await self._update(job_id, lambda job: job.replace(stages=stages))
 
-    async def release(self, job_id: str, *, blameless: bool) -> None:
+    async def release(self, job_id: str, *, counts_as_attempt: bool) -> None:
         """Marks the job as queued again. The attempt does not count where the job did not cause its end."""
-        await self._change(job_id, lambda job: job.but(state="queued", attempts=job.attempts - blameless))
-
-    async def finish(self, job_id: str, stages: list[str], error: Problem | None) -> None:
-        await self._change(
-            job_id, lambda job: job.but(state="failed" if error else "succeeded", stages=stages, error=error)
+        await self._update(
+            job_id, lambda job: job.replace(state="queued", attempts=job.attempts - (not counts_as_attempt))
         )
 
-    async def _change(self, job_id: str, change: Callable[[JobRecord], JobRecord]) -> JobRecord | None:
+    async def finish(self, job_id: str, stages: list[str], error: Problem | None) -> None:
+        await self._update(
+            job_id, lambda job: job.replace(state="failed" if error else "succeeded", stages=stages, error=error)
+        )
+
+    async def _update(self, job_id: str, change: Callable[[JobRecord], JobRecord]) -> JobRecord | None:
         """Whoever first sees a job past its deadline ends it, so that this needs no worker to be alive."""
         while stored := await self._read(job_id):
             job = JobRecord.model_validate_json(stored)
             if job.has_ended:
                 return job
             changed = change(job) if job.seconds_left > 0 else _timed_out(job)
-            if changed == job or await self._swap(stored, changed):
+            if changed == job or await self._compare_and_swap(stored, changed):
                 return changed
         return None
 
@@ -146,14 +150,14 @@ class Jobs(ABC):
     # The atomic steps. A record is JSON text, kept for `_retention` seconds past its end or its deadline.
 
     @abstractmethod
-    async def _open(self, job: JobRecord) -> str | None:
+    async def _create_or_find(self, job: JobRecord) -> str | None:
         """The id of the open job with this digest, which is this job if there was none. None if the queue is full."""
 
     @abstractmethod
     async def _read(self, job_id: str) -> str | None: ...
 
     @abstractmethod
-    async def _swap(self, stored: str, job: JobRecord) -> bool:
+    async def _compare_and_swap(self, stored: str, job: JobRecord) -> bool:
         """Replaces the record if it is still `stored`, and notifies watchers. An ended job frees its digest."""
 
     @abstractmethod
@@ -161,18 +165,18 @@ class Jobs(ABC):
         """Has the job delivered to a worker of its queue, unless it is on its way already."""
 
     @abstractmethod
-    async def _recall(self, job: JobRecord) -> None:
+    async def _cancel_delivery(self, job: JobRecord) -> None:
         """Takes back the delivery of a cancelled job."""
 
 
-async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+async def retry_while_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:
     """Tries again while the store is away, for as long as a restart of Redis may take."""
-    give_up_at = time.monotonic() + OUTAGE_PATIENCE
+    give_up_at = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:
             return await attempt()
         except Failure as failure:
-            if not failure.is_a(Trouble.UNAVAILABLE) or time.monotonic() > give_up_at:
+            if not failure.has_code(ErrorCode.UNAVAILABLE) or time.monotonic() > give_up_at:
                 raise
         await asyncio.sleep(0.25)
 
@@ -180,4 +184,4 @@ async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
 def _timed_out(job: JobRecord) -> JobRecord:
     where = "no worker was free in time" if job.state == "queued" else "it was stopped"
     detail = f"the job reached its time limit and {where}. The option `timeout` and HLOD_MAX_JOB_SECONDS set the limit"
-    return job.but(state="failed", error=Trouble.TIMED_OUT.problem(detail))
+    return job.replace(state="failed", error=ErrorCode.TIMED_OUT.problem(detail))

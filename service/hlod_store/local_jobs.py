@@ -5,16 +5,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from hlod_schemas.jobs import JobRecord
-from hlod_store.jobs import Handler, Jobs
+from hlod_store.jobs import Handler, JobQueue
 
 
-class LocalJobs(Jobs):
-    def __init__(self, most_queued: int, retention: float) -> None:
-        super().__init__(most_queued, retention)
+class LocalJobQueue(JobQueue):
+    def __init__(self, max_queued: int, retention: float) -> None:
+        super().__init__(max_queued, retention)
         self._records: dict[str, str] = {}
         self._open_jobs: dict[str, JobRecord] = {}  # by digest
         self._undelivered: defaultdict[str, asyncio.Queue[str]] = defaultdict(asyncio.Queue)  # by queue
-        self._on_their_way: set[str] = set()
+        self._in_delivery: set[str] = set()
 
     async def add_ended(self, job: JobRecord) -> None:
         self._records[job.id] = job.model_dump_json()
@@ -45,11 +45,11 @@ class LocalJobs(Jobs):
             while not await handle(job_id):
                 pass
         finally:
-            self._on_their_way.discard(job_id)
+            self._in_delivery.discard(job_id)
 
-    async def _open(self, job: JobRecord) -> str | None:
+    async def _create_or_find(self, job: JobRecord) -> str | None:
         if job.digest not in self._open_jobs:
-            if len(self._open_jobs) >= self._most_queued and (await self.depth())["queued"] >= self._most_queued:
+            if len(self._open_jobs) >= self._max_queued and (await self.depth())["queued"] >= self._max_queued:
                 return None
             self._records[job.id] = job.model_dump_json()
             self._open_jobs[job.digest] = job
@@ -58,7 +58,7 @@ class LocalJobs(Jobs):
     async def _read(self, job_id: str) -> str | None:
         return self._records.get(job_id)
 
-    async def _swap(self, stored: str, job: JobRecord) -> bool:
+    async def _compare_and_swap(self, stored: str, job: JobRecord) -> bool:
         # Nothing ran between the read and this, since neither waits.
         if job.has_ended:
             del self._open_jobs[job.digest]
@@ -70,9 +70,9 @@ class LocalJobs(Jobs):
         return True
 
     async def _send(self, job: JobRecord) -> None:
-        if job.id not in self._on_their_way:
-            self._on_their_way.add(job.id)
+        if job.id not in self._in_delivery:
+            self._in_delivery.add(job.id)
             self._undelivered[job.queue].put_nowait(job.id)
 
-    async def _recall(self, job: JobRecord) -> None:
+    async def _cancel_delivery(self, job: JobRecord) -> None:
         """A worker finds at once that the job has ended."""

@@ -30,13 +30,13 @@ from hlod_schemas.plans import (
     PlanProblem,
     PlansImported,
 )
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.backends import REDIS_PREFIX, Database, file_lock, store_errors
 
 _PAST_EVERY_KEY = "g"  # keys are hexadecimal
-_MOST_DEVICES = 1000
+_MAX_DEVICES = 1000
 _ROWS_A_READ = 1000
-_MOST_VARIABLES = 999  # in a statement, before SQLite 3.32
+_MAX_VARIABLES = 999  # in a statement, before SQLite 3.32
 _SUFFIXES = {kind: "" if kind == "convolution" else f"_{kind}" for kind in PLAN_KINDS}  # of the tables' names
 
 Row = tuple[str, str]  # a key, and a plan in JSON
@@ -61,26 +61,26 @@ class Plans(ABC):
     def for_problem(self, problem: PlanProblem) -> list[Plan]:
         """Returns a plan for each kind of device that has one."""
         prefix = problem.key_prefix()
-        return list(_sound(self._between(problem.plan_kind, prefix, prefix + _PAST_EVERY_KEY, _MOST_DEVICES)))
+        return list(_valid_plans(self._between(problem.plan_kind, prefix, prefix + _PAST_EVERY_KEY, _MAX_DEVICES)))
 
-    def look_up(self, asked: PlanLookup) -> Plan:
-        found = self.for_problem(asked.problem)
-        matching = [plan for plan in found if asked.device in (None, plan.device)]
+    def look_up(self, lookup: PlanLookup) -> Plan:
+        found = self.for_problem(lookup.problem)
+        matching = [plan for plan in found if lookup.device in (None, plan.device)]
         if len(matching) == 1:
             return matching[0]
         devices = ", ".join(repr(plan.device) for plan in found)
         if matching:
-            raise Failure.of(Trouble.INVALID_REQUEST, f"device: several have a plan, so name one of {devices}")
+            raise Failure.of(ErrorCode.INVALID_REQUEST, f"device: several have a plan, so name one of {devices}")
         if found:
-            raise Failure.of(Trouble.NOT_FOUND, f"this problem has a plan only on {devices}")
-        raise Failure.of(Trouble.NOT_FOUND, "this problem has no plan yet; run it, or compile it with `autotune`")
+            raise Failure.of(ErrorCode.NOT_FOUND, f"this problem has a plan only on {devices}")
+        raise Failure.of(ErrorCode.NOT_FOUND, "this problem has no plan yet; run it, or compile it with `autotune`")
 
     def page(self, cursor: str, limit: int, wanted: PlanFilter | None = None) -> PlanPage:
         """Returns the first plans after `cursor` that pass the filter. Only the last page is short."""
         wanted = wanted or PlanFilter()
         step = _ROWS_A_READ if wanted.device else limit + 1
         tables = [self._after(kind, cursor, step) for kind in PLAN_KINDS if wanted.kind in (kind, "all")]
-        matching = (plan for plan in _sound(heapq.merge(*tables)) if wanted.device in plan.device)
+        matching = (plan for plan in _valid_plans(heapq.merge(*tables)) if wanted.device in plan.device)
         plans = list(itertools.islice(matching, limit + 1))
         return PlanPage(items=plans[:limit], next=plans[limit - 1].key if len(plans) > limit else None)
 
@@ -89,19 +89,19 @@ class Plans(ABC):
         stored, counts = {plan.key: plan for plan in before if plan}, Counter[str]()
         try:
             for plan in plans:
-                if (rival := stored.get(plan.key)) and keep == "faster" and rival.time_ms <= plan.time_ms:
+                if (existing := stored.get(plan.key)) and keep == "faster" and existing.time_ms <= plan.time_ms:
                     counts["kept"] += 1
                     continue
                 self.put(plan)
                 stored[plan.key] = plan
-                counts["replaced" if rival else "added"] += 1
+                counts["replaced" if existing else "added"] += 1
         finally:
-            self._revise()
+            self._bump_revision()
         return PlansImported(imported=counts["added"] + counts["replaced"], **counts)
 
     def delete(self, key: str) -> bool:
-        if existed := any(self._erase(kind, key) for kind in PLAN_KINDS):
-            self._revise()
+        if existed := any(self._delete(kind, key) for kind in PLAN_KINDS):
+            self._bump_revision()
         return existed
 
     def _after(self, kind: PlanKind, key: str, step: int) -> Iterator[Row]:
@@ -132,10 +132,10 @@ class Plans(ABC):
     def _write(self, kind: PlanKind, key: str, text: str) -> None: ...
 
     @abstractmethod
-    def _erase(self, kind: PlanKind, key: str) -> bool: ...
+    def _delete(self, kind: PlanKind, key: str) -> bool: ...
 
     @abstractmethod
-    def _revise(self) -> None: ...
+    def _bump_revision(self) -> None: ...
 
 
 class SqlitePlans(Plans):
@@ -156,8 +156,8 @@ class SqlitePlans(Plans):
 
     def _read(self, kind: PlanKind, keys: Sequence[str]) -> Sequence[Row]:
         rows: list[Row] = []
-        for start in range(0, len(keys), _MOST_VARIABLES):
-            some = keys[start : start + _MOST_VARIABLES]
+        for start in range(0, len(keys), _MAX_VARIABLES):
+            some = keys[start : start + _MAX_VARIABLES]
             rows += self._query(
                 f"SELECT * FROM plans{_SUFFIXES[kind]} WHERE key IN ({','.join('?' * len(some))})", *some
             )
@@ -170,12 +170,12 @@ class SqlitePlans(Plans):
     def _write(self, kind: PlanKind, key: str, text: str) -> None:
         self._query(f"INSERT OR REPLACE INTO plans{_SUFFIXES[kind]} VALUES (?, ?)", key, text)
 
-    def _erase(self, kind: PlanKind, key: str) -> bool:
+    def _delete(self, kind: PlanKind, key: str) -> bool:
         existed = bool(self._read(kind, [key]))
         self._query(f"DELETE FROM plans{_SUFFIXES[kind]} WHERE key = ?", key)
         return existed
 
-    def _revise(self) -> None:
+    def _bump_revision(self) -> None:
         self._query("UPDATE plans_revision SET number = number + 1")
 
 
@@ -237,7 +237,7 @@ class RedisPlans(Plans):
             both.zadd(order, {key: 0})
             both.execute()
 
-    def _erase(self, kind: PlanKind, key: str) -> bool:
+    def _delete(self, kind: PlanKind, key: str) -> bool:
         plans, order = self._table(kind)
         with store_errors(), self._client.pipeline() as both:
             both.hdel(plans, key)
@@ -247,7 +247,7 @@ class RedisPlans(Plans):
     def _table(self, kind: PlanKind) -> tuple[str, str]:
         return (plans := self._PLANS + _SUFFIXES[kind]), f"{plans}:order"
 
-    def _revise(self) -> None:
+    def _bump_revision(self) -> None:
         with store_errors():
             self._client.set(self._REVISION, time.time_ns())  # never a number from before Redis lost its data
 
@@ -261,5 +261,5 @@ def _parsed(key: str, text: str) -> Plan | None:
     return None
 
 
-def _sound(rows: Iterable[Row]) -> Iterator[Plan]:
+def _valid_plans(rows: Iterable[Row]) -> Iterator[Plan]:
     return (plan for key, text in rows if (plan := _parsed(key, text)))

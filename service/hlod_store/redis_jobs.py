@@ -11,7 +11,7 @@ import redis.asyncio
 from hlod_schemas.jobs import JobRecord
 from hlod_store.backends import REDIS_PREFIX, REDIS_TIMEOUT, store_errors
 from hlod_store.delivery import Delivery
-from hlod_store.jobs import Handler, Jobs
+from hlod_store.jobs import Handler, JobQueue
 
 _CHANGES = f"{REDIS_PREFIX}jobs:changes"
 # The open jobs, scored by deadline: one that nobody lives to end stops counting by itself.
@@ -48,9 +48,9 @@ _SWAP = """
 """
 
 
-class RedisJobs(Jobs):
-    def __init__(self, client: redis.asyncio.Redis, delivery: Delivery, most_queued: int, retention: float) -> None:
-        super().__init__(most_queued, retention)
+class RedisJobQueue(JobQueue):
+    def __init__(self, client: redis.asyncio.Redis, delivery: Delivery, max_queued: int, retention: float) -> None:
+        super().__init__(max_queued, retention)
         self._client, self._delivery = client, delivery
         self._retention_ms = _milliseconds(retention)
         self._open_script = client.register_script(_NAMES + _OPEN)
@@ -78,9 +78,9 @@ class RedisJobs(Jobs):
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
         await self._delivery.receive(queues, concurrency, handle)
 
-    async def _open(self, job: JobRecord) -> str | None:
+    async def _create_or_find(self, job: JobRecord) -> str | None:
         keep_ms = _milliseconds(max(0, job.seconds_left)) + self._retention_ms
-        arguments = (job.id, job.model_dump_json(), job.deadline, time.time(), self._most_queued, keep_ms)
+        arguments = (job.id, job.model_dump_json(), job.deadline, time.time(), self._max_queued, keep_ms)
         with store_errors():
             return cast(str | None, await self._open_script(_keys(job), arguments)) or None
 
@@ -88,7 +88,7 @@ class RedisJobs(Jobs):
         with store_errors():
             return cast(str | None, await self._client.get(_record_key(job_id)))
 
-    async def _swap(self, stored: str, job: JobRecord) -> bool:
+    async def _compare_and_swap(self, stored: str, job: JobRecord) -> bool:
         record = job.model_dump_json()
         arguments = (job.id, stored, record, job.state, job.deadline, time.time(), self._retention_ms, _CHANGES)
         with store_errors():
@@ -97,8 +97,8 @@ class RedisJobs(Jobs):
     async def _send(self, job: JobRecord) -> None:
         await self._delivery.send(job.queue, job.id)
 
-    async def _recall(self, job: JobRecord) -> None:
-        await self._delivery.recall(job.queue, job.id)
+    async def _cancel_delivery(self, job: JobRecord) -> None:
+        await self._delivery.cancel(job.queue, job.id)
 
 
 def _record_key(job_id: str) -> str:

@@ -21,7 +21,7 @@ class Tensors:
 
     def missing(self, refs: Sequence[str]) -> set[str]:
         """The others count as used."""
-        kept = self._artifacts.keep([f"tensors/{ref}" for ref in refs])
+        kept = self._artifacts.touch_all([f"tensors/{ref}" for ref in refs])
         return {ref for ref, is_kept in zip(refs, kept, strict=True) if not is_kept}
 
     def file(self, ref: str) -> bytes | None:

@@ -30,7 +30,7 @@ def evict(url, request):
 
 def test_the_public_names_exist():
     assert all(getattr(hlod, name) for name in hlod.__all__)
-    assert not hasattr(hlod, "Remote")
+    assert not hasattr(hlod, "RemoteService")
 
 
 def test_an_executable_is_called_with_arrays_and_gives_a_tuple(client):

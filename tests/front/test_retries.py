@@ -9,15 +9,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import hlod
-from hlod_schemas.problems import MEDIA_TYPE, Trouble
+from hlod_schemas.problems import MEDIA_TYPE, ErrorCode
 from tests.service.processes import LOOPBACK, free_port
 
 HANG_UP = None
 LOWERED = (200, {}, "the text")
 
 
-def problem(trouble, **headers):
-    document = trouble.problem("not now")
+def problem(code, **headers):
+    document = code.problem("not now")
     return document.status, {"Content-Type": MEDIA_TYPE, **headers}, document.model_dump_json()
 
 
@@ -57,7 +57,7 @@ def scripted():
 
 
 def test_busy_answers_and_lost_connections_are_retried_with_backoff(scripted, pauses):
-    steps = problem(Trouble.QUEUE_FULL), HANG_UP, problem(Trouble.UNAVAILABLE), (502, {}, "<html>"), LOWERED
+    steps = problem(ErrorCode.QUEUE_FULL), HANG_UP, problem(ErrorCode.UNAVAILABLE), (502, {}, "<html>"), LOWERED
     assert scripted(*steps) == "the text"
     assert all(0.125 * 2**number <= pause <= 0.25 * 2**number for number, pause in enumerate(pauses))
     assert len(pauses) == 4
@@ -65,7 +65,7 @@ def test_busy_answers_and_lost_connections_are_retried_with_backoff(scripted, pa
 
 def test_retry_after_is_honoured_as_seconds_and_as_a_date(scripted, pauses):
     soon = format_datetime(datetime.now(UTC) + timedelta(seconds=500), usegmt=True)
-    scripted(*(problem(Trouble.QUEUE_FULL, **{"Retry-After": value}) for value in ("7", soon, "soonish")), LOWERED)
+    scripted(*(problem(ErrorCode.QUEUE_FULL, **{"Retry-After": value}) for value in ("7", soon, "soonish")), LOWERED)
     assert 7 <= pauses[0] < 8
     assert 100 < pauses[1] < 501
     assert pauses[2] <= 1
@@ -73,18 +73,18 @@ def test_retry_after_is_honoured_as_seconds_and_as_a_date(scripted, pauses):
 
 def test_it_gives_up_with_the_last_answer(scripted, pauses):
     with pytest.raises(hlod.Unavailable, match="not now"):
-        scripted(HANG_UP, problem(Trouble.QUEUE_FULL), retries=1)
+        scripted(HANG_UP, problem(ErrorCode.QUEUE_FULL), retries=1)
     with pytest.raises(hlod.Unavailable):
-        scripted(problem(Trouble.UNAVAILABLE, **{"Retry-After": "86400"}))
+        scripted(problem(ErrorCode.UNAVAILABLE, **{"Retry-After": "86400"}))
     assert len(pauses) == 1
 
 
 @pytest.mark.parametrize(
     ("step", "error"),
     [
-        (problem(Trouble.INVALID_MODULE), hlod.InvalidModule),
-        (problem(Trouble.TIMED_OUT), hlod.TimedOut),
-        (problem(Trouble.INTERNAL), hlod.ServiceError),
+        (problem(ErrorCode.INVALID_MODULE), hlod.InvalidModule),
+        (problem(ErrorCode.TIMED_OUT), hlod.TimedOut),
+        (problem(ErrorCode.INTERNAL), hlod.ServiceError),
         ((404, {}, "<html>"), hlod.Unreachable),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 
 from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_device
 from hlod_runtime.devices.host import memory
-from hlod_worker.self_check import Report, Result
+from hlod_worker.self_check import CheckResult, Report
 from hlod_worker.self_check.comparison import difference
 from hlod_worker.self_check.programs import PROGRAMS
 from hlod_worker.self_check.runner import check_program
@@ -117,13 +117,13 @@ def test_a_library_whose_every_convolution_engine_is_wrong_is_caught(monkeypatch
         (DeviceFailure("it lacks cuFFT"), "FAILED", False),
     ],
 )
-def test_an_exception_is_that_programs_result(monkeypatch, error, status, is_sound):
+def test_an_exception_is_that_programs_result(monkeypatch, error, status, is_healthy):
     def plan_fft(fft):
         raise error
 
     monkeypatch.setattr(device := open_device("host"), "plan_fft", plan_fft)
     result, found_sound = check_program(BY_NAME["fft: from f32"], device)
-    assert (result.status, found_sound) == (status, is_sound)
+    assert (result.status, found_sound) == (status, is_healthy)
     assert result.line().endswith("it lacks cuFFT")
 
 
@@ -141,6 +141,6 @@ def test_nans_shapes_and_last_bits_count():
     [("skipped", True, False), ("FAILED", True, True), ("FAILED", False, False), ("WRONG", False, True)],
 )
 def test_what_makes_a_device_unfit(status, essential, objects):
-    report = Report(None, [Result("sound", "ok"), Result("doubtful", status, "why", essential)], 1, "now")
+    report = Report(None, [CheckResult("sound", "ok"), CheckResult("doubtful", status, "why", essential)], 1, "now")
     assert Report.from_json(report.to_json()) == report
-    assert ("'doubtful'" in (report.objection or "")) == objects
+    assert ("'doubtful'" in (report.why_unfit or "")) == objects

@@ -51,7 +51,7 @@ class _Caller:
         self._kind = self._chance.choice(["compile", "lower", "run", "run", "mistake"])
         self._polls = self._chance.random() < 0.5
 
-    def ending(self):
+    def wait_for_end(self):
         self._give_up_at = time.monotonic() + PATIENCE
         try:
             reply = self._send("POST", *self._request(), programs.ASYNC if self._polls else {})

@@ -61,4 +61,4 @@ def test_the_store_takes_half_of_its_room_unless_its_cap_is_set(settings_for, mo
 @pytest.mark.parametrize(("size", "cap"), [(0, 10 * GiB), (2**63, 1024 * GiB)])
 def test_a_file_system_with_no_real_size_gets_a_fixed_cap(tmp_path, monkeypatch, size, cap):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=size, free=size))
-    assert capacity.fitting_the_disk(tmp_path, 0) == cap
+    assert capacity.from_disk_space(tmp_path, 0) == cap

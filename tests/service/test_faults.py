@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from hlod_store.jobs import MOST_ATTEMPTS
+from hlod_store.jobs import MAX_ATTEMPTS
 from tests.service.processes import temporary_site, until
 from tests.service.programs import (
     assert_works,
@@ -89,7 +89,7 @@ def test_an_idle_child_is_killed(api):
 def test_a_job_that_always_crashes_fails_with_the_signal(cluster):
     api, crashed = cluster.apis[0], []
     job_id = submit(api, endless())
-    for _ in range(MOST_ATTEMPTS):
+    for _ in range(MAX_ATTEMPTS):
         crashed.append(child_of(api, busy=True, other_than=crashed))
         executing(api, job_id)
         resource.prlimit(crashed[-1], resource.RLIMIT_CORE, (0, 0))

@@ -7,7 +7,7 @@ import pytest
 
 from hlod_api.fleet import Fleet
 from hlod_schemas.executables import CompileOptions, Executable
-from hlod_schemas.jobs import Abilities, Announcement
+from hlod_schemas.jobs import Announcement, Capabilities
 from hlod_schemas.problems import Failure
 from hlod_schemas.runs import RunOptions
 from tests.service.processes import until
@@ -101,10 +101,10 @@ def test_two_workers_tune_each_problem_once_between_them_and_agree_to_the_bit(si
 def worker(name, gpu=None, features=(), expires_at=float("inf")):
     compilers = {"host": name, "sm_90": "release"}
     gpu_targets = {None: [], "sm_80": ["sm_80"], "sm_86": ["sm_80", "sm_86"], "sm_100": ["sm_100"]}[gpu]
-    abilities = Abilities(
+    capabilities = Capabilities(
         device="", plan_device="", gpu=gpu, gpu_targets=gpu_targets, compilers=compilers, cpu_features=features
     )
-    return Announcement(name=name, abilities=abilities, workers=[], expires_at=expires_at)
+    return Announcement(name=name, capabilities=capabilities, workers=[], expires_at=expires_at)
 
 
 def test_a_mixed_fleet_prefers_the_exact_gpu_and_means_its_oldest_by_auto():
@@ -118,7 +118,7 @@ def test_a_mixed_fleet_prefers_the_exact_gpu_and_means_its_oldest_by_auto():
 def test_a_host_executable_runs_only_where_the_cpu_has_its_features():
     executable = Executable.model_construct(target="host", host_features=["avx2", "avx512f"], compiler="gone")
     old, new = worker("old", features={"avx2"}), worker("new", features={"avx2", "avx512f", "amx"})
-    assert {Fleet([old, new]).queue_to_run(executable, RunOptions()) for _ in range(50)} == {new.abilities.cpu_queue}
+    assert {Fleet([old, new]).queue_to_run(executable, RunOptions()) for _ in range(50)} == {new.capabilities.cpu_queue}
     with pytest.raises(Failure, match="CPU with the features"):
         Fleet([old]).queue_to_run(executable, RunOptions())
     with pytest.raises(Failure, match="the compiler that built this"):

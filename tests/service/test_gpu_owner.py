@@ -2,7 +2,7 @@
 
 import pytest
 
-from hlod_schemas.jobs import Abilities, Announcement, Worker
+from hlod_schemas.jobs import Announcement, Capabilities, Worker
 from tests.service.gpus import PretendGpu
 from tests.service.processes import temporary_site, until
 from tests.service.programs import (
@@ -195,9 +195,9 @@ def test_explicit_limits_hold_and_idle_executables_make_room_on_a_full_gpu(site,
     ],
 )
 def test_a_peer_is_idle_only_for_the_queues_of_its_idle_children(busy, idle_for):
-    abilities = Abilities(
+    capabilities = Capabilities(
         device="cuda:0", plan_device="", gpu="sm_90", gpu_targets=[], compilers={"host": ""}, cpu_features=set()
     )
     workers = [Worker(id="", device="", target=each, busy=busy[each], pid=1, plan_device="") for each in busy]
-    peer = Announcement(name="peer", abilities=abilities, workers=workers, expires_at=0)
+    peer = Announcement(name="peer", capabilities=capabilities, workers=workers, expires_at=0)
     assert [queue for queue in ("any", "sm_80", "sm_90") if peer.has_idle_child(queue)] == idle_for

@@ -8,10 +8,10 @@ import uuid
 import pytest
 
 from hlod_schemas.executables import CompileOptions
-from hlod_schemas.jobs import Abilities, Announcement, CompileTask, JobRecord
-from hlod_schemas.problems import Failure, Trouble
-from hlod_store import open_dispatch
-from hlod_store.jobs import MOST_ATTEMPTS
+from hlod_schemas.jobs import Announcement, Capabilities, CompileTask, JobRecord
+from hlod_schemas.problems import ErrorCode, Failure
+from hlod_store import open_broker
+from hlod_store.jobs import MAX_ATTEMPTS
 from tests.service.processes import PATIENCE
 
 
@@ -19,8 +19,8 @@ def on_both_queues(test):
     @pytest.mark.parametrize("form", ["embedded", "cluster"])
     def run(form, settings_for):
         async def main():
-            async with asyncio.timeout(PATIENCE), open_dispatch(settings_for(form, max_queued_jobs=2)) as dispatch:
-                await test(dispatch.jobs, dispatch.roster)
+            async with asyncio.timeout(PATIENCE), open_broker(settings_for(form, max_queued_jobs=2)) as broker:
+                await test(broker.jobs, broker.registry)
 
         asyncio.run(main())
 
@@ -56,7 +56,7 @@ async def test_a_full_queue_takes_only_joiners(jobs, _):
     first, _ = [await jobs.submit(job(digest), "waiting") for digest in "ab"]
     with pytest.raises(Failure) as refused:
         await jobs.submit(job("c"), "waiting")
-    assert refused.value.is_a(Trouble.QUEUE_FULL)
+    assert refused.value.has_code(ErrorCode.QUEUE_FULL)
     assert (await jobs.submit(job("a"), "waiting")).id == first.id
     await jobs.begin(first.id)
     await jobs.submit(job("c"), "waiting")
@@ -67,7 +67,7 @@ async def test_a_full_queue_takes_only_joiners(jobs, _):
 async def test_a_job_ends_at_its_deadline_with_no_worker_alive(jobs, _):
     job_id = (await jobs.submit(job(seconds=0.2), "waiting")).id
     await jobs.begin(job_id)
-    assert (await jobs.ending(job_id)).error.status == 504
+    assert (await jobs.wait_for_end(job_id)).error.status == 504
     assert await jobs.depth() == {"queued": 0, "running": 0}
 
 
@@ -75,8 +75,8 @@ async def test_a_job_ends_at_its_deadline_with_no_worker_alive(jobs, _):
 async def test_the_first_ending_counts(jobs, _):
     job_id = (await jobs.submit(job(), "waiting")).id
     await jobs.finish(job_id, ["parse"], None)
-    await jobs.finish(job_id, [], Trouble.INTERNAL.problem("too late"))
-    await jobs.release(job_id, blameless=True)
+    await jobs.finish(job_id, [], ErrorCode.INTERNAL.problem("too late"))
+    await jobs.release(job_id, counts_as_attempt=False)
     ended = await jobs.leave(job_id, "waiting")
     assert (ended.state, ended.stages, ended.error) == ("succeeded", ["parse"], None)
 
@@ -86,11 +86,11 @@ async def test_a_job_that_kills_its_workers_is_given_up(jobs, _):
     job_id = (await jobs.submit(job(), "waiting")).id
     for _ in range(5):
         await jobs.begin(job_id)
-        await jobs.release(job_id, blameless=True)
-    for _ in range(MOST_ATTEMPTS):
+        await jobs.release(job_id, counts_as_attempt=False)
+    for _ in range(MAX_ATTEMPTS):
         assert await jobs.begin(job_id)
     assert await jobs.begin(job_id) is None
-    assert (await jobs.get(job_id)).error.type == Trouble.WORKER_CRASHED.type
+    assert (await jobs.get(job_id)).error.type == ErrorCode.WORKER_CRASHED.type
 
 
 @on_both_queues
@@ -105,24 +105,26 @@ async def test_a_job_that_is_handed_back_comes_again(jobs, _):
 
     job_id = (await jobs.submit(job(), "waiting")).id
     consuming = asyncio.create_task(jobs.consume(["any"], 1, handle))
-    assert (await jobs.ending(job_id)).state == "succeeded"
+    assert (await jobs.wait_for_end(job_id)).state == "succeeded"
     consuming.cancel()
     await asyncio.wait([consuming])
     assert deliveries == [job_id, job_id]
 
 
 @on_both_queues
-async def test_a_lapsed_worker_is_remembered_until_a_live_one_speaks(_, roster):
-    abilities = Abilities(device="host", plan_device="", gpu=None, gpu_targets=[], compilers={}, cpu_features=set())
-    announcement = functools.partial(Announcement, abilities=abilities, workers=[])
-    await roster.announce(announcement(name="old", expires_at=time.time() - 1))
-    assert [(each.name, each.is_live) for each in await roster.announcements()] == [("old", False)]
-    await roster.announce(announcement(name="new", expires_at=time.time() + 1000))
-    assert [(each.name, each.is_live) for each in await roster.announcements()] == [("new", True)]
+async def test_a_lapsed_worker_is_remembered_until_a_live_one_speaks(_, registry):
+    capabilities = Capabilities(
+        device="host", plan_device="", gpu=None, gpu_targets=[], compilers={}, cpu_features=set()
+    )
+    announcement = functools.partial(Announcement, capabilities=capabilities, workers=[])
+    await registry.announce(announcement(name="old", expires_at=time.time() - 1))
+    assert [(each.name, each.is_live) for each in await registry.announcements()] == [("old", False)]
+    await registry.announce(announcement(name="new", expires_at=time.time() + 1000))
+    assert [(each.name, each.is_live) for each in await registry.announcements()] == [("new", True)]
 
 
 @on_both_queues
-async def test_counts_add_up(_, roster):
-    await roster.count({"jobs/failed": 1, "seconds": 0.25})
-    await roster.count({"seconds": 0.5})
-    assert await roster.totals() == {"jobs/failed": 1, "seconds": 0.75}
+async def test_counts_add_up(_, registry):
+    await registry.count({"jobs/failed": 1, "seconds": 0.25})
+    await registry.count({"seconds": 0.5})
+    assert await registry.totals() == {"jobs/failed": 1, "seconds": 0.75}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hlod_api.gate import Admission
+from hlod_api.middleware import AccessControl
 from hlod_schemas.problems import Failure
 from tests.service.processes import clean_environment, until
 from tests.service.programs import compiled, fresh, ok, refusal, scale
@@ -65,7 +65,7 @@ def test_keys_guard_v1_and_are_never_logged(site):
     ],
 )
 def test_only_our_own_pages_may_call(settings_for, settings, headers, is_let_in):
-    admission = Admission(settings_for("embedded", **settings))
+    admission = AccessControl(settings_for("embedded", **settings))
     try:
         admission.check("/", {name.encode(): value.encode() for name, value in headers.items()})
     except Failure as failure:

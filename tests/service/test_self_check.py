@@ -62,7 +62,7 @@ def test_a_crash_or_a_broken_context_costs_one_program(here):
 
 def test_a_program_that_hangs_is_ended(here, monkeypatch):
     def lose_patience_after_the_start(line):
-        monkeypatch.setattr(self_check.supervisor, "PATIENCE_SECONDS", 3)
+        monkeypatch.setattr(self_check.supervisor, "TIMEOUT_SECONDS", 3)
 
     here.set(faults={GEMM: "hang"})
     (result,) = self_check.check("cuda:0", "gemm", lose_patience_after_the_start).results
@@ -71,7 +71,7 @@ def test_a_program_that_hangs_is_ended(here, monkeypatch):
 
 
 def test_the_check_gives_up_on_a_device_that_keeps_crashing(here, monkeypatch):
-    monkeypatch.setattr(self_check.supervisor, "MOST_PROCESSES", 2)
+    monkeypatch.setattr(self_check.supervisor, "MAX_PROCESSES", 2)
     here.set(faults=dict.fromkeys((WINDOW, GEMM, FFT), "crash"))
     assert statuses(self_check.check("cuda:0")) == ["FAILED", "FAILED", "skipped", "skipped"]
 

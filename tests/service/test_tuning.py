@@ -9,7 +9,7 @@ import hlod_compiler as compiler
 from hlod_ir.diagnostics import Diagnostic, InvalidModule, Location
 from hlod_runtime import Executable, open_device, random_inputs
 from hlod_worker import tuning
-from hlod_worker.tuning import Tuning, configs_of
+from hlod_worker.tuning import ModuleTuner, configs_of
 from tests.runtime.plans import Store, make_free
 from tests.service.programs import product_and_softmax
 from tests.support import assert_same, hlo_of, normal
@@ -55,7 +55,7 @@ class Worker:
 
     def tune(self, store, seconds=60):
         bundle = self.untuned.bundle
-        return Tuning(bundle.manifest.problems, self.device, store, self.kernels).tune(bundle, self.build, seconds)
+        return ModuleTuner(bundle.manifest.problems, self.device, store, self.kernels).tune(bundle, self.build, seconds)
 
     def assert_same_results(self, tuned):
         inputs, device = random_inputs(tuned.manifest), open_device(self.device.name)
@@ -78,7 +78,7 @@ def test_the_fastest_config_is_stored_and_built_into_the_bundle(monkeypatch, dev
     worker.assert_same_results(tuned)
 
     later = Worker(monkeypatch, worker.text, device)
-    expected_id = Tuning(tuned.manifest.problems, later.device, store).id_with_known_plans(
+    expected_id = ModuleTuner(tuned.manifest.problems, later.device, store).id_with_known_plans(
         later.untuned.bundle.manifest.key
     )
     assert later.tune(store).to_bytes() == tuned.to_bytes() and tuned.manifest.id == expected_id

@@ -23,7 +23,7 @@ _AFFINE_TERM = re.compile(r"\s*(\w+)\s*(?:\*\s*(\d{1,19})\s*)?")
 _ENUM = token(r'#(\w+)<\s*"?(\w+) (\w+)"?\s*>')
 _LABEL = token(r"(\w)")
 _HEX_STRING = token(r'"0x([0-9a-fA-F]*)"')
-_MOST_BYTES = 1 << 60
+_MAX_BYTES = 1 << 60
 
 
 class AttributeParser(Scanner):
@@ -63,7 +63,7 @@ class AttributeParser(Scanner):
         if not shaped:
             return element
         shape = tuple(map(int, shaped[2].split("x")[:-1]))
-        require(math.prod(size or 1 for size in shape) * element.bits < _MOST_BYTES, "this type is too large")
+        require(math.prod(size or 1 for size in shape) * element.bits < _MAX_BYTES, "this type is too large")
         strides = self.layout(shape) if shaped[1] == "memref" and self.accept(",") else None
         self.expect(">")
         if shaped[1] == "vector":
@@ -89,8 +89,8 @@ class AttributeParser(Scanner):
         require(len(terms) == len(names) and set(strides) == set(names), "a layout must give each dimension a stride")
         written = [strides[name] for name in names]
         packed = strides_of(shape, order_of(shape, written))
-        sound = all(size == 1 or pair[0] == pair[1] for size, *pair in zip(shape, written, packed, strict=True))
-        require(sound or 0 in shape, f"the strides {written} leave gaps or overlap: a memref must be dense")
+        is_valid = all(size == 1 or pair[0] == pair[1] for size, *pair in zip(shape, written, packed, strict=True))
+        require(is_valid or 0 in shape, f"the strides {written} leave gaps or overlap: a memref must be dense")
         return packed
 
     def dictionary(self) -> dict[str, Any]:
@@ -187,8 +187,8 @@ class AttributeParser(Scanner):
             if keyword == "pad":
                 values = [end for pad in values for end in (pad if isinstance(pad, list) else (pad, pad))]
                 shape += (2,)
-            sound = len(values) == math.prod(shape) and all(isinstance(value, int) for value in values)
-            require(sound, f"the window's {keyword} must hold whole numbers")
+            is_valid = len(values) == math.prod(shape) and all(isinstance(value, int) for value in values)
+            require(is_valid, f"the window's {keyword} must hold whole numbers")
             flags = keyword == "reverse"
             attrs[WINDOW_FIELDS[keyword]] = Dense.of(
                 [*map(bool, values)] if flags else values, I1 if flags else I64, shape

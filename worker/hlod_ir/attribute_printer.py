@@ -10,7 +10,7 @@ from hlod_ir.numbers import element_text, number_text
 
 _BARE_NAME = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
 _PLAIN_TEXT = re.compile(r"[ !#-\[\]-~]*")  # printable ASCII, but for the quote and the backslash
-_MOST_DECIMAL_ELEMENTS = 100  # as in MLIR, a longer constant is a string of hexadecimal digits
+_MAX_DECIMAL_ELEMENTS = 100  # as in MLIR, a longer constant is a string of hexadecimal digits
 
 
 def quoted(text: str) -> str:
@@ -74,7 +74,7 @@ def dense(value: Dense) -> str:
         return "dense<>"
     if value.data == value.data[:step] * (len(value.data) // step):
         return f"dense<{element_text(value.data[:step], element)}>"
-    if value.type.size > _MOST_DECIMAL_ELEMENTS and element.bits >= 8:
+    if value.type.size > _MAX_DECIMAL_ELEMENTS and element.bits >= 8:
         return f'dense<"0x{value.data.hex().upper()}">'
     items = [element_text(value.data[start : start + step], element) for start in range(0, len(value.data), step)]
     for size in reversed(value.type.shape):

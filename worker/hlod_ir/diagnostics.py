@@ -50,14 +50,14 @@ def require(condition: object, message: str) -> None:
 class Faults:
     """Gathers faults, so that a user learns of all of them at once."""
 
-    MOST = 100
+    MAX_COUNT = 100
 
     def __init__(self) -> None:
         self.found: list[Diagnostic] = []
 
     def add(self, location: Location, message: str) -> None:
         self.found.append(Diagnostic(location, f"{message} (from {location.source})" if location.source else message))
-        if len(self.found) >= self.MOST:
+        if len(self.found) >= self.MAX_COUNT:
             self.raise_any()
 
     @contextmanager

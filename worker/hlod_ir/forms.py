@@ -90,8 +90,8 @@ class Form:
         spare = len(op.operands) - len(self.operands) + self._lists
         if "operand_segment_sizes" in self.attrs:
             stated = op.attrs["operand_segment_sizes"]
-            sound = stated.type.element in (I32, I64) and stated.type.size == len(self.operands)
-            require(sound, f"operand_segment_sizes must be {len(self.operands)} integers")
+            is_valid = stated.type.element in (I32, I64) and stated.type.size == len(self.operands)
+            require(is_valid, f"operand_segment_sizes must be {len(self.operands)} integers")
             sizes = list(stated.integers)
         else:
             sizes = [spare // self._lists if operand.variadic else 1 for operand in self.operands]

@@ -12,7 +12,7 @@ from hlod_ir.diagnostics import Fault, Faults, Location, require
 from hlod_ir.dialects import FORMS
 from hlod_ir.forms import Form
 from hlod_ir.numbers import part_of
-from hlod_ir.scanner import STRING, Unexpected, token
+from hlod_ir.scanner import STRING, UnexpectedToken, token
 from hlod_ir.types import Type, tensor
 
 _VALUE = token(r"(%[\w$.\-]+)(?:#(\d{1,9}))?")
@@ -37,7 +37,7 @@ def parse_module(text: str, max_depth: int = 200) -> Op:
     except Fault as fault:
         at = (
             parser.position
-            if isinstance(fault, Unexpected)
+            if isinstance(fault, UnexpectedToken)
             else max(len(parser.text[: parser.position].rstrip()) - 1, 0)
         )
         faults.add(parser.location(parser.current_op, at), str(fault))
@@ -49,7 +49,7 @@ class _Parser(AttributeParser):
     def __init__(self, text: str, max_depth: int) -> None:
         super().__init__(text, max_depth)
         self.scope: dict[str, list[Value]] = {}
-        self.hidden: dict[str, list[Value]] = {}  # what the current block's names stood for outside it
+        self.shadowed: dict[str, list[Value]] = {}  # what the current block's names stood for outside it
         self.current_op: str | None = None
 
     def op(self) -> Op:
@@ -65,9 +65,9 @@ class _Parser(AttributeParser):
         if name not in FORMS:
             hint = "".join(f"; did you mean {close}?" for close in get_close_matches(name, FORMS, 1))
             raise Fault(f"unknown op {name!r}{hint}")
-        if name in _OWN_SYNTAX:
+        if name in _SPECIAL_SYNTAX:
             require(not generic, f"{name} cannot be written in the generic form")
-            op = _OWN_SYNTAX[name](self)
+            op = _SPECIAL_SYNTAX[name](self)
         else:
             op = self.generic(name) if generic else self.custom(name)
         self.match(_LOCATION)
@@ -172,7 +172,7 @@ class _Parser(AttributeParser):
 
     def block(self, region: Region, arguments: list[tuple[str, Type, dict[str, Any]]]) -> Region:
         self.expect("{")
-        outer, self.hidden = self.hidden, {}
+        outer, self.shadowed = self.shadowed, {}
         if self.match(_BLOCK):
             arguments = self.delimited("(", self.argument, ")") if self.peek("(") else []
             self.expect(":")
@@ -182,8 +182,8 @@ class _Parser(AttributeParser):
         with self.nested():
             while not self.accept("}"):
                 region.ops.append(self.op())
-        self.scope.update(self.hidden)
-        self.hidden = outer
+        self.scope.update(self.shadowed)
+        self.shadowed = outer
         return region
 
     def argument(self) -> tuple[str, Type, dict[str, Any]]:
@@ -192,16 +192,16 @@ class _Parser(AttributeParser):
         return label, self.type(), self.dictionary() if self.peek("{") else {}
 
     def bind(self, label: str, values: list[Value]) -> None:
-        if label in self.hidden:
+        if label in self.shadowed:
             raise Fault(f"{label} is defined twice")
-        self.hidden[label], self.scope[label] = self.scope.get(label, []), values
+        self.shadowed[label], self.scope[label] = self.scope.get(label, []), values
 
     def value(self) -> Value:
         found = self.take(_VALUE, "a value such as %0")
         values, position = self.scope.get(found[1], ()), int(found[2] or 0)
         if position >= len(values):
             self.position = found.start()
-            raise Unexpected(f"{found[0].strip()} is not defined")
+            raise UnexpectedToken(f"{found[0].strip()} is not defined")
         return values[position]
 
     def values(self) -> list[Value]:
@@ -225,7 +225,7 @@ class _Parser(AttributeParser):
         return self.type_list()
 
 
-_OWN_SYNTAX = {"builtin.module": _Parser.module, "func.func": _Parser.function, "memref.global": _Parser.constant}
+_SPECIAL_SYNTAX = {"builtin.module": _Parser.module, "func.func": _Parser.function, "memref.global": _Parser.constant}
 
 
 @cache

@@ -31,8 +31,8 @@ class _Printer:
         form = FORMS[op.name]
         if form.generic:
             self.generic(op, head, indent)
-        elif op.name in _OWN_SYNTAX:
-            _OWN_SYNTAX[op.name](self, op, head, indent)
+        elif op.name in _SPECIAL_SYNTAX:
+            _SPECIAL_SYNTAX[op.name](self, op, head, indent)
         else:
             text = self.syntax(op, form)
             self.lines.append(f"{head}{op.name}{'' if text[:1] == '(' else ' '}{text}".rstrip(" :"))
@@ -45,7 +45,7 @@ class _Printer:
         name = f" @{identifier(op.attrs['sym_name'])}" if "sym_name" in op.attrs else ""
         attrs = self.attrs(op, ["sym_name"], " attributes")
         self.lines.append(f"{head}{op.name.removeprefix('builtin.')}{name}{attrs} {{")
-        self.close(op.body, indent)
+        self.region_body(op.body, indent)
 
     def function(self, op: Op, head: str, indent: str) -> None:
         self.results = self.arguments = 0
@@ -59,7 +59,7 @@ class _Printer:
         rest = self.attrs(op, ["sym_name", "result_types", *["arg_attrs"] * inline], " attributes")
         name = identifier(op.attrs["sym_name"])
         self.lines.append(f"{head}{op.name} @{name}({', '.join(arguments)}){results}{kernel}{rest} {{")
-        self.close(op.body, indent)
+        self.region_body(op.body, indent)
 
     def control(self, op: Op, head: str, indent: str) -> None:
         operands = [self.names[operand] for operand in op.operands]
@@ -72,10 +72,10 @@ class _Printer:
                 header += f" iter_args({', '.join(map('{} = {}'.format, carried, operands[3:]))})"
         results = f" -> ({self.types(op.results)})" if op.results else ""
         self.lines.append(f"{head}{op.name} {header}{results} {{")
-        self.close(op.body, indent)
+        self.region_body(op.body, indent)
         for otherwise in op.regions[1:]:
             self.lines[-1] += " else {"
-            self.close(otherwise, indent)
+            self.region_body(otherwise, indent)
 
     def generic(self, op: Op, head: str, indent: str) -> None:
         self.lines.append(f'{head}"{op.name}"({self.values(op.operands)})')
@@ -83,7 +83,7 @@ class _Printer:
             self.lines[-1] += ", {" if number else " ({"
             if region.arguments:
                 self.lines.append(f"{indent}^bb0({', '.join(self.declare(region))}):")
-            self.close(region, indent)
+            self.region_body(region, indent)
         self.lines[-1] += f"{')' if op.regions else ''}{self.attrs(op, ())} : {self.signature(op)}"
 
     def syntax(self, op: Op, form: Form) -> str:
@@ -111,7 +111,7 @@ class _Printer:
                 parts.append(window(op.attrs))
         return "".join(parts)
 
-    def close(self, region: Region, indent: str) -> None:
+    def region_body(self, region: Region, indent: str) -> None:
         deeper = indent + "  "
         for op in region.ops:
             self.op(op, deeper)
@@ -155,7 +155,7 @@ class _Printer:
         return type.text.replace(layout, self.layouts.setdefault(layout, f"#map{len(self.layouts)}"))
 
 
-_OWN_SYNTAX = {
+_SPECIAL_SYNTAX = {
     **dict.fromkeys(("builtin.module", "gpu.module"), _Printer.module),
     **dict.fromkeys(("func.func", "gpu.func"), _Printer.function),
     **dict.fromkeys(("scf.for", "scf.if"), _Printer.control),

@@ -16,7 +16,7 @@ _SPACE = re.compile(r"\s*")
 _NEXT_WORD = re.compile(r"[\w%.\-]{1,40}|.")
 
 
-class Unexpected(Fault):
+class UnexpectedToken(Fault):
     """A fault in the token that the scanner rests on. Any other is in what it has just read."""
 
 
@@ -95,7 +95,7 @@ class Scanner:
 
     def fail(self, expected: str) -> NoReturn:
         found = _NEXT_WORD.match(self.text, self.position)
-        raise Unexpected(f"expected {expected}, " + (f"found {found[0]!r}" if found else "but the text ends"))
+        raise UnexpectedToken(f"expected {expected}, " + (f"found {found[0]!r}" if found else "but the text ends"))
 
     def location(self, instruction: str | None = None, position: int | None = None) -> Location:
         """Takes constant time for each character of the text, as long as it is asked in the order of the text."""

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import pebble
 
 from hlod_schemas.executables import Executable
-from hlod_schemas.jobs import Abilities, JobRecord
+from hlod_schemas.jobs import Capabilities, JobRecord
 from hlod_schemas.settings import Settings
-from hlod_worker import entry
+from hlod_worker import child_main
 from hlod_worker.outcome import Outcome, Part
-from hlod_worker.self_check import Subject
+from hlod_worker.self_check import Environment
 
 T = TypeVar("T")
 
@@ -27,37 +27,37 @@ class ChildDied(Exception):
 
 class Child:
     pid = 0  # until it is warm
-    abilities: Abilities
+    capabilities: Capabilities
 
     def __init__(self) -> None:
-        self.is_spent = asyncio.Event()
+        self.needs_replacing = asyncio.Event()
         self._on_stage: Callable[[str], None] = lambda _: None  # of the job in hand
         self._in_job = asyncio.Lock()
         self._progress, self._childs_end = multiprocessing.Pipe(duplex=False)
         self._pool = pebble.ProcessPool(
             1,
-            initializer=entry.initialize,
+            initializer=child_main.initialize,
             initargs=(os.getpid(), self._childs_end),
             context=multiprocessing.get_context("spawn"),
         )
 
     async def start(self, settings: Settings) -> None:
         """Call it on the event loop's thread: the child is killed when the thread that started it ends."""
-        warming = self._pool.schedule(entry.warm_up, [settings])
+        warming = self._pool.schedule(child_main.warm_up, [settings])
         # Now the pipe ends when the child does, and pebble cannot start a cold process in its place.
         self._childs_end.close()
-        self.pid, self.abilities = await _result(warming)
+        self.pid, self.capabilities = await _result(warming)
         asyncio.get_running_loop().add_reader(self._progress, self._read_progress)
 
     async def perform(
         self, job: JobRecord, part: Part, compiled: Executable | None, on_stage: Callable[[str], None]
     ) -> Outcome:
         self._on_stage = on_stage
-        return await self._call(entry.perform, job, part, compiled)
+        return await self._call(child_main.perform, job, part, compiled)
 
-    async def describe(self) -> Subject:
+    async def environment(self) -> Environment:
         """Returns what a self-check of this child's device would be a check of."""
-        return await self._call(entry.describe)
+        return await self._call(child_main.environment)
 
     async def stop(self) -> None:
         async with self._in_job:  # once it is stopped, pebble would never say how the job's process died
@@ -85,7 +85,7 @@ class Child:
                 self._on_stage(self._progress.recv())
         except (EOFError, OSError):
             asyncio.get_running_loop().remove_reader(self._progress)
-            self.is_spent.set()
+            self.needs_replacing.set()
 
 
 async def _result(future: "pebble.ProcessFuture[T]") -> T:

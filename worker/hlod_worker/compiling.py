@@ -20,7 +20,7 @@ from hlod_store.artifacts import Artifacts
 from hlod_store.executables import RawRequest
 from hlod_worker.devices import Devices
 from hlod_worker.memory import run_bytes
-from hlod_worker.tuning import Configs, Tuning, configs_of
+from hlod_worker.tuning import Configs, ModuleTuner, configs_of
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def compiler_for(target: str) -> str:
     return hashlib.sha256(json.dumps(compiler.fingerprint(target), sort_keys=True).encode()).hexdigest()
 
 
-class Compiling:
+class CachingCompiler:
     def __init__(
         self, settings: Settings, store: Store, devices: Devices, counts: Counts, on_stage: Callable[[str], None]
     ) -> None:
@@ -45,11 +45,11 @@ class Compiling:
         if options.autotune:
             return self._tuned(self.compile(source, options.model_copy(update={"autotune": False})), source, options)
         request, this_compiler = RawRequest(source, options), compiler_for(options.target)
-        if known := self._executables.recall(request, [this_compiler]):
+        if known := self._executables.cached_response(request, [this_compiler]):
             executable = Executable.model_validate_json(known)
         else:
             executable = self._from_source(source, options)
-            self._executables.remember(request, this_compiler, executable)
+            self._executables.cache_response(request, this_compiler, executable)
         self._counts["compiles/hit" if executable.cached else "compiles/miss"] += 1
         return executable
 
@@ -92,14 +92,16 @@ class Compiling:
         self._on_stage("tune")
         started = time.perf_counter()
         self._devices.refresh_plans()
-        tuning = Tuning([each.model_dump() for each in untuned.problems], device, self._devices.plans, self._kernels)
+        tuner = ModuleTuner(
+            [each.model_dump() for each in untuned.problems], device, self._devices.plans, self._kernels
+        )
 
         def build(configs: Configs) -> compiler.Compiled:
             prepared = compiler.prepare(decode_text(source), _options(options), self._limits)
             return compiler.build(prepared, self._kernels, None, configs)
 
-        if not (tuned := self._executables.find(tuning.id_with_known_plans(untuned.key))):
-            bundle = tuning.tune(self._bundle(untuned.id), build, self._tuning_seconds, self._memory_limit(device))
+        if not (tuned := self._executables.find(tuner.id_with_known_plans(untuned.key))):
+            bundle = tuner.tune(self._bundle(untuned.id), build, self._tuning_seconds, self._memory_limit(device))
             timings_ms = untuned.timings_ms | {"tune": (time.perf_counter() - started) * 1000}
             tuned = self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
         return tuned.with_notes(untuned.source_notes())

@@ -11,7 +11,7 @@ from hlod_runtime import Device, DeviceUnavailable, gpu_count, open_device
 from hlod_runtime.devices.engines import PlanCounters
 from hlod_schemas.jobs import Counts
 from hlod_schemas.plans import Plan, PlanKind, PlanProblem
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.plans import Plans
 
 _PROBLEMS: TypeAdapter[PlanProblem] = TypeAdapter(PlanProblem)
@@ -32,7 +32,7 @@ class Devices:
         try:
             self.host, self.gpu = self._device("host"), None if name == "host" else self._device(name)
         except DeviceUnavailable as error:
-            raise Failure.of(Trouble.NO_DEVICE, str(error)) from None
+            raise Failure.of(ErrorCode.NO_DEVICE, str(error)) from None
 
     def for_target(self, target: str, *, emulate: bool = False) -> Device:
         """Where there is no GPU it is the host, which refuses a GPU's executable and says why."""
@@ -78,8 +78,8 @@ class SharedPlans:
     def get(self, problem: dict[str, Any], device: str) -> dict[str, Any] | None:
         return self.get_many([(problem, device)])[0]
 
-    def get_many(self, asked: Sequence[tuple[dict[str, Any], str]]) -> list[dict[str, Any] | None]:
-        plans = self._plans.get_many([_place(problem, device) for problem, device in asked])
+    def get_many(self, wanted: Sequence[tuple[dict[str, Any], str]]) -> list[dict[str, Any] | None]:
+        plans = self._plans.get_many([_kind_and_key(problem, device) for problem, device in wanted])
         return [None if plan is None else plan.model_dump() for plan in plans]
 
     def put(self, plan: dict[str, Any]) -> None:
@@ -89,11 +89,11 @@ class SharedPlans:
             log.warning("a plan cannot be stored", extra={"reason": str(failure)})
 
     def tuning(self, problem: dict[str, Any], device: str) -> AbstractContextManager[None]:
-        _, key = _place(problem, device)
+        _, key = _kind_and_key(problem, device)
         return self._plans.tuning(key)
 
 
-def _place(problem: dict[str, Any], device: str) -> tuple[PlanKind, str]:
+def _kind_and_key(problem: dict[str, Any], device: str) -> tuple[PlanKind, str]:
     """Returns the kind and the key that the problem's plan is stored under."""
     checked = _PROBLEMS.validate_python(problem)
     return checked.plan_kind, checked.key_on(device)

@@ -5,16 +5,16 @@ from typing import Any
 from cachetools import LRUCache
 from pydantic import ValidationError
 
-from hlod_schemas.problems import Diagnostic, Failure, Trouble
+from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
 from hlod_schemas.runs import RunTensors, TensorSet
 from hlod_schemas.tensor_files import REFERENCE_PREFIX, load_tensors
 from hlod_schemas.tensors import Array, Tensor, TensorRef
 from hlod_store.tensors import Tensors
 
-Given = Tensor | TensorRef | Array
+_Input = Tensor | TensorRef | Array
 
 
-class Inputs:
+class InputDecoder:
     def __init__(self, tensors: Tensors, hot_bytes: int) -> None:
         self._tensors = tensors
         self._hot: LRUCache[str, Array] = LRUCache(hot_bytes, lambda array: array.nbytes + 1024)
@@ -25,19 +25,19 @@ class Inputs:
 
     def from_file(self, data: bytes) -> TensorSet[Array]:
         arrays, metadata = load_tensors(data)
-        given: dict[str, Given] = dict(arrays)
+        given: dict[str, _Input] = dict(arrays)
         for entry, ref in metadata.items():
             if entry.startswith(REFERENCE_PREFIX):
                 given[entry.removeprefix(REFERENCE_PREFIX)] = _reference(entry, ref, arrays)
         return self._arrays(TensorSet.from_named(given, "infeed"))
 
-    def _arrays(self, given: TensorSet[Given]) -> TensorSet[Array]:
+    def _arrays(self, given: TensorSet[_Input]) -> TensorSet[Array]:
         refs = [tensor.ref for _, tensor in given.named("infeed") if isinstance(tensor, TensorRef)]
         missing = self._tensors.missing(refs)
         unknown: list[Diagnostic] = []
         faults: list[Diagnostic] = []
 
-        def array_of(where: str, tensor: Given) -> Any:
+        def array_of(where: str, tensor: _Input) -> Any:
             if isinstance(tensor, TensorRef):
                 if tensor.ref in missing or (array := self._uploaded(tensor.ref)) is None:
                     return unknown.append(Diagnostic(message=f"{where}: upload {tensor.ref} to /v1/tensors"))
@@ -49,7 +49,9 @@ class Inputs:
 
         arrays = given.map(array_of)
         if faults or unknown:
-            raise Failure.listing(Trouble.INVALID_INPUTS if faults else Trouble.UNKNOWN_TENSOR, faults + unknown)
+            raise Failure.from_diagnostics(
+                ErrorCode.INVALID_INPUTS if faults else ErrorCode.UNKNOWN_TENSOR, faults + unknown
+            )
         return arrays
 
     def _uploaded(self, ref: str) -> Array | None:
@@ -62,8 +64,10 @@ class Inputs:
 
 def _reference(entry: str, ref: str, arrays: dict[str, Array]) -> TensorRef:
     if entry.removeprefix(REFERENCE_PREFIX) in arrays:
-        raise Failure.of(Trouble.INVALID_REQUEST, f"the metadata entry {entry!r:.100} names a tensor of the file")
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"the metadata entry {entry!r:.100} names a tensor of the file")
     try:
         return TensorRef(ref=ref)
     except ValidationError:
-        raise Failure.of(Trouble.INVALID_REQUEST, f"the metadata entry {entry!r:.100} must be 64 hex digits") from None
+        raise Failure.of(
+            ErrorCode.INVALID_REQUEST, f"the metadata entry {entry!r:.100} must be 64 hex digits"
+        ) from None

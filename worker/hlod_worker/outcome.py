@@ -16,6 +16,6 @@ class Outcome:
 
     error: Problem | None
     counts: Counts
-    is_sound: bool = True  # whether the process can be trusted with another job
+    is_healthy: bool = True  # whether the process can be trusted with another job
     needs_compiling: bool = False  # the part `all but compiling` found that the module is not stored
     compiled: Executable | None = None  # what the part `compiling` made

@@ -22,7 +22,7 @@ CONFIGS = "configs.json"  # in a tuned bundle: the configs that are not their ke
 Configs = Mapping[str, Config]  # by the digests of the kernels' problems
 
 
-class Tuning:
+class ModuleTuner:
     """Tunes one module, whose `problems` are those of its untuned executable."""
 
     def __init__(

@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 
 def examine(server: str | None, redis: str | None) -> dict[str, Finding]:
-    looks: dict[str, tuple[Callable[[], Finding], str]] = {  # and what to do if the look itself fails
+    checks: dict[str, tuple[Callable[[], Finding], str]] = {  # and what to do if the look itself fails
         "compiler": (_compiler, "It needs Linux on x86-64, and hlod's dependencies: install hlod again"),
         "driver": (_driver, "Install NVIDIA's driver again"),
         "GPU": (_gpus, "See what nvidia-smi says, and check CUDA_VISIBLE_DEVICES"),
@@ -34,12 +34,12 @@ def examine(server: str | None, redis: str | None) -> dict[str, Finding]:
         "service": (partial(_service, server), "Start `hlod serve`, or check HLOD_SERVER and HLOD_API_KEY"),
         "JAX": (_jax, "pip install jax"),
     }
-    return {name: _attempt(look, remedy) for name, (look, remedy) in looks.items()}
+    return {name: _run_check(check, remedy) for name, (check, remedy) in checks.items()}
 
 
-def _attempt(look: Callable[[], Finding], remedy: str) -> Finding:
+def _run_check(check: Callable[[], Finding], remedy: str) -> Finding:
     try:
-        return look()
+        return check()
     except Exception as error:
         return Finding("broken", " ".join(str(error).split()) or type(error).__name__, remedy)
 
@@ -94,15 +94,15 @@ def _self_check(redis: str | None) -> Finding:
         return Finding("absent", "there is no GPU to check", "`hlod doctor --check` checks the host or the emulator")
     from hlod_schemas.settings import Settings
     from hlod_store import Store
-    from hlod_worker import verdicts
-    from hlod_worker.self_check.subject import subject_of
+    from hlod_worker import stored_reports
+    from hlod_worker.self_check.environment import environment_of
 
     with closing(Store(Settings.read(redis=redis or None))) as store:
         names = (f"cuda:{ordinal}" for ordinal in range(count))
-        reports = {name: verdicts.recall(store.artifacts, subject_of(open_device(name))) for name in names}
+        reports = {name: stored_reports.load(store.artifacts, environment_of(open_device(name))) for name in names}
     for name, report in reports.items():
-        if report and report.objection:
-            found = f"{name} failed at {report.finished_at}: {report.objection}"
+        if report and report.why_unfit:
+            found = f"{name} failed at {report.finished_at}: {report.why_unfit}"
             return Finding("broken", found, f"Run `hlod doctor --check --device {name}`, and report what it prints")
     found = "; ".join(
         f"{name} passed at {report.finished_at} ({report.summary()})" if report else f"{name} has not been checked"
@@ -129,16 +129,16 @@ def _redis(url: str | None) -> Finding:
     from hlod_store.backends import connect_redis
 
     Settings.read(redis=url)  # redis-py's own complaint about a URL may quote its password
-    with closing(connect_redis(url, patience=0)) as client:
+    with closing(connect_redis(url, retry_seconds=0)) as client:
         return Finding("ok", f"version {client.info('server')['redis_version']}")
 
 
 def _service(url: str | None) -> Finding:
     if not url:
         return Finding("absent", "none is set, so commands work in process", "To use one, set HLOD_SERVER")
-    from hlod._remote import Remote
+    from hlod._remote import RemoteService
 
-    with closing(Remote(url, api_key=None, timeout=None, retries=0, progress=None)) as service:
+    with closing(RemoteService(url, api_key=None, timeout=None, retries=0, progress=None)) as service:
         workers = service.workers()
     if workers.unavailable:
         found = "; ".join(f"{worker.id} takes no job: {worker.reason}" for worker in workers.unavailable)

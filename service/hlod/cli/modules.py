@@ -9,7 +9,7 @@ import typer
 
 import hlod
 from hlod.cli import flags
-from hlod.cli.session import STANDARD_STREAM, Session, UsageError, session
+from hlod.cli.session import STANDARD_STREAM, Session, UsageError, open_session
 
 if TYPE_CHECKING:
     from hlod._client import Options
@@ -38,18 +38,18 @@ def compile_module(
     timeout: flags.Timeout = None,
 ) -> None:
     """Compile a module to a bundle."""
-    with session(as_json) as user:
+    with open_session(as_json) as session:
         from hlod.cli import reports
 
         output = _binary_output(output or _bundle_name(file), as_json)
-        _spare(file, output)
-        executable = user.client(server, retries, timeout).compile(user.read(file), **_options(context))
-        user.write(output, executable._bundle_with_notes())
+        _refuse_to_overwrite(file, output)
+        executable = session.client(server, retries, timeout).compile(session.read(file), **_options(context))
+        session.write(output, executable._bundle_with_notes())
         if as_json:
-            user.print_json(executable.model_dump(mode="json"))
+            session.print_json(executable.model_dump(mode="json"))
         else:
-            user.warn(executable.warnings)
-            user.remark(f"{output}: {reports.summary(executable)}")
+            session.warn(executable.warnings)
+            session.print_status(f"{output}: {reports.summary(executable)}")
 
 
 def lower(
@@ -72,14 +72,14 @@ def lower(
     timeout: flags.Timeout = None,
 ) -> None:
     """Print a module at one stage of its lowering."""
-    with session(as_json) as user:
-        _spare(file, output)
-        client = user.client(server, retries, timeout)
-        text = client.lower(user.read(file), stage, verify=verify, after=after, **_options(context))  # type: ignore[arg-type]
+    with open_session(as_json) as session:
+        _refuse_to_overwrite(file, output)
+        client = session.client(server, retries, timeout)
+        text = client.lower(session.read(file), stage, verify=verify, after=after, **_options(context))  # type: ignore[arg-type]
         if output != STANDARD_STREAM or not as_json:
-            user.write(output, text.encode())
+            session.write(output, text.encode())
         if as_json:
-            user.print_json({"stage": stage, "text": text})
+            session.print_json({"stage": stage, "text": text})
 
 
 def run(
@@ -105,32 +105,32 @@ def run(
     timeout: flags.Timeout = None,
 ) -> None:
     """Run a module or a bundle, and print its results."""
-    with session(as_json) as user:
-        from hlod._client import emulable
+    with open_session(as_json) as session:
+        from hlod._client import with_emulation_target
         from hlod.cli import reports, tensor_files
 
         output = output and _binary_output(output, as_json)
-        _spare(file, output)
+        _refuse_to_overwrite(file, output)
         if file == inputs == STANDARD_STREAM:
             raise UsageError("standard input cannot hold both the module and its inputs")
-        source, options = user.read(file), _options(context)
+        source, options = session.read(file), _options(context)
         given = tensor_files.run_fields(inputs)
         if source.startswith(_ZIP_MAGIC):
-            executable = _bundle_to_run(user, source, context)
+            executable = _bundle_to_run(session, source, context)
         else:
-            executable = user.client(server, retries, timeout).compile(
-                source, **(emulable(options) if emulate else options)
+            executable = session.client(server, retries, timeout).compile(
+                source, **(with_emulation_target(options) if emulate else options)
             )
-            user.warn(() if as_json else executable.warnings)
+            session.warn(() if as_json else executable.warnings)
         if inputs is None and executable.parameters:
             raise UsageError(f"the program takes {reports.types(executable.parameters)}: pass --inputs FILE or random")
         result = executable.run(**given, emulate=emulate, repeat=repeat, profile=profile)
         if output:
-            user.write(output, tensor_files.of_result(result))
+            session.write(output, tensor_files.of_result(result))
         if as_json:
-            user.print_json(reports.result_as_json(executable, result, with_tensors=not output))
+            session.print_json(reports.result_as_json(executable, result, with_tensors=not output))
             return
-        user.remark(f"{result.execute_ms:.3g} ms on {result.device}")
+        session.print_status(f"{result.execute_ms:.3g} ms on {result.device}")
         reports.print_result(result, with_tensors=not output, to_stderr=output == STANDARD_STREAM)
 
 
@@ -142,15 +142,15 @@ def inspect(
     as_json: flags.Json = False,
 ) -> None:
     """Show a bundle's signature, kernels, convolutions, largest temporaries and cache key."""
-    with session(as_json) as user:
+    with open_session(as_json) as session:
         from hlod.cli import reports
 
-        executable = hlod.load(user.read(bundle))
+        executable = hlod.load(session.read(bundle))
         if against is None:
-            user.print_json(executable.model_dump(mode="json")) if as_json else reports.print_executable(executable)
+            session.print_json(executable.model_dump(mode="json")) if as_json else reports.print_executable(executable)
             return
-        differences = reports.key_differences(executable, hlod.load(user.read(against)))
-        user.print_json(differences) if as_json else reports.print_differences(differences, bundle, against)
+        differences = reports.key_differences(executable, hlod.load(session.read(against)))
+        session.print_json(differences) if as_json else reports.print_differences(differences, bundle, against)
 
 
 def _options(context: typer.Context) -> "Options":
@@ -160,12 +160,12 @@ def _options(context: typer.Context) -> "Options":
     return options  # type: ignore[no-any-return]
 
 
-def _bundle_to_run(user: Session, data: bytes, context: typer.Context) -> "hlod.Executable":
+def _bundle_to_run(session: Session, data: bytes, context: typer.Context) -> "hlod.Executable":
     executable, defaults = hlod.load(data), {each.name: each.default for each in context.command.params}
     for name, value in _options(context).items():
         if value not in (defaults[name], getattr(executable.options, name)):
             raise UsageError(f"--{name}: the bundle was compiled with {name}={getattr(executable.options, name)}")
-    user.show_progress("run")
+    session.show_progress("run")
     return executable
 
 
@@ -175,7 +175,7 @@ def _bundle_name(file: str) -> str:
     return Path(file.removesuffix(".gz")).stem + ".hlod"
 
 
-def _spare(file: str, output: str | None) -> None:
+def _refuse_to_overwrite(file: str, output: str | None) -> None:
     if output and STANDARD_STREAM not in (file, output) and os.path.realpath(file) == os.path.realpath(output):
         raise UsageError(f"the output would replace {file}; name another with -o")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from hlod.cli import flags
-from hlod.cli.session import STANDARD_STREAM, session
+from hlod.cli.session import STANDARD_STREAM, open_session
 
 if TYPE_CHECKING:
     from hlod_schemas.plans import KindFilter, Plan
@@ -32,12 +32,12 @@ def list_plans(
     retries: flags.Retries = 6,
 ) -> None:
     """Show the stored plans."""
-    with session(as_json) as user:
-        from hlod.cli.problems import print_plans
+    with open_session(as_json) as session:
+        from hlod.cli.plan_tables import print_plans
 
-        plans = user.client(server, retries).plans(cast("KindFilter", kind), device)
-        user.end_progress()
-        user.print_json(_listing(plans)) if as_json else print_plans(plans)
+        plans = session.client(server, retries).plans(cast("KindFilter", kind), device)
+        session.end_progress()
+        session.print_json(_listing(plans)) if as_json else print_plans(plans)
 
 
 @app.command("export")
@@ -49,9 +49,9 @@ def export_plans(
     retries: flags.Retries = 6,
 ) -> None:
     """Write the stored plans as JSON, which `import` reads. `--kind all` is the full backup."""
-    with session() as user:
-        plans = user.client(server, retries).plans(cast("KindFilter", kind), device)
-        user.write(output, json.dumps(_listing(plans), indent=2).encode() + b"\n")
+    with open_session() as session:
+        plans = session.client(server, retries).plans(cast("KindFilter", kind), device)
+        session.write(output, json.dumps(_listing(plans), indent=2).encode() + b"\n")
 
 
 @app.command("import")
@@ -63,17 +63,17 @@ def import_plans(
     retries: flags.Retries = 6,
 ) -> None:
     """Store the plans of a file. If one is not valid, none is stored."""
-    with session(as_json) as user:
-        from hlod._checks import as_client_errors
+    with open_session(as_json) as session:
+        from hlod._error_mapping import as_client_errors
         from hlod_schemas.plans import PlanImport
         from hlod_schemas.text import decode_object
 
         with as_client_errors():
-            asked = PlanImport.model_validate(decode_object(user.read(file)) | {"keep": keep})
-        counts = user.client(server, retries).import_plans(asked.items, asked.keep)
+            request = PlanImport.model_validate(decode_object(session.read(file)) | {"keep": keep})
+        counts = session.client(server, retries).import_plans(request.items, request.keep)
         details = f"{counts.added} added, {counts.replaced} replaced, {counts.kept} kept"
-        remark = f"plans imported: {counts.imported} ({details})"
-        user.print_json(counts.model_dump()) if as_json else user.remark(remark)
+        print_status = f"plans imported: {counts.imported} ({details})"
+        session.print_json(counts.model_dump()) if as_json else session.print_status(print_status)
 
 
 def _listing(plans: "list[Plan]") -> dict[str, Any]:

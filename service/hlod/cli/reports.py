@@ -7,14 +7,14 @@ import numpy as np
 import typer
 
 import hlod
-from hlod._executable import spelled
-from hlod.cli.problems import problem_section
+from hlod._executable import type_text
+from hlod.cli.plan_tables import problem_section
 from hlod.cli.tables import print_table
 from hlod.cli.tensor_files import named_results
 from hlod_schemas.executables import PeakBuffer, TensorType
 from hlod_schemas.tensors import DTYPE_NAMES, Array, Tensor
 
-_MOST_TYPES = 8
+_MAX_TYPES = 8
 
 Differences = Mapping[str, Sequence[str | None]]
 
@@ -26,16 +26,16 @@ def summary(executable: hlod.Executable) -> str:
 
 
 def types(tensors: Sequence[TensorType]) -> str:
-    more = f" and {len(tensors) - _MOST_TYPES} more" if len(tensors) > _MOST_TYPES else ""
-    return ", ".join(map(spelled, tensors[:_MOST_TYPES])) + more
+    more = f" and {len(tensors) - _MAX_TYPES} more" if len(tensors) > _MAX_TYPES else ""
+    return ", ".join(map(type_text, tensors[:_MAX_TYPES])) + more
 
 
 def print_executable(executable: hlod.Executable) -> None:
     facts = {name: getattr(executable, name) for name in ("id", "target", "launches", "library_calls", "temp_bytes")}
     sections: dict[tuple[str, ...], Iterable[Sequence[object]]] = {
         ("name", executable.name): facts.items(),
-        ("parameter", "type"): [(str(n), spelled(each)) for n, each in enumerate(executable.parameters)],
-        ("result", "type"): [(str(n), spelled(each)) for n, each in enumerate(executable.results)],
+        ("parameter", "type"): [(str(n), type_text(each)) for n, each in enumerate(executable.parameters)],
+        ("result", "type"): [(str(n), type_text(each)) for n, each in enumerate(executable.results)],
         ("estimate, not measured", "count", "bytes moved", "operations", "ms"): _estimate_rows(executable),
         ("kernel", "registers", "shared bytes", "spilled bytes"): [
             (each.name, each.registers, each.shared_bytes, each.spill_bytes) for each in executable.kernels
@@ -85,7 +85,7 @@ def print_differences(differences: Differences, *names: str) -> None:
 
 def print_result(result: hlod.Result, *, with_tensors: bool, to_stderr: bool) -> None:
     for name, array in named_results(result).items() if with_tensors else ():
-        typer.secho(f"{name}: {spelled(TensorType(dtype=DTYPE_NAMES[array.dtype], shape=[*array.shape]))}", bold=True)
+        typer.secho(f"{name}: {type_text(TensorType(dtype=DTYPE_NAMES[array.dtype], shape=[*array.shape]))}", bold=True)
         typer.echo(np.array2string(array, max_line_width=120))
     if result.kernel_ms:
         print_table(("kernel or library call", "ms"), result.kernel_ms.items(), err=to_stderr)

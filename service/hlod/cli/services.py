@@ -41,24 +41,24 @@ def worker(redis: Redis = None, data: Data = None, workers: Workers = None, devi
 
 async def _serve(settings: "Settings") -> None:
     from hlod_api.server import listen, serve
-    from hlod_store import Store, open_dispatch
-    from hlod_store.waiting import Shutdown
-    from hlod_worker.consumer import working
+    from hlod_store import Store, open_broker
+    from hlod_store.shutdown import Shutdown
+    from hlod_worker.consumer import run_worker
 
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(settings))
         shutdown = Shutdown(settings.drain_seconds).on_signals()
         store = stack.enter_context(closing(Store(settings)))
-        dispatch = await stack.enter_async_context(open_dispatch(settings))
+        broker = await stack.enter_async_context(open_broker(settings))
         if not settings.redis:
-            await stack.enter_async_context(working(settings, store, dispatch, shutdown))
-        await serve(listener, settings, store, dispatch, shutdown)
+            await stack.enter_async_context(run_worker(settings, store, broker, shutdown))
+        await serve(listener, settings, store, broker, shutdown)
 
 
 async def _work(settings: "Settings") -> None:
-    from hlod_store import Store, open_dispatch
-    from hlod_store.waiting import Shutdown
-    from hlod_worker.consumer import working
+    from hlod_store import Store, open_broker
+    from hlod_store.shutdown import Shutdown
+    from hlod_worker.consumer import run_worker
     from hlod_worker.probes import answer_probes
 
     if not settings.redis:
@@ -66,10 +66,10 @@ async def _work(settings: "Settings") -> None:
     async with AsyncExitStack() as stack:
         shutdown = Shutdown(settings.drain_seconds).on_signals()
         store = stack.enter_context(closing(Store(settings)))
-        dispatch = await stack.enter_async_context(open_dispatch(settings, listen=False))
-        herald = await stack.enter_async_context(working(settings, store, dispatch, shutdown))
+        broker = await stack.enter_async_context(open_broker(settings, listen=False))
+        heartbeat = await stack.enter_async_context(run_worker(settings, store, broker, shutdown))
         if settings.probe_port:
-            await answer_probes(settings.host, settings.probe_port, herald.why_not_ready)
+            await answer_probes(settings.host, settings.probe_port, heartbeat.why_not_ready)
         await shutdown.begun.wait()
 
 

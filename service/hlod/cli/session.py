@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 import hlod
-from hlod._files import unpacked, write_atomically
+from hlod._files import decompressed, write_atomically
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -23,7 +23,7 @@ STANDARD_STREAM = "-"
 
 _EXCERPT_WIDTH = 160
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_DOINGS = {"retry": "waiting to try again", "load": "loading", "run": "running", "tune": "tuning"}
+_STAGE_LABELS = {"retry": "waiting to try again", "load": "loading", "run": "running", "tune": "tuning"}
 
 
 class ExitCode(IntEnum):
@@ -66,7 +66,7 @@ class Session:
         self.end_progress()
         typer.echo(json.dumps(answer, indent=2))
 
-    def remark(self, text: str) -> None:
+    def print_status(self, text: str) -> None:
         """For a person at a terminal. A build's log gets nothing."""
         self.end_progress()
         if sys.stderr.isatty():
@@ -83,7 +83,7 @@ class Session:
         from rich.console import Console
         from rich.text import Text
 
-        text = Text(printable(f"{self.file_name}: {_DOINGS.get(stage, stage)}"))
+        text = Text(printable(f"{self.file_name}: {_STAGE_LABELS.get(stage, stage)}"))
         self._status = self._status or Console(stderr=True).status(text)
         self._status.update(text)
         self._status.start()
@@ -94,28 +94,28 @@ class Session:
 
 
 @contextmanager
-def session(as_json: bool = False) -> Iterator[Session]:
+def open_session(as_json: bool = False) -> Iterator[Session]:
     with ExitStack() as cleanup:
-        current = Session(cleanup)
+        session = Session(cleanup)
         try:
             try:
-                yield current
+                yield session
             finally:
-                current.end_progress()
+                session.end_progress()
         except BrokenPipeError:  # the reader has had enough; Typer leaves quietly
             raise
         except (hlod.Error, OSError, UsageError) as error:
             if as_json:
-                current.print_json(_as_problem(error))
+                session.print_json(_as_problem(error))
             else:
-                typer.echo("\n".join(_error_lines(error, current)), err=True)
+                typer.echo("\n".join(_error_lines(error, session)), err=True)
             raise typer.Exit(_exit_code(error)) from None
 
 
 def read_file(name: str) -> bytes:
     data = sys.stdin.buffer.read() if name == STANDARD_STREAM else Path(name).read_bytes()
     try:
-        return unpacked(data)
+        return decompressed(data)
     except OSError as error:
         raise UsageError(f"{name}: {error}") from None
 
@@ -154,14 +154,14 @@ def _message(error: Exception) -> str:
     return str(error)
 
 
-def _error_lines(error: Exception, current: Session) -> Iterator[str]:
-    whose = current.file_name if isinstance(error, hlod.InvalidModule) else "hlod"
+def _error_lines(error: Exception, session: Session) -> Iterator[str]:
+    whose = session.file_name if isinstance(error, hlod.InvalidModule) else "hlod"
     if not isinstance(error, hlod.ServiceError) or not error.diagnostics:
         yield _heading(whose, _message(error))
         return
-    lines = current.file_data.decode("utf-8-sig", errors="replace").split("\n")
+    lines = session.file_data.decode("utf-8-sig", errors="replace").split("\n")
     for fault in error.diagnostics:
-        yield _heading(_place(current.file_name, fault) if fault.line else whose, fault.message)
+        yield _heading(_place(session.file_name, fault) if fault.line else whose, fault.message)
         if fault.line and fault.line <= len(lines):
             yield from _excerpt(lines[fault.line - 1].rstrip(), fault)
 

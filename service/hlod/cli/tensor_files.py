@@ -5,7 +5,7 @@ from typing import Any
 import hlod
 from hlod._errors import error_of
 from hlod.cli.session import read_file
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import TensorSet
 from hlod_schemas.tensor_files import dump_tensors, load_tensors
 from hlod_schemas.tensors import Array
@@ -18,7 +18,7 @@ def run_fields(inputs: str | None) -> dict[str, Any]:
     try:
         given = TensorSet.from_named(load_tensors(read_file(inputs)).arrays, "infeed")
     except Failure as failure:
-        raise error_of(Trouble.INVALID_INPUTS.problem(f"{inputs}: {failure}")) from None
+        raise error_of(ErrorCode.INVALID_INPUTS.problem(f"{inputs}: {failure}")) from None
     return {"inputs": given.plain, "replica_inputs": given.by_replica, "infeed": given.feed}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Response
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_targets import DEFAULT_GPU, TARGETS
 
 _FOLDER = Path(__file__).with_name("static")
@@ -39,7 +39,7 @@ def get_reference() -> Response:
 @router.get("/explorer/{name:path}")
 def get_file(name: str) -> Response:
     if (path := _FILES.get(name)) is None:
-        raise Failure.of(Trouble.NOT_FOUND, "the explorer has no such file")
+        raise Failure.of(ErrorCode.NOT_FOUND, "the explorer has no such file")
     headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
     content = path.read_bytes().replace(b"<!-- targets -->", _target_options().encode())
     return Response(content, headers=headers, media_type=_MEDIA_TYPES[path.suffix])

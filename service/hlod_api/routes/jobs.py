@@ -9,13 +9,13 @@ from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
 from hlod_api.calls import describe_job, leave, result_response
-from hlod_api.context import Service, service_of
-from hlod_api.openapi import gives
+from hlod_api.context import AppContext, context_of
+from hlod_api.openapi import documented_response
 from hlod_schemas.jobs import JOB_ID_PATTERN, Job, JobRecord
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 
 _EVENTS = "text/event-stream"
-_SILENCE_SECONDS = 10  # proxies close a stream that is quiet for long
+_KEEP_ALIVE_SECONDS = 10  # proxies close a stream that is quiet for long
 
 JobId = Annotated[str, Path(pattern=JOB_ID_PATTERN)]
 
@@ -24,49 +24,49 @@ router = APIRouter(tags=["jobs"])
 
 @router.get("/v1/jobs/{id}")
 async def get_job(request: Request, id: JobId) -> Job:
-    service = service_of(request)
-    return await describe_job(service, _found(await service.dispatch.jobs.get(id)))
+    context = context_of(request)
+    return await describe_job(context, _or_not_found(await context.broker.jobs.get(id)))
 
 
 @router.delete("/v1/jobs/{id}")
 async def cancel_job(request: Request, id: JobId) -> Job:
     """Withdraws one request. The job is cancelled unless an equal request, which shares it, still stands."""
-    service = service_of(request)
-    return await describe_job(service, _found(await leave(service, id, "polling")))
+    context = context_of(request)
+    return await describe_job(context, _or_not_found(await leave(context, id, "polling")))
 
 
 @router.get("/v1/jobs/{id}/result", response_class=Response)
 async def get_result(request: Request, id: JobId) -> Response:
     """What the call would have answered had it waited, be that a result or a problem."""
-    service = service_of(request)
-    return await result_response(service, _found(await service.dispatch.jobs.get(id)))
+    context = context_of(request)
+    return await result_response(context, _or_not_found(await context.broker.jobs.get(id)))
 
 
-@router.get("/v1/jobs/{id}/events", response_class=Response, responses=gives(_EVENTS))
+@router.get("/v1/jobs/{id}/events", response_class=Response, responses=documented_response(_EVENTS))
 async def stream_events(request: Request, id: JobId) -> Response:
     """Server-sent events: the job, without its result, whenever it changes. The stream ends when the job does."""
-    service = service_of(request)
-    _found(await service.dispatch.jobs.get(id))
-    return StreamingResponse(_events(service, id), headers={"Cache-Control": "no-store"}, media_type=_EVENTS)
+    context = context_of(request)
+    _or_not_found(await context.broker.jobs.get(id))
+    return StreamingResponse(_events(context, id), headers={"Cache-Control": "no-store"}, media_type=_EVENTS)
 
 
-async def _events(service: Service, job_id: str) -> AsyncIterator[str]:
-    told, told_at = None, time.monotonic()
+async def _events(context: AppContext, job_id: str) -> AsyncIterator[str]:
+    sent, sent_at = None, time.monotonic()
     try:
-        async with aclosing(service.dispatch.jobs.watch(job_id)) as changes:
+        async with aclosing(context.broker.jobs.watch(job_id)) as changes:
             async for record in changes:
                 job = record.summary()
-                if job != told or time.monotonic() - told_at > _SILENCE_SECONDS:
-                    yield f"data: {job.model_dump_json()}\n\n" if job != told else ": waiting\n\n"
-                    told, told_at = job, time.monotonic()
-                if service.shutdown.overdue.is_set():
+                if job != sent or time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
+                    yield f"data: {job.model_dump_json()}\n\n" if job != sent else ": waiting\n\n"
+                    sent, sent_at = job, time.monotonic()
+                if context.shutdown.overdue.is_set():
                     return
     except Failure as failure:
         yield f"event: problem\ndata: {failure.problem.model_dump_json()}\n\n"
 
 
-def _found(job: JobRecord | None) -> JobRecord:
+def _or_not_found(job: JobRecord | None) -> JobRecord:
     if job is None:
         detail = "there is no such job. A job is kept for HLOD_JOB_RETENTION_SECONDS, and without Redis until a restart"
-        raise Failure.of(Trouble.NOT_FOUND, detail)
+        raise Failure.of(ErrorCode.NOT_FOUND, detail)
     return job

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from hlod_api.calls import TEXT
-from hlod_api.context import Service, service_of
+from hlod_api.context import AppContext, context_of
 from hlod_api.metrics import FleetState
-from hlod_api.openapi import gives
+from hlod_api.openapi import documented_response
 from hlod_schemas.jobs import Workers
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 
 router = APIRouter(tags=["operations"])
 
@@ -26,33 +26,33 @@ async def is_alive() -> dict[str, str]:
 @router.get("/readyz")
 async def is_ready(request: Request) -> dict[str, str]:
     """Whether a job would be done: the store answers, a worker is warm, and this server is not draining."""
-    service = service_of(request)
-    if service.shutdown.begun.is_set():
-        raise Failure.of(Trouble.UNAVAILABLE, "this server is shutting down")
-    await asyncio.to_thread(service.store.artifacts.total_bytes)
-    if not (fleet := await service.fleets.current()).workers:
-        raise Failure.of(Trouble.UNAVAILABLE, fleet.why_no_worker() if fleet.unavailable else "no worker is running")
+    context = context_of(request)
+    if context.shutdown.begun.is_set():
+        raise Failure.of(ErrorCode.UNAVAILABLE, "this server is shutting down")
+    await asyncio.to_thread(context.store.artifacts.total_bytes)
+    if not (fleet := await context.fleet_cache.current()).workers:
+        raise Failure.of(ErrorCode.UNAVAILABLE, fleet.why_no_worker() if fleet.unavailable else "no worker is running")
     return {"status": "ready"}
 
 
 @router.get("/v1/workers")
 async def list_workers(request: Request) -> Workers:
-    fleet = await service_of(request).fleets.current()
+    fleet = await context_of(request).fleet_cache.current()
     return Workers(items=sorted(fleet.workers, key=lambda worker: worker.id), unavailable=fleet.unavailable)
 
 
-@router.get("/metrics", response_class=Response, responses=gives(TEXT))
+@router.get("/metrics", response_class=Response, responses=documented_response(TEXT))
 async def get_metrics(request: Request) -> Response:
-    service, fleet = service_of(request), None
+    context, fleet = context_of(request), None
     with suppress(Failure):  # while Redis is away, this process's own figures matter all the more
-        fleet = await _fleet_state(service)
-    return Response(service.metrics.render(fleet), media_type=CONTENT_TYPE_LATEST)
+        fleet = await _fleet_state(context)
+    return Response(context.metrics.render(fleet), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _fleet_state(service: Service) -> FleetState:
+async def _fleet_state(context: AppContext) -> FleetState:
     return FleetState(
-        depth=await service.dispatch.jobs.depth(),
-        workers=(await service.fleets.current()).workers,
-        store_bytes=await asyncio.to_thread(service.store.artifacts.total_bytes),
-        totals=await service.dispatch.roster.totals(),
+        depth=await context.broker.jobs.depth(),
+        workers=(await context.fleet_cache.current()).workers,
+        store_bytes=await asyncio.to_thread(context.store.artifacts.total_bytes),
+        totals=await context.broker.registry.totals(),
     )

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 
 from hlod_api import bodies
 from hlod_api.calls import call_worker
-from hlod_api.context import DigestInPath, service_of
-from hlod_api.openapi import gives, takes
+from hlod_api.context import DigestInPath, context_of
+from hlod_api.openapi import documented_request, documented_response
 from hlod_api.routes.executables import stored_executable
 from hlod_schemas.jobs import RunTask, TensorFormat
 from hlod_schemas.runs import RunFields, RunRequest, RunResult
@@ -14,32 +14,34 @@ from hlod_schemas.tensor_files import MEDIA_TYPE as SAFETENSORS
 _SOURCE_ADVICE = 'This route takes {"source": "HloModule ...", "inputs": ...}'
 _TENSORS_ADVICE = f"A safetensors file needs the header `Content-Type: {SAFETENSORS}`"
 
-router = APIRouter(tags=["running"], responses=gives(SAFETENSORS))
+router = APIRouter(tags=["running"], responses=documented_response(SAFETENSORS))
 
 
-@router.post("/v1/run", response_model=RunResult, openapi_extra=takes(RunRequest))
+@router.post("/v1/run", response_model=RunResult, openapi_extra=documented_request(RunRequest))
 async def compile_and_run(request: Request) -> Response:
     body = await bodies.read_body(request, bodies.tensor_limit(request))
-    asked = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
-    bodies.text_limit(request).check(len(asked.source), "the source")
-    fleet = await service_of(request).fleets.recent()
-    options = asked.resolved(fleet.gpu, needs_gpu=asked.emulate)
-    task = RunTask(program=options, options=asked.run_options(), result_format=_result_format(request, "json"))
-    return await call_worker(request, task, fleet.queue_to_run(options, asked), body, asked.timeout)
+    params = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
+    bodies.text_limit(request).check(len(params.source), "the source")
+    fleet = await context_of(request).fleet_cache.recent()
+    options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
+    task = RunTask(program=options, options=params.run_options(), result_format=_result_format(request, "json"))
+    return await call_worker(request, task, fleet.queue_to_run(options, params), body, params.timeout)
 
 
-@router.post("/v1/executables/{id}/run", response_model=RunResult, openapi_extra=takes(RunFields, SAFETENSORS))
+@router.post(
+    "/v1/executables/{id}/run", response_model=RunResult, openapi_extra=documented_request(RunFields, SAFETENSORS)
+)
 async def run_executable(request: Request, id: DigestInPath) -> Response:
     """With a safetensors body the other fields go in the query, and the answer is safetensors too."""
     executable = await stored_executable(request, id)
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     sent: TensorFormat = "safetensors" if bodies.content_type(request) in bodies.TENSOR_FILE_TYPES else "json"
-    asked = await bodies.read_fields(request, RunFields, body if sent == "json" else b"", _TENSORS_ADVICE)
+    params = await bodies.read_fields(request, RunFields, body if sent == "json" else b"", _TENSORS_ADVICE)
     task = RunTask(
-        program=id, options=asked.run_options(), payload_format=sent, result_format=_result_format(request, sent)
+        program=id, options=params.run_options(), payload_format=sent, result_format=_result_format(request, sent)
     )
-    queue = (await service_of(request).fleets.recent()).queue_to_run(executable, asked)
-    return await call_worker(request, task, queue, body, asked.timeout)
+    queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params)
+    return await call_worker(request, task, queue, body, params.timeout)
 
 
 def _result_format(request: Request, sent: TensorFormat) -> TensorFormat:

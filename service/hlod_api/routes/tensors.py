@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from fastapi import APIRouter, Request, Response
 
 from hlod_api import bodies
-from hlod_api.context import DigestInPath, service_of
-from hlod_api.openapi import gives, takes
-from hlod_schemas.problems import Failure, Trouble
+from hlod_api.context import DigestInPath, context_of
+from hlod_api.openapi import documented_request, documented_response
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.tensor_files import MEDIA_TYPE as SAFETENSORS
 from hlod_schemas.tensor_files import load_tensors
 from hlod_schemas.tensors import DTYPE_NAMES, Array, StoredTensor, StoredTensors, Tensor
@@ -18,24 +18,24 @@ from hlod_store.tensors import Tensors
 router = APIRouter(tags=["tensors"])
 
 
-@router.post("/v1/tensors", openapi_extra=takes(Tensor, SAFETENSORS) | {"parameters": []})
+@router.post("/v1/tensors", openapi_extra=documented_request(Tensor, SAFETENSORS) | {"parameters": []})
 async def upload_tensors(request: Request) -> StoredTensors:
     """Stores every tensor of a safetensors file, or one tensor in JSON."""
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     is_json = bodies.content_type(request) == bodies.JSON
-    return await asyncio.to_thread(_store, service_of(request).store.tensors, body, is_json)
+    return await asyncio.to_thread(_store, context_of(request).store.tensors, body, is_json)
 
 
 @router.head("/v1/tensors/{ref}", status_code=204, response_class=Response)
 async def has_tensor(request: Request, ref: DigestInPath) -> None:
-    if not await asyncio.to_thread(service_of(request).store.tensors.has, ref):
+    if not await asyncio.to_thread(context_of(request).store.tensors.has, ref):
         raise _no_tensor(ref)
 
 
-@router.get("/v1/tensors/{ref}", response_class=Response, responses=gives(SAFETENSORS))
+@router.get("/v1/tensors/{ref}", response_class=Response, responses=documented_response(SAFETENSORS))
 async def get_tensor(request: Request, ref: DigestInPath) -> Response:
     """As safetensors, under the name `0`."""
-    if (file := await asyncio.to_thread(service_of(request).store.tensors.file, ref)) is None:
+    if (file := await asyncio.to_thread(context_of(request).store.tensors.file, ref)) is None:
         raise _no_tensor(ref)
     return Response(file, media_type=SAFETENSORS)
 
@@ -56,15 +56,15 @@ def _from_json(body: bytes) -> Array:
     try:
         return bodies.validate(Tensor, decode_object(body)).to_array()
     except ValueError as error:
-        raise Failure.of(Trouble.INVALID_REQUEST, str(error)) from None
+        raise Failure.of(ErrorCode.INVALID_REQUEST, str(error)) from None
 
 
 def _from_file(body: bytes) -> dict[str, Array]:
     try:
         return load_tensors(body).arrays
     except Failure as failure:
-        raise Failure.of(Trouble.INVALID_REQUEST, f"{failure}. {bodies.SAY_JSON}") from None
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"{failure}. {bodies.JSON_HINT}") from None
 
 
 def _no_tensor(ref: str) -> Failure:
-    return Failure.of(Trouble.NOT_FOUND, f"no tensor {ref} is stored")
+    return Failure.of(ErrorCode.NOT_FOUND, f"no tensor {ref} is stored")

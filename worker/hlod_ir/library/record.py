@@ -74,17 +74,17 @@ class LibraryCall:
         sizes: dict[str, int] = {}
         for array, given in zip(self.operands, operands, strict=True):
             if len(given.dims) < len(array.dims):
-                raise self._misfit(array, operands)
+                raise self._mismatch(array, operands)
             sizes = dict(zip(reversed(array.dims), reversed(given.dims), strict=False)) | sizes
         first = operands[0]
         batch = first.dims[: len(first.dims) - len(self.operands[0].dims)]
         invocation = Invocation(self, first.dtype, batch, {**sizes, **attributes})
         for array, given in zip(self.operands, operands, strict=True):
             if given != invocation.type_of(array):
-                raise self._misfit(array, operands)
+                raise self._mismatch(array, operands)
         return invocation
 
-    def _misfit(self, array: Array, operands: Sequence[ArrayType]) -> Fault:
+    def _mismatch(self, array: Array, operands: Sequence[ArrayType]) -> Fault:
         wanted = (f"{each.name}[{','.join(('...', *each.dims))}]" for each in self.operands)
         given = f"{', '.join(map(str, operands))}, of which {array.name} has the wrong type or sizes"
         return Fault(f"{self.target} takes {', '.join(wanted)}, but has {given}")

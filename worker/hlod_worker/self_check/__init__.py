@@ -5,7 +5,7 @@ It needs only the compiler and the runtime, and it imports them only in the proc
 supervisor ── (a new process) ── runner ── programs/
 """
 
-from hlod_worker.self_check.report import NoSuchDevice, Report, Result, Subject
+from hlod_worker.self_check.report import CheckResult, Environment, NoSuchDevice, Report
 from hlod_worker.self_check.supervisor import NoSuchProgram, check
 
-__all__ = ["NoSuchDevice", "NoSuchProgram", "Report", "Result", "Subject", "check"]
+__all__ = ["CheckResult", "Environment", "NoSuchDevice", "NoSuchProgram", "Report", "check"]

@@ -8,11 +8,11 @@ from typing import Literal, get_args
 
 Status = Literal["ok", "WRONG", "FAILED", "skipped"]
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Subject:
+class Environment:
     """The device and the software that were checked."""
 
     device: str
@@ -33,7 +33,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
     name: str
     status: Status
     detail: str = ""
@@ -45,24 +45,24 @@ class Result:
 
 @dataclass(frozen=True)
 class Report:
-    subject: Subject | None  # None if the device could not even be opened
-    results: list[Result]
+    subject: Environment | None  # None if the device could not even be opened
+    results: list[CheckResult]
     seconds: float
     finished_at: str
 
     @property
-    def failures(self) -> list[Result]:
+    def failures(self) -> list[CheckResult]:
         return [result for result in self.results if result.status in ("WRONG", "FAILED")]
 
     @property
-    def objection(self) -> str | None:
+    def why_unfit(self) -> str | None:
         """Says why the device must not be given work, if it must not."""
         faults = [result for result in self.failures if result.status == "WRONG" or result.essential]
         if not faults:
             return None
         first, *others = sorted(faults, key=lambda result: result.status != "WRONG")
-        names = [repr(result.name) for result in others[:_MOST_NAMED]]
-        names += [f"{len(others) - _MOST_NAMED} more"] * (len(others) > _MOST_NAMED)
+        names = [repr(result.name) for result in others[:_MAX_NAMED]]
+        names += [f"{len(others) - _MAX_NAMED} more"] * (len(others) > _MAX_NAMED)
         verb = "gave a wrong answer" if first.status == "WRONG" else "failed"
         return f"{first.name!r} {verb} ({first.detail})" + (f"; also at fault: {', '.join(names)}" if names else "")
 
@@ -79,8 +79,8 @@ class Report:
         """Raises ValueError if the text is not a report."""
         try:
             fields = json.loads(text)
-            subject = Subject(**fields["subject"]) if fields["subject"] else None
-            return cls(**fields | {"subject": subject, "results": [Result(**each) for each in fields["results"]]})
+            subject = Environment(**fields["subject"]) if fields["subject"] else None
+            return cls(**fields | {"subject": subject, "results": [CheckResult(**each) for each in fields["results"]]})
         except (KeyError, TypeError) as error:
             raise ValueError(f"this is not a self-check's report: {error!r}") from None
 

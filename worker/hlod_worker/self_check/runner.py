@@ -9,10 +9,10 @@ import hlod_compiler as compiler
 from hlod_runtime import Device, DeviceFailure, DeviceUnavailable, Executable, gpu_count, open_device
 from hlod_runtime.tensors import Array
 from hlod_worker.self_check.comparison import difference
+from hlod_worker.self_check.environment import environment_of
 from hlod_worker.self_check.program import Program
 from hlod_worker.self_check.programs import PROGRAMS
-from hlod_worker.self_check.report import NoSuchDevice, Result, Status
-from hlod_worker.self_check.subject import subject_of
+from hlod_worker.self_check.report import CheckResult, NoSuchDevice, Status
 
 _RUNS = ("first", "second")
 _LONGEST_DETAIL = 400
@@ -23,29 +23,29 @@ def serve(name: str, pipe: Connection) -> None:
     """Sends what is being checked, or why it cannot be. Then it answers each program's name with its result."""
     try:
         device = open_device(name if name != "auto" else "cuda:0" if gpu_count() else "host")
-        subject = subject_of(device)
+        environment = environment_of(device)
     except Exception as error:
-        pipe.send(NoSuchDevice(str(error)) if isinstance(error, DeviceUnavailable) else Exception(_told(error)))
+        pipe.send(NoSuchDevice(str(error)) if isinstance(error, DeviceUnavailable) else Exception(_error_text(error)))
         return
     programs = {program.name: program for program in PROGRAMS}
     with suppress(EOFError, BrokenPipeError):  # the supervisor has gone
-        pipe.send((subject, {program.name: program.essential for program in PROGRAMS}))
+        pipe.send((environment, {program.name: program.essential for program in PROGRAMS}))
         while True:
             pipe.send(check_program(programs[pipe.recv()], device))
 
 
-def check_program(program: Program, device: Device) -> tuple[Result, bool]:
+def check_program(program: Program, device: Device) -> tuple[CheckResult, bool]:
     """Returns the result, and whether this process can be trusted with another program."""
     status: Status
-    is_sound = True
+    is_healthy = True
     try:
         detail = _wrong_answer(program, device)
         status = "WRONG" if detail else "ok"
     except DeviceUnavailable as error:  # a job that needs the same is refused, so it gets no wrong answer
         status, detail = "WRONG" if _ALL_ENGINES_WRONG in str(error) else "skipped", _one_line(str(error))
     except Exception as error:
-        status, detail, is_sound = "FAILED", _told(error), not isinstance(error, DeviceFailure)
-    return Result(program.name, status, detail, program.essential), is_sound
+        status, detail, is_healthy = "FAILED", _error_text(error), not isinstance(error, DeviceFailure)
+    return CheckResult(program.name, status, detail, program.essential), is_healthy
 
 
 def prepare(program: Program, target: str) -> compiler.Prepared:
@@ -71,7 +71,7 @@ def _wrong_answer(program: Program, device: Device) -> str:
     return ""
 
 
-def _told(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return _one_line(f"{type(error).__name__}: {error}")
 
 

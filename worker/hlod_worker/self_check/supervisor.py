@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 from multiprocessing.connection import Connection
 from typing import Any
 
-from hlod_worker.self_check.report import NoSuchDevice, Report, Result, Subject
+from hlod_worker.self_check.report import CheckResult, Environment, NoSuchDevice, Report
 
-PATIENCE_SECONDS = 120.0  # for one program, which may be the first to load a large library from a slow disk
-MOST_PROCESSES = 5  # a device that fails everything would otherwise cost a new process for each program
+TIMEOUT_SECONDS = 120.0  # for one program, which may be the first to load a large library from a slow disk
+MAX_PROCESSES = 5  # a device that fails everything would otherwise cost a new process for each program
 
 _OPENING = "opening the device"
 
@@ -22,54 +22,54 @@ class NoSuchProgram(Exception):
     """No program's name has the text that was asked for."""
 
 
-class _Lost(Exception):
+class _ProcessLost(Exception):
     """The process gave no answer, and the message says why."""
 
 
 def check(device: str = "auto", only: str = "", show: Callable[[str], object] | None = None) -> Report:
     """Runs the programs whose names have the text `only`. `show` gets each line as soon as it is known."""
     started, say = time.monotonic(), show or (lambda _: None)
-    subject: Subject | None = None
-    results: list[Result] = []
+    environment: Environment | None = None
+    results: list[CheckResult] = []
     pending: dict[str, bool] = {}  # whether each program is essential, by name
 
-    def note(result: Result) -> None:
+    def note(result: CheckResult) -> None:
         pending.pop(result.name, None)
         results.append(result)
         say(result.line())
 
-    for _ in range(MOST_PROCESSES):
-        with closing(_Process(subject.device if subject else device)) as process:
+    for _ in range(MAX_PROCESSES):
+        with closing(_Process(environment.device if environment else device)) as process:
             try:
                 opened = process.answer()
-            except _Lost as loss:
-                note(Result(_OPENING, "FAILED", str(loss)))
+            except _ProcessLost as loss:
+                note(CheckResult(_OPENING, "FAILED", str(loss)))
                 break
-            if isinstance(opened, NoSuchDevice) and subject is None:
+            if isinstance(opened, NoSuchDevice) and environment is None:
                 raise opened
             if isinstance(opened, Exception):
-                note(Result(_OPENING, "FAILED", str(opened)))
+                note(CheckResult(_OPENING, "FAILED", str(opened)))
                 break
-            if subject is None:
-                subject, programs = opened
+            if environment is None:
+                environment, programs = opened
                 pending |= {name: essential for name, essential in programs.items() if only.lower() in name.lower()}
                 if not pending:
                     raise NoSuchProgram(f"no program of the self-check has {only!r} in its name")
-                for line in subject.lines():
+                for line in environment.lines():
                     say(line)
             for name, essential in list(pending.items()):
                 try:
-                    result, is_sound = process.run(name)
-                except _Lost as loss:
-                    result, is_sound = Result(name, "FAILED", str(loss), essential), False
+                    result, is_healthy = process.run(name)
+                except _ProcessLost as loss:
+                    result, is_healthy = CheckResult(name, "FAILED", str(loss), essential), False
                 note(result)
-                if not is_sound:
+                if not is_healthy:
                     break
         if not pending:
             break
     for name, essential in list(pending.items()):
-        note(Result(name, "skipped", "the check gave up after the failures above", essential))
-    report = Report(subject, results, time.monotonic() - started, datetime.now(UTC).isoformat(timespec="seconds"))
+        note(CheckResult(name, "skipped", "the check gave up after the failures above", essential))
+    report = Report(environment, results, time.monotonic() - started, datetime.now(UTC).isoformat(timespec="seconds"))
     say(report.summary())
     return report
 
@@ -82,32 +82,32 @@ class _Process:
         self._process.start()
         other_end.close()
 
-    def run(self, name: str) -> tuple[Result, bool]:
+    def run(self, name: str) -> tuple[CheckResult, bool]:
         try:
             self._pipe.send(name)
         except OSError:
             raise self._death() from None
-        result, is_sound = self.answer()
-        return result, is_sound
+        result, is_healthy = self.answer()
+        return result, is_healthy
 
     def answer(self) -> Any:
         try:
-            if self._pipe.poll(PATIENCE_SECONDS):
+            if self._pipe.poll(TIMEOUT_SECONDS):
                 return self._pipe.recv()
         except (EOFError, OSError):
             raise self._death() from None
-        raise _Lost(f"it did not end within {PATIENCE_SECONDS:.0f} s")
+        raise _ProcessLost(f"it did not end within {TIMEOUT_SECONDS:.0f} s")
 
     def close(self) -> None:
         self._process.kill()
         self._process.join()
         self._pipe.close()
 
-    def _death(self) -> _Lost:
-        self._process.join(PATIENCE_SECONDS)
+    def _death(self) -> _ProcessLost:
+        self._process.join(TIMEOUT_SECONDS)
         code = self._process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        return _Lost(f"its process {how}")
+        return _ProcessLost(f"its process {how}")
 
 
 def _serve(device: str, pipe: Connection) -> None:

@@ -10,9 +10,9 @@ from subprocess import DEVNULL, PIPE
 
 from hlod_schemas.settings import Settings
 from hlod_store.artifacts import Artifacts
-from hlod_worker import verdicts
-from hlod_worker.herald import Herald
-from hlod_worker.pool import Need, Pool
+from hlod_worker import stored_reports
+from hlod_worker.heartbeat import Heartbeat
+from hlod_worker.pool import Pool, Workload
 from hlod_worker.self_check import Report
 
 _LONGEST_PAUSE_SECONDS = 3600
@@ -22,71 +22,71 @@ _ADVICE = "`hlod doctor --check` on its machine shows every program, and HLOD_SE
 log = logging.getLogger(__name__)
 
 
-class Admission:
+class StartupCheck:
     """Only a pass is trusted for good. A failure may have been transient, so the card is checked again and again."""
 
-    def __init__(self, settings: Settings, pool: Pool, herald: Herald, artifacts: Artifacts) -> None:
+    def __init__(self, settings: Settings, pool: Pool, heartbeat: Heartbeat, artifacts: Artifacts) -> None:
         self.has_verdict = asyncio.Event()
-        self._settings, self._pool, self._herald, self._artifacts = settings, pool, herald, artifacts
-        self._device = pool.abilities.device
+        self._settings, self._pool, self._heartbeat, self._artifacts = settings, pool, heartbeat, artifacts
+        self._device = pool.capabilities.device
 
     async def wait(self) -> None:
         """Returns when the worker may take jobs, and has announced that it does."""
-        if self._pool.abilities.gpu and self._settings.self_check != "off" and not await self._has_passed_before():
-            await self._herald.set_refusal(f"{self._device} is running its self-check")
+        if self._pool.capabilities.gpu and self._settings.self_check != "off" and not await self._has_passed_before():
+            await self._heartbeat.set_refusal(f"{self._device} is running its self-check")
             await self._pool.release_gpu()
             await self._check_until_admitted()
             await self._pool.reclaim_gpu()
-        await self._herald.set_refusal(None)
+        await self._heartbeat.set_refusal(None)
         self.has_verdict.set()
 
     async def _has_passed_before(self) -> bool:
-        owner, subject = await self._pool.borrow(Need.GPU), None
+        owner, environment = await self._pool.borrow(Workload.GPU), None
         try:
-            subject = await owner.describe()
+            environment = await owner.environment()
         except Exception:  # the self-check will meet the same, and report it
             return False
         finally:
-            self._pool.give_back(owner, is_sound=subject is not None)
-        report = await asyncio.to_thread(verdicts.recall, self._artifacts, subject)
-        if report is None or report.objection:
+            self._pool.give_back(owner, is_healthy=environment is not None)
+        report = await asyncio.to_thread(stored_reports.load, self._artifacts, environment)
+        if report is None or report.why_unfit:
             return False
         log.info("the self-check has passed before", extra={"device": self._device, "at": report.finished_at})
         return True
 
     async def _check_until_admitted(self) -> None:
         pause = self._settings.self_check_retry_seconds
-        while (objection := await self._check()) and self._settings.self_check == "enforce":
-            log.error("taking no job until the self-check passes", extra={"reason": objection, "retry_seconds": pause})
-            await self._herald.set_refusal(f"{self._device} failed its self-check: {objection}. {_ADVICE}")
+        while (why_unfit := await self._check()) and self._settings.self_check == "enforce":
+            log.error("taking no job until the self-check passes", extra={"reason": why_unfit, "retry_seconds": pause})
+            await self._heartbeat.set_refusal(f"{self._device} failed its self-check: {why_unfit}. {_ADVICE}")
             self.has_verdict.set()
             await asyncio.sleep(pause)
             pause = max(pause, min(2 * pause, _LONGEST_PAUSE_SECONDS))
-        if objection:
-            log.warning("taking jobs in spite of the self-check, as HLOD_SELF_CHECK says", extra={"reason": objection})
+        if why_unfit:
+            log.warning("taking jobs in spite of the self-check, as HLOD_SELF_CHECK says", extra={"reason": why_unfit})
 
     async def _check(self) -> str | None:
         """Returns the objection to the card, if there is one."""
         log.info("running the self-check", extra={"device": self._device})
         try:
-            printed, complaints = await _run_self_check(self._device)
+            printed, stderr = await _run_self_check(self._device)
         except OSError as error:
             return f"it could not be started: {error}"
         try:
             report = Report.from_json(printed)
         except ValueError:
-            return f"it gave no report: {(complaints.splitlines() or ['its process died'])[-1]}"
-        await asyncio.to_thread(verdicts.remember, self._artifacts, report)
+            return f"it gave no report: {(stderr.splitlines() or ['its process died'])[-1]}"
+        await asyncio.to_thread(stored_reports.save, self._artifacts, report)
         facts = {
             "summary": report.summary(),
             "subject": report.subject.lines() if report.subject else [],
             "results": [result.line() for result in report.results if result.status != "ok"],
         }
         if report.failures:
-            log.warning("the self-check found faults", extra=facts | {"output": complaints[-_KEPT_OUTPUT:]})
+            log.warning("the self-check found faults", extra=facts | {"output": stderr[-_KEPT_OUTPUT:]})
         else:
             log.info("the self-check passed", extra=facts)
-        return report.objection
+        return report.why_unfit
 
 
 async def _run_self_check(device: str) -> tuple[bytes, str]:
@@ -96,10 +96,10 @@ async def _run_self_check(device: str) -> tuple[bytes, str]:
         *command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
     )
     try:
-        printed, complaints = await process.communicate()
+        printed, stderr = await process.communicate()
     except asyncio.CancelledError:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
         raise
-    return printed, complaints.decode(errors="replace").strip()
+    return printed, stderr.decode(errors="replace").strip()

@@ -8,44 +8,44 @@ import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
 from hlod_runtime import DeviceFailure
 from hlod_schemas.executables import CompileOptions, Executable
-from hlod_schemas.jobs import Abilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.jobs import Capabilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings
 from hlod_schemas.text import decode_object
 from hlod_store import Store
-from hlod_store.jobs import OUTAGE_PATIENCE
+from hlod_store.jobs import OUTAGE_SECONDS
 from hlod_targets import TARGETS
-from hlod_worker.compiling import Compiling, compiler_for
+from hlod_worker.compiling import CachingCompiler, compiler_for
 from hlod_worker.devices import Devices
-from hlod_worker.inputs import Inputs
+from hlod_worker.errors import problem_of
+from hlod_worker.inputs import InputDecoder
 from hlod_worker.memory import hot_tensor_bytes
 from hlod_worker.outcome import Outcome, Part
-from hlod_worker.problems import problem_of
-from hlod_worker.running import Running
-from hlod_worker.self_check import Subject
-from hlod_worker.self_check.subject import subject_of
+from hlod_worker.runner import ExecutableRunner
+from hlod_worker.self_check import Environment
+from hlod_worker.self_check.environment import environment_of
 
 
 class _NotStored(Exception):
     """The job's module would have to be compiled, and this child is not to do that."""
 
 
-class Workbench:
+class JobHandler:
     def __init__(self, settings: Settings, on_stage: Callable[[str], None]) -> None:
         self._retention = settings.job_retention_seconds
         self._on_stage, self._may_compile = on_stage, True
         self._counts: Counts = defaultdict(float)
-        self._store = store = Store(settings, patience=OUTAGE_PATIENCE)
+        self._store = store = Store(settings, retry_seconds=OUTAGE_SECONDS)
         self._devices = devices = Devices(settings.device, store.plans)
-        self._compiling = Compiling(settings, store, devices, self._counts, self._before_compiler_stage)
-        self._running = Running(settings, store.executables.bundle, devices, self._counts, on_stage)
-        self._inputs = Inputs(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
+        self._compiler = CachingCompiler(settings, store, devices, self._counts, self._before_compiler_stage)
+        self._runner = ExecutableRunner(settings, store.executables.bundle, devices, self._counts, on_stage)
+        self._inputs = InputDecoder(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
         compiler.warm_up()
 
     @property
-    def abilities(self) -> Abilities:
+    def capabilities(self) -> Capabilities:
         device, gpu = self._devices.gpu or self._devices.host, self._devices.gpu
-        return Abilities.model_validate(
+        return Capabilities.model_validate(
             {
                 "device": device.name,
                 "plan_device": device.plan_device,
@@ -56,8 +56,8 @@ class Workbench:
             }
         )
 
-    def subject(self) -> Subject:
-        return subject_of(self._devices.gpu or self._devices.host)
+    def environment(self) -> Environment:
+        return environment_of(self._devices.gpu or self._devices.host)
 
     def perform(self, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
         """Reads the job's payload from the store, and leaves its result there."""
@@ -68,28 +68,28 @@ class Workbench:
         except _NotStored:
             outcome = Outcome(None, {}, needs_compiling=True)
         except Exception as fault:
-            outcome = Outcome(problem_of(fault), {}, is_sound=not isinstance(fault, DeviceFailure | MemoryError))
+            outcome = Outcome(problem_of(fault), {}, is_healthy=not isinstance(fault, DeviceFailure | MemoryError))
         return replace(outcome, counts=dict(self._counts) | self._devices.take_counts())
 
-    def answer(self, task: Task, payload: bytes, compiled: Executable | None = None) -> bytes:
+    def respond(self, task: Task, payload: bytes, compiled: Executable | None = None) -> bytes:
         """The body of the API's answer. `compiled` is the payload's module, if another child has just compiled it."""
         match task:
             case CompileTask():
                 return self._compile(payload, task.options, compiled).model_dump_json().encode()
             case LowerTask():
-                return self._compiling.lower(payload, task.options, task.stage, verify=task.verify, after=task.after)
+                return self._compiler.lower(payload, task.options, task.stage, verify=task.verify, after=task.after)
             case StageTask():
-                return self._compiling.print_stage(task.executable_id, task.stage)
+                return self._compiler.print_stage(task.executable_id, task.stage)
             case RunTask():
                 return self._run(task, payload, compiled)
 
     def _perform(self, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
         if (payload := self._store.artifacts.get(job.payload_name)) is None:
             detail = "the request is not in the worker's store. APIs and workers must share --data, or HLOD_S3"
-            raise Failure.of(Trouble.UNAVAILABLE, detail)
+            raise Failure.of(ErrorCode.UNAVAILABLE, detail)
         if part == "compiling":
             return Outcome(None, {}, compiled=self._compile_untuned(job.task, payload))
-        self._store.artifacts.put(job.result_name, self.answer(job.task, payload, compiled), self._retention)
+        self._store.artifacts.put(job.result_name, self.respond(job.task, payload, compiled), self._retention)
         return Outcome(None, {})
 
     def _compile_untuned(self, task: Task, payload: bytes) -> Executable | None:
@@ -100,27 +100,27 @@ class Workbench:
                 source = decode_object(payload)["source"].encode()
             case _:
                 return None
-        return self._compiling.compile(source, options.model_copy(update={"autotune": False}))
+        return self._compiler.compile(source, options.model_copy(update={"autotune": False}))
 
     def _compile(self, source: bytes, options: CompileOptions, compiled: Executable | None) -> Executable:
         """Answers with `compiled` where it can, since the store would call that a cached one."""
         if compiled and not options.autotune:
             return compiled
-        executable = self._compiling.compile(source, options)
+        executable = self._compiler.compile(source, options)
         return compiled if compiled and compiled.id == executable.id else executable
 
     def _run(self, task: RunTask, payload: bytes, compiled: Executable | None) -> bytes:
         fields = decode_object(payload) if task.payload_format == "json" else {}
         inputs = self._inputs.from_json(fields) if task.payload_format == "json" else self._inputs.from_file(payload)
         if isinstance(task.program, str):
-            return self._running.run(self._store.executables.describe(task.program), inputs, task)
+            return self._runner.run(self._store.executables.describe(task.program), inputs, task)
         source, options = fields["source"].encode(), task.program
         try:
-            return self._running.run(self._compile(source, options, compiled), inputs, task)
+            return self._runner.run(self._compile(source, options, compiled), inputs, task)
         except Failure as failure:
-            if not failure.is_a(Trouble.NOT_FOUND):
+            if not failure.has_code(ErrorCode.NOT_FOUND):
                 raise
-        return self._running.run(self._compiling.compile(source, options), inputs, task)  # its bundle was damaged
+        return self._runner.run(self._compiler.compile(source, options), inputs, task)  # its bundle was damaged
 
     def _before_compiler_stage(self, stage: str) -> None:
         """A module is parsed only if the store does not know it, so that is where a GPU's owner hands it on."""

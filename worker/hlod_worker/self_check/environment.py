@@ -9,14 +9,14 @@ import hlod_compiler
 import hlod_runtime
 from hlod_runtime import Device
 from hlod_runtime.devices import description
-from hlod_worker.self_check.report import Subject
+from hlod_worker.self_check.report import Environment
 
 
-def subject_of(device: Device) -> Subject:
+def environment_of(device: Device) -> Environment:
     found, fingerprint = description.describe(device), hlod_compiler.fingerprint(device.target)
     tools = {name: value for name, value in fingerprint.items() if name in ("compiler", "llvm", "ptxas")}
     release = {"hlod": _version(), **tools, "runtime": _source_digest(), "Python": platform.python_version()}
-    return Subject(device.name, found.hardware, found.identity, found.versions, release)
+    return Environment(device.name, found.hardware, found.identity, found.versions, release)
 
 
 def _version() -> str:

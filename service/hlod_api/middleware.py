@@ -16,20 +16,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hlod_api.errors import problem_of, problem_response
 from hlod_api.metrics import Metrics
 from hlod_schemas.logs import request_id
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings, is_loopback
 
 _REQUEST_ID = re.compile(rb"[\w.-]{1,64}")
-_QUIET = ("/healthz", "/readyz", "/metrics")
+_QUIET_ROUTES = ("/healthz", "/readyz", "/metrics")
 
 log = logging.getLogger(__name__)
 
 
-class Gate:
+class RequestMiddleware:
     """Plain ASGI, since Starlette's request middleware costs more than a cached answer."""
 
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
-        self._app, self._admission, self._metrics = app, Admission(settings), metrics
+        self._app, self._access, self._metrics = app, AccessControl(settings), metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -37,24 +37,24 @@ class Gate:
         started, status = time.perf_counter(), 0
         headers: dict[bytes, bytes] = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
-        identity = given if _REQUEST_ID.fullmatch(given) else os.urandom(8).hex().encode()
-        request_id.set(identity.decode())
+        id_bytes = given if _REQUEST_ID.fullmatch(given) else os.urandom(8).hex().encode()
+        request_id.set(id_bytes.decode())
 
-        async def send_marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                marks = [(b"x-request-id", identity), (b"x-content-type-options", b"nosniff")]
-                message["headers"] = [*message["headers"], *marks]
+                added = [(b"x-request-id", id_bytes), (b"x-content-type-options", b"nosniff")]
+                message["headers"] = [*message["headers"], *added]
             await send(message)
 
         try:
-            self._admission.check(scope["path"], headers)
-            await self._app(scope, receive, send_marked)
+            self._access.check(scope["path"], headers)
+            await self._app(scope, receive, send_with_headers)
         except Exception as error:
             if status:
                 raise
-            await problem_response(problem_of(error))(scope, receive, send_marked)
+            await problem_response(problem_of(error))(scope, receive, send_with_headers)
         finally:
             self._record(scope, status, time.perf_counter() - started)
 
@@ -62,11 +62,11 @@ class Gate:
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.requests.labels(route, status).observe(seconds)
         fields = {"method": scope["method"], "path": scope["path"][:200], "status": status}
-        level = logging.DEBUG if route in _QUIET else logging.INFO
+        level = logging.DEBUG if route in _QUIET_ROUTES else logging.INFO
         log.log(level, "request", extra=fields | {"ms": round(seconds * 1000, 2)})
 
 
-class Admission:
+class AccessControl:
     """Keys keep strangers out. `Origin` keeps other sites' pages out, and `Host` those whose name now points here."""
 
     def __init__(self, settings: Settings) -> None:
@@ -78,12 +78,12 @@ class Admission:
     def check(self, path: str, headers: dict[bytes, bytes]) -> None:
         host = "//" + headers.get(b"host", b"localhost").decode("latin-1").lower()
         if (origin := headers.get(b"origin")) is not None and not self._is_own_origin(origin.decode("latin-1"), host):
-            raise Failure.of(Trouble.FORBIDDEN, "pages of other sites may not call this service")
+            raise Failure.of(ErrorCode.FORBIDDEN, "pages of other sites may not call this service")
         if not self._keys and not self._is_own_host(_host_name(host)):
             detail = "this service does not go by the name in `Host`; add it to HLOD_ALLOWED_HOSTS, or set keys"
-            raise Failure.of(Trouble.FORBIDDEN, detail)
+            raise Failure.of(ErrorCode.FORBIDDEN, detail)
         if self._keys and path.startswith("/v1") and not self._has_key(headers.get(b"authorization", b"")):
-            raise Failure.of(Trouble.UNAUTHORIZED, "send one of HLOD_API_KEYS as `Authorization: Bearer KEY`")
+            raise Failure.of(ErrorCode.UNAUTHORIZED, "send one of HLOD_API_KEYS as `Authorization: Bearer KEY`")
 
     def _is_own_origin(self, origin: str, host: str) -> bool:
         return origin.lower() in (f"http:{host}", f"https:{host}") or _host_name(origin) in self._allowed

@@ -4,7 +4,7 @@ import logging
 
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import BadInputs, DeviceFailure, DeviceUnavailable, OutOfMemory
-from hlod_schemas.problems import Diagnostic, Failure, Problem, Trouble
+from hlod_schemas.problems import Diagnostic, ErrorCode, Failure, Problem
 
 log = logging.getLogger(__name__)
 
@@ -15,16 +15,18 @@ def problem_of(error: Exception) -> Problem:
             return error.problem
         case InvalidModule():
             diagnostics = [Diagnostic(**where._asdict(), message=message) for where, message in error.diagnostics]
-            return Failure.listing(Trouble.INVALID_MODULE, diagnostics).problem
+            return Failure.from_diagnostics(ErrorCode.INVALID_MODULE, diagnostics).problem
         case OutOfMemory():
-            return Trouble.OUT_OF_MEMORY.problem(f"{error}. HLOD_MAX_RUN_BYTES sets the limit")
+            return ErrorCode.OUT_OF_MEMORY.problem(f"{error}. HLOD_MAX_RUN_BYTES sets the limit")
         case BadInputs():
-            return Failure.listing(Trouble.INVALID_INPUTS, [Diagnostic(message=text) for text in error.faults]).problem
+            return Failure.from_diagnostics(
+                ErrorCode.INVALID_INPUTS, [Diagnostic(message=text) for text in error.faults]
+            ).problem
         case DeviceUnavailable():
-            return Trouble.NO_DEVICE.problem(str(error))
+            return ErrorCode.NO_DEVICE.problem(str(error))
         case MemoryError():
-            return Trouble.OUT_OF_MEMORY.problem(str(error) or "the worker ran out of memory")
+            return ErrorCode.OUT_OF_MEMORY.problem(str(error) or "the worker ran out of memory")
     log.error("a job failed unexpectedly", exc_info=error)
     if isinstance(error, DeviceFailure):
-        return Trouble.DEVICE_FAILED.problem(str(error))
-    return Trouble.INTERNAL.problem(f"{type(error).__name__}: {error!s:.500}")
+        return ErrorCode.DEVICE_FAILED.problem(str(error))
+    return ErrorCode.INTERNAL.problem(f"{type(error).__name__}: {error!s:.500}")

@@ -12,34 +12,34 @@ from hlod_store.artifacts import Artifacts
 from hlod_store.backends import VERSION_FOLDER, Database, connect_async_redis, connect_redis
 from hlod_store.blobs import FolderBlobs, S3Blobs
 from hlod_store.executables import Executables
-from hlod_store.jobs import Jobs
-from hlod_store.ledger import Ledger, RedisLedger, SqliteLedger
-from hlod_store.local_jobs import LocalJobs
+from hlod_store.index import ArtifactIndex, RedisArtifactIndex, SqliteArtifactIndex
+from hlod_store.jobs import JobQueue
+from hlod_store.local_jobs import LocalJobQueue
 from hlod_store.plans import Plans, RedisPlans, SqlitePlans
-from hlod_store.roster import LocalRoster, RedisRoster, Roster
+from hlod_store.registry import LocalWorkerRegistry, RedisWorkerRegistry, WorkerRegistry
 from hlod_store.tensors import Tensors
 
 
 class Store:
     """What outlasts a job. Its calls block, and any thread may make them.
 
-    In a cluster a call waits for up to `patience` seconds while Redis is away, and then fails.
+    In a cluster a call waits for up to `retry_seconds` seconds while Redis is away, and then fails.
     """
 
-    def __init__(self, settings: Settings, patience: float = 0) -> None:
+    def __init__(self, settings: Settings, retry_seconds: float = 0) -> None:
         folder = settings.data / VERSION_FOLDER
         blobs = S3Blobs(f"{settings.s3.rstrip('/')}/{VERSION_FOLDER}") if settings.s3 else FolderBlobs(folder)
-        ledger: Ledger
+        index: ArtifactIndex
         self.plans: Plans
         if settings.redis:
-            client = connect_redis(settings.redis.get_secret_value(), patience)
-            ledger, self.plans = RedisLedger(client), RedisPlans(client, settings.lease_seconds)
+            client = connect_redis(settings.redis.get_secret_value(), retry_seconds)
+            index, self.plans = RedisArtifactIndex(client), RedisPlans(client, settings.lease_seconds)
             self._disconnect = client.close
         else:
-            database = Database(folder / "index.sqlite", SqliteLedger.SCHEMA + SqlitePlans.SCHEMA)
-            ledger, self.plans = SqliteLedger(database), SqlitePlans(database, folder / "locks")
+            database = Database(folder / "index.sqlite", SqliteArtifactIndex.SCHEMA + SqlitePlans.SCHEMA)
+            index, self.plans = SqliteArtifactIndex(database), SqlitePlans(database, folder / "locks")
             self._disconnect = database.close
-        self.artifacts = Artifacts(blobs, ledger, _capacity(settings), settings.hold_seconds)
+        self.artifacts = Artifacts(blobs, index, _capacity(settings), settings.hold_seconds)
         self.executables = Executables(self.artifacts)
         self.tensors = Tensors(self.artifacts)
 
@@ -49,38 +49,38 @@ class Store:
 
 def _capacity(settings: Settings) -> Callable[[int], int]:
     if settings.store_bytes is None and not settings.s3:
-        return partial(capacity.fitting_the_disk, settings.data)
+        return partial(capacity.from_disk_space, settings.data)
     fixed = capacity.WITHOUT_A_DISK if settings.store_bytes is None else settings.store_bytes
     return lambda _: fixed
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class Broker:
     """What connects APIs and workers."""
 
-    jobs: Jobs
-    roster: Roster
+    jobs: JobQueue
+    registry: WorkerRegistry
 
 
 @asynccontextmanager
-async def open_dispatch(settings: Settings, *, listen: bool = True) -> AsyncIterator[Dispatch]:
+async def open_broker(settings: Settings, *, listen: bool = True) -> AsyncIterator[Broker]:
     """Without `listen`, a cluster's watchers learn of a change by polling, and hear nothing of others' jobs."""
     bounds = settings.max_queued_jobs, settings.job_retention_seconds
     if not settings.redis:
-        yield Dispatch(LocalJobs(*bounds), LocalRoster())
+        yield Broker(LocalJobQueue(*bounds), LocalWorkerRegistry())
         return
 
     # pydocket is slow to import, and a worker's children never need it.
     from hlod_store.delivery import Delivery
-    from hlod_store.redis_jobs import RedisJobs
+    from hlod_store.redis_jobs import RedisJobQueue
 
     url = settings.redis.get_secret_value()
     async with AsyncExitStack() as stack:
         client = await stack.enter_async_context(aclosing(connect_async_redis(url)))
         delivery = await stack.enter_async_context(aclosing(Delivery(url, settings.lease_seconds)))
-        jobs = RedisJobs(client, delivery, *bounds)
+        jobs = RedisJobQueue(client, delivery, *bounds)
         if listen:
             listener = asyncio.create_task(jobs.listen())
             stack.push_async_callback(asyncio.wait, [listener])
             stack.callback(listener.cancel)
-        yield Dispatch(jobs, RedisRoster(client))
+        yield Broker(jobs, RedisWorkerRegistry(client))

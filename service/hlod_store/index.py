@@ -10,21 +10,21 @@ from hlod_schemas.problems import Failure
 from hlod_store.backends import REDIS_PREFIX, Database, store_errors
 
 
-class Ledger(Protocol):
-    def enter(self, name: str, size: int, until: float) -> None: ...
+class ArtifactIndex(Protocol):
+    def add(self, name: str, size: int, until: float) -> None: ...
 
     def touch(self, names: Sequence[str], until: float) -> list[int | None]:
         """Keeps each entry until then at least, and gives its size."""
 
-    def strike(self, name: str) -> None: ...
+    def remove(self, name: str) -> None: ...
 
-    def coldest(self) -> tuple[str, int, float] | None:
+    def oldest(self) -> tuple[str, int, float] | None:
         """The name, size and time of the entry that is wanted least."""
 
     def total_bytes(self) -> int: ...
 
 
-class SqliteLedger:
+class SqliteArtifactIndex:
     SCHEMA = """
         CREATE TABLE IF NOT EXISTS artifacts (name TEXT PRIMARY KEY, size INTEGER, until REAL) WITHOUT ROWID;
         CREATE INDEX IF NOT EXISTS artifacts_by_use ON artifacts (until);
@@ -40,7 +40,7 @@ class SqliteLedger:
     def __init__(self, database: Database) -> None:
         self._query = database.query
 
-    def enter(self, name: str, size: int, until: float) -> None:
+    def add(self, name: str, size: int, until: float) -> None:
         update = "size = excluded.size, until = max(until, excluded.until)"
         self._query(
             f"INSERT INTO artifacts VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE SET {update}", name, size, until
@@ -53,20 +53,20 @@ class SqliteLedger:
         sizes = dict(self._query(f"SELECT name, size FROM artifacts WHERE {among}", *names))
         return [sizes.get(name) for name in names]
 
-    def strike(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         self._query("DELETE FROM artifacts WHERE name = ?", name)
 
-    def coldest(self) -> tuple[str, int, float] | None:
+    def oldest(self) -> tuple[str, int, float] | None:
         return next(iter(self._query("SELECT name, size, until FROM artifacts ORDER BY until LIMIT 1")), None)
 
     def total_bytes(self) -> int:
         return int(self._query("SELECT size FROM total")[0][0])
 
 
-class RedisLedger:
+class RedisArtifactIndex:
     _KEYS = tuple(f"{REDIS_PREFIX}artifacts:{part}" for part in ("sizes", "until", "total"))
     _NAMES = "local sizes, times, total = unpack(KEYS)"
-    _ENTER = """
+    _ADD = """
         local name, size, wanted = unpack(ARGV)
         redis.call('DECRBY', total, redis.call('HGET', sizes, name) or 0)
         redis.call('INCRBY', total, size)
@@ -77,12 +77,12 @@ class RedisLedger:
         for index = 2, #ARGV do redis.call('ZADD', times, 'XX', 'GT', ARGV[1], ARGV[index]) end
         return redis.call('HMGET', sizes, unpack(ARGV, 2))
     """
-    _STRIKE = """
+    _REMOVE = """
         redis.call('DECRBY', total, redis.call('HGET', sizes, ARGV[1]) or 0)
         redis.call('HDEL', sizes, ARGV[1])
         redis.call('ZREM', times, ARGV[1])
     """
-    _COLDEST = """
+    _OLDEST = """
         local name, wanted = unpack(redis.call('ZRANGE', times, 0, 0, 'WITHSCORES'))
         return name and {name, redis.call('HGET', sizes, name), wanted} or {}
     """
@@ -91,20 +91,20 @@ class RedisLedger:
         self._client = client
         self._scripts = {
             script: client.register_script(self._NAMES + script)
-            for script in (self._ENTER, self._TOUCH, self._STRIKE, self._COLDEST)
+            for script in (self._ADD, self._TOUCH, self._REMOVE, self._OLDEST)
         }
 
-    def enter(self, name: str, size: int, until: float) -> None:
-        self._run(self._ENTER, name, size, until)
+    def add(self, name: str, size: int, until: float) -> None:
+        self._run(self._ADD, name, size, until)
 
     def touch(self, names: Sequence[str], until: float) -> list[int | None]:
         return [None if size is None else int(size) for size in self._run(self._TOUCH, until, *names)]
 
-    def strike(self, name: str) -> None:
-        self._run(self._STRIKE, name)
+    def remove(self, name: str) -> None:
+        self._run(self._REMOVE, name)
 
-    def coldest(self) -> tuple[str, int, float] | None:
-        found = self._run(self._COLDEST)
+    def oldest(self) -> tuple[str, int, float] | None:
+        found = self._run(self._OLDEST)
         return (found[0], int(found[1]), float(found[2])) if found else None
 
     def total_bytes(self) -> int:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from hlod._executable import spelled
+from hlod._executable import type_text
 from hlod.cli.tables import print_table
 from hlod_schemas.executables import TensorType
 from hlod_schemas.plans import ConvolutionProblem, GemmProblem, KernelProblem, Plan, PlanProblem
 
 _HEADINGS = ("problem", "arrays", "details")
-_MOST_ARRAYS = 4  # of a kernel's operands, and of its results
+_MAX_ARRAYS = 4  # of a kernel's operands, and of its results
 
 
 def problem_section(problems: Sequence[PlanProblem]) -> dict[tuple[str, ...], Iterable[Sequence[object]]]:
@@ -28,13 +28,13 @@ def _cells(problem: PlanProblem) -> tuple[str, str, str]:
         case GemmProblem():
             return _gemm(problem)
         case KernelProblem():
-            arrays = f"{_some(problem.operands)} -> {_some(problem.results)}".lstrip()
+            arrays = f"{_abbreviated(problem.operands)} -> {_abbreviated(problem.results)}".lstrip()
             return f"kernel,{problem.op}", arrays, f"{problem.schedule} {problem.target} {problem.digest[:12]}"
 
 
 def _convolution(problem: ConvolutionProblem) -> tuple[str, str, str]:
     tensors = {"x": problem.x, "w": problem.w, "y": problem.y}
-    arrays = (f"{name}={spelled(TensorType(dtype=each.dtype, shape=each.dims))}" for name, each in tensors.items())
+    arrays = (f"{name}={type_text(TensorType(dtype=each.dtype, shape=each.dims))}" for name, each in tensors.items())
     details = [f"{name}={_joined(getattr(problem, name), 'x')}" for name in ("stride", "padding", "dilation")]
     details += ["strides=" + "/".join(_joined(each.strides) for each in tensors.values())]
     details += ["reversed"] * problem.reversed
@@ -44,7 +44,7 @@ def _convolution(problem: ConvolutionProblem) -> tuple[str, str, str]:
 def _gemm(problem: GemmProblem) -> tuple[str, str, str]:
     batch, (m, n, k) = [problem.batch] * (problem.batch != 1), (problem.m, problem.n, problem.k)
     a, b, c = (
-        spelled(TensorType(dtype=dtype, shape=[*batch, *sides]))
+        type_text(TensorType(dtype=dtype, shape=[*batch, *sides]))
         for dtype, sides in ((problem.dtype, (m, k)), (problem.dtype, (k, n)), (problem.result_dtype, (m, n)))
     )
     details = f"{problem.trans_a}{problem.trans_b} ld={_joined(problem.ld)}"
@@ -57,9 +57,9 @@ def _kind(problem: ConvolutionProblem | GemmProblem, *extras: str) -> str:
     return "+".join(parts).removesuffix("+none") + ",tf32" * problem.tf32
 
 
-def _some(shapes: Sequence[str]) -> str:
-    more = len(shapes) - _MOST_ARRAYS
-    return " ".join(shapes[:_MOST_ARRAYS]) + f" and {more} more" * (more > 0)
+def _abbreviated(shapes: Sequence[str]) -> str:
+    more = len(shapes) - _MAX_ARRAYS
+    return " ".join(shapes[:_MAX_ARRAYS]) + f" and {more} more" * (more > 0)
 
 
 def _knobs(plan: Plan) -> str:

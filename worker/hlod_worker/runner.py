@@ -16,13 +16,13 @@ from hlod_schemas.tensors import Array, Tensor
 from hlod_worker import memory
 from hlod_worker.devices import Devices
 
-_MOST_HOT = 256  # each holds code and Python objects too, however little memory its buffers take
-_ROOM = 1 << 32  # the cache counts in shares of this, since the room in bytes depends on an executable's device
+_MAX_HOT = 256  # each holds code and Python objects too, however little memory its buffers take
+_CACHE_UNITS = 1 << 32  # the cache counts in shares of this, since the room in bytes depends on an executable's device
 
 _Key = tuple[str, str, int]  # the executable's id, the device's name, and how many replicas were given inputs
 
 
-class Running:
+class ExecutableRunner:
     def __init__(
         self,
         settings: Settings,
@@ -33,7 +33,7 @@ class Running:
     ) -> None:
         self._bundle_of, self._devices, self._counts, self._on_stage = bundle_of, devices, counts, on_stage
         self._settings = settings
-        self._hot: LRUCache[_Key, runtime.Executable] = LRUCache(_ROOM, self._share_of_room)
+        self._hot: LRUCache[_Key, runtime.Executable] = LRUCache(_CACHE_UNITS, self._cache_units)
         devices.when_plans_change(self._hot.clear)
 
     def run(self, executable: Executable, inputs: TensorSet[Array], task: RunTask) -> bytes:
@@ -88,10 +88,10 @@ class Running:
         gc.collect()
         return _execute(loaded, inputs, options)
 
-    def _share_of_room(self, loaded: runtime.Executable) -> int:
+    def _cache_units(self, loaded: runtime.Executable) -> int:
         """One that is larger than all the room takes all of it, so the last executable always stays."""
         room = max(memory.hot_executable_bytes(self._settings, loaded.device), 1)
-        return min(_ROOM, max(loaded.resident_bytes * _ROOM // room, _ROOM // _MOST_HOT))
+        return min(_CACHE_UNITS, max(loaded.resident_bytes * _CACHE_UNITS // room, _CACHE_UNITS // _MAX_HOT))
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:

@@ -4,23 +4,23 @@ import logging
 
 from hlod_schemas.problems import Failure
 from hlod_store.artifacts import Artifacts
-from hlod_worker.self_check import Report, Subject
+from hlod_worker.self_check import Environment, Report
 
 _HOLD_SECONDS = 365 * 24 * 3600  # a report is small, and is read only when a worker starts
 
 log = logging.getLogger(__name__)
 
 
-def recall(artifacts: Artifacts, subject: Subject) -> Report | None:
+def load(artifacts: Artifacts, environment: Environment) -> Report | None:
     try:
-        stored = artifacts.get(_name(subject))
+        stored = artifacts.get(_name(environment))
         return None if stored is None else Report.from_json(stored)
     except (Failure, ValueError) as error:
         log.warning("the last self-check's report cannot be read", extra={"reason": str(error)})
         return None
 
 
-def remember(artifacts: Artifacts, report: Report) -> None:
+def save(artifacts: Artifacts, report: Report) -> None:
     try:
         if report.subject:
             artifacts.put(_name(report.subject), report.to_json().encode(), _HOLD_SECONDS)
@@ -28,5 +28,5 @@ def remember(artifacts: Artifacts, report: Report) -> None:
         log.warning("the self-check's report cannot be stored", extra={"reason": str(failure)})
 
 
-def _name(subject: Subject) -> str:
-    return f"self_checks/{subject.key}"
+def _name(environment: Environment) -> str:
+    return f"self_checks/{environment.key}"

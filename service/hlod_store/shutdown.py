@@ -30,7 +30,7 @@ class Shutdown:
         self.begin()
 
 
-async def unless(wanted: Awaitable[T], *interruptions: Awaitable[object]) -> T | None:
+async def wait_or_cancel(wanted: Awaitable[T], *interruptions: Awaitable[object]) -> T | None:
     """What is wanted, or None if an interruption comes first. Whatever has not ended by then is cancelled."""
     first, others = asyncio.ensure_future(wanted), [asyncio.ensure_future(other) for other in interruptions]
     try:

@@ -8,15 +8,15 @@ from contextlib import suppress
 
 from hlod_schemas.jobs import Announcement, Worker
 from hlod_schemas.problems import Failure
-from hlod_store.roster import Roster
+from hlod_store.registry import WorkerRegistry
 from hlod_worker.pool import Pool
 
 _LEAST_PAUSE = 0.1
 
 
-class Herald:
-    def __init__(self, pool: Pool, roster: Roster, lease: float) -> None:
-        self._pool, self._roster, self._lease = pool, roster, lease
+class Heartbeat:
+    def __init__(self, pool: Pool, registry: WorkerRegistry, lease: float) -> None:
+        self._pool, self._registry, self._lease = pool, registry, lease
         self._name = f"{socket.gethostname()}-{os.urandom(3).hex()}"
         self._refusal: str | None = "it is starting"
         self._announced: Announcement | None = None
@@ -41,17 +41,17 @@ class Herald:
         async with self._announcing:
             announcement = Announcement(
                 name=self._name,
-                abilities=self._pool.abilities,
+                capabilities=self._pool.capabilities,
                 workers=[] if self._refusal else self._workers(),
                 expires_at=time.time() + (0 if is_leaving else self._lease),
                 refusal=self._refusal,
             )
             restarts = self._pool.restarts
             with suppress(Failure):  # the next one follows shortly
-                await self._roster.announce(announcement)
+                await self._registry.announce(announcement)
                 self._announced = announcement
                 if restarts > self._restarts_counted:
-                    await self._roster.count({"child_restarts": restarts - self._restarts_counted})
+                    await self._registry.count({"child_restarts": restarts - self._restarts_counted})
                     self._restarts_counted = restarts
 
     async def keep_announcing(self) -> None:
@@ -66,18 +66,18 @@ class Herald:
     async def knows_an_idle_peer(self, queue: str) -> bool:
         return any(
             peer.name != self._name and peer.is_live and peer.has_idle_child(queue)
-            for peer in await self._roster.announcements()
+            for peer in await self._registry.announcements()
         )
 
     def _workers(self) -> list[Worker]:
         return [
             Worker(
-                id=f"{self._name}-{place}",
-                device=child.abilities.device,
-                target=child.abilities.gpu or "host",
+                id=f"{self._name}-{slot}",
+                device=child.capabilities.device,
+                target=child.capabilities.gpu or "host",
                 busy=child in self._pool.busy,
                 pid=child.pid,
-                plan_device=child.abilities.plan_device,
+                plan_device=child.capabilities.plan_device,
             )
-            for place, child in self._pool.children.items()
+            for slot, child in self._pool.children.items()
         ]

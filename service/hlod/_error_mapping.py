@@ -14,6 +14,6 @@ def as_client_errors() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise error_of(Failure.invalid(error.errors()).problem) from None
+        raise error_of(Failure.from_validation_errors(error.errors()).problem) from None
     except Failure as failure:
         raise error_of(failure.problem) from None

@@ -10,7 +10,7 @@ from hlod_schemas.jobs import Announcement, Counts
 from hlod_store.backends import REDIS_PREFIX, store_errors
 
 
-class Roster(Protocol):
+class WorkerRegistry(Protocol):
     async def announce(self, announcement: Announcement) -> None: ...
 
     async def announcements(self) -> list[Announcement]:
@@ -21,7 +21,7 @@ class Roster(Protocol):
     async def totals(self) -> Counts: ...
 
 
-class LocalRoster:
+class LocalWorkerRegistry:
     def __init__(self) -> None:
         self._announcements: dict[str, Announcement] = {}
         self._totals: Counts = {}
@@ -42,7 +42,7 @@ class LocalRoster:
         return dict(self._totals)
 
 
-class RedisRoster:
+class RedisWorkerRegistry:
     _WORKERS, _EXPIRIES, _TOTALS = (REDIS_PREFIX + name for name in ("workers", "workers:expiries", "counters"))
     _ANNOUNCE = """
         local workers, expiries = unpack(KEYS)

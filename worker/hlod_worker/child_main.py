@@ -7,20 +7,20 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from hlod_schemas.executables import Executable
-from hlod_schemas.jobs import Abilities, JobRecord
+from hlod_schemas.jobs import Capabilities, JobRecord
 from hlod_schemas.logs import request_id, start_logging
 from hlod_schemas.settings import Settings
 from hlod_worker.outcome import Outcome, Part
-from hlod_worker.self_check import Subject
+from hlod_worker.self_check import Environment
 
 if TYPE_CHECKING:
-    from hlod_worker.workbench import Workbench
+    from hlod_worker.handler import JobHandler
 
 _PR_SET_PDEATHSIG = 1
 
 
 _progress: Connection
-_workbench: "Workbench"
+_handler: "JobHandler"
 
 
 def initialize(parent: int, progress: Connection) -> None:
@@ -33,19 +33,19 @@ def initialize(parent: int, progress: Connection) -> None:
         os._exit(1)
 
 
-def warm_up(settings: Settings) -> tuple[int, Abilities]:
-    from hlod_worker.workbench import Workbench
+def warm_up(settings: Settings) -> tuple[int, Capabilities]:
+    from hlod_worker.handler import JobHandler
 
-    global _workbench
+    global _handler
     start_logging(settings.log_level)
-    _workbench = Workbench(settings, on_stage=_progress.send)
-    return os.getpid(), _workbench.abilities
+    _handler = JobHandler(settings, on_stage=_progress.send)
+    return os.getpid(), _handler.capabilities
 
 
-def describe() -> Subject:
-    return _workbench.subject()
+def environment() -> Environment:
+    return _handler.environment()
 
 
 def perform(job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
     request_id.set(job.request_id)
-    return _workbench.perform(job, part, compiled)
+    return _handler.perform(job, part, compiled)
