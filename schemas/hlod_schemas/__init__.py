@@ -1,1 +1,1 @@
-"""What the API, the workers and the client agree on: the objects of the API, job messages and settings."""
+"""Defines what the API, the workers and the client share: the API's objects, job messages and settings."""

@@ -1,4 +1,4 @@
-"""What every model here is built from."""
+"""Defines the base classes and field types that the other models are built from."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class RequestModel(BaseModel):
-    """Something that a caller sends. A misspelt field is a fault, never ignored."""
+    """The base of the models that a caller sends. A misspelt field is an error, and is never ignored."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -23,11 +23,11 @@ class JobOptions(RequestModel):
 
 
 class ResponseModel(BaseModel):
-    """Something that the service sends. A reader ignores the fields that a later release adds."""
+    """The base of the models that the service sends. A reader ignores the fields that a later release adds."""
 
     model_config = ConfigDict(frozen=True)
 
 
 def is_absent(value: object) -> bool:
-    """For `exclude_if`: keeps a field out of the JSON where it does not apply."""
+    """Says whether a field is None. As its `exclude_if`, this keeps the field out of the JSON."""
     return value is None

@@ -1,4 +1,4 @@
-"""What a run is expected to cost, worked out from the target's record with no device."""
+"""Defines the estimate of a run's cost, which is worked out from the target's record with no device."""
 
 from pydantic import Field
 
@@ -6,7 +6,7 @@ from hlod_schemas.base import ResponseModel
 
 
 class StepEstimate(ResponseModel):
-    """Equal steps, taken together. The figures are the sums over all their runs."""
+    """The estimate for a group of equal steps. Its figures are the sums over all their runs."""
 
     name: str = Field(description="As a profile names the kernel or the library op, with shapes where two share a name")
     problem: int | None = Field(default=None, description="Its index in the executable's `problems`, if it has one")

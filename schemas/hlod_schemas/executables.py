@@ -1,4 +1,4 @@
-"""What a caller can ask of the compiler, and the executable that comes back."""
+"""Defines the requests to compile or lower a module, and the executable that comes back."""
 
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -32,7 +32,7 @@ class CompileOptions(RequestModel):
     autotune: bool = Field(default=False, description="Tune now, and write the plans into the program")
 
     def resolved(self, gpu: Target | None, *, needs_gpu: bool = False) -> "CompileOptions":
-        """These options alone, with `auto` decided. `gpu` is the target of the GPU at hand."""
+        """Returns only the compile options, with the target `auto` decided. `gpu` is the target of the GPU at hand."""
         target = self.target if self.target != "auto" else gpu or (DEFAULT_GPU if needs_gpu else HOST)
         fields = {name: getattr(self, name) for name in CompileOptions.model_fields}
         return CompileOptions.model_validate(fields | {"target": target})
@@ -137,7 +137,10 @@ class Executable(ResponseModel):
 
 
 class SourceNotes(ResponseModel):
-    """What a compile says about one caller's text. Other texts give the same id, so it is not stored under the id."""
+    """The warnings and source lines that a compile found in one caller's text.
+
+    Other texts give the same executable id, so these are not stored under the id.
+    """
 
     warnings: list[Diagnostic] = []
     origins: list[Origin] = []  # of the peak's largest buffers

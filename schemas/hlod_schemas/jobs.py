@@ -1,4 +1,4 @@
-"""Jobs and workers: what callers see of them, and the messages that pass between an API and a worker."""
+"""Defines jobs and workers as callers see them, and the messages that pass between an API and a worker."""
 
 import time
 from typing import Annotated, Any, Literal
@@ -28,7 +28,7 @@ class Job(ResponseModel):
 
 
 class Worker(ResponseModel):
-    """One process that does one job at a time."""
+    """A child process of a worker, which does one job at a time."""
 
     id: str
     device: str
@@ -85,6 +85,8 @@ Task = Annotated[CompileTask | LowerTask | StageTask | RunTask, Field(discrimina
 
 
 class JobRecord(ResponseModel):
+    """A job as the queue stores it. `waiting` and `polling` count its callers of each kind."""
+
     id: str
     task: Task
     digest: str  # equal requests have equal digests
@@ -122,7 +124,7 @@ class JobRecord(ResponseModel):
 
 
 class Capabilities(ResponseModel):
-    """What the processes of one `hlod worker` can do."""
+    """The device, targets and compilers that one `hlod worker` has, which decide the queues that it takes from."""
 
     device: str
     plan_device: str
@@ -133,7 +135,7 @@ class Capabilities(ResponseModel):
 
     @property
     def cpu_queue(self) -> str:
-        """Shared by the workers that have this compiler and this kind of CPU."""
+        """Names the queue that is shared by the workers with this compiler and this kind of CPU."""
         return f"host-{self.compilers['host'][:16]}"
 
     @property
@@ -151,14 +153,17 @@ class Announcement(ResponseModel):
     capabilities: Capabilities = Field(validation_alias="abilities", serialization_alias="abilities")
     workers: list[Worker]
     expires_at: float
-    refusal: str | None = None  # why it takes no job
+    refusal: str | None = None  # why it takes no job, if it takes none
 
     @property
     def is_live(self) -> bool:
         return self.expires_at > time.time()
 
     def has_idle_child(self, queue: str) -> bool:
-        """The GPU's queue is for the GPU's owner. The other queues are for the other children, if there are any."""
+        """Says whether this worker could start a job from the queue now.
+
+        The GPU's queue is for the GPU's owner. The other queues are for the other children, if there are any.
+        """
         if queue == self.capabilities.gpu:
             able = [worker for worker in self.workers if worker.target == queue]
         else:

@@ -1,4 +1,4 @@
-"""The log format: one JSON object a line, on standard error, with the id of the request that caused it."""
+"""Sets up logging: one JSON object a line, on standard error, with the id of the request that caused it."""
 
 import logging
 from contextvars import ContextVar

@@ -1,4 +1,4 @@
-"""Plans, the problems that they are for, and the keys under which they are stored."""
+"""Defines plans, the problems that they are for, and the keys under which they are stored."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ class ConvolutionTensor(RequestModel):
 
 
 class ConvolutionProblem(_Problem):
-    """x, w and y are those of the forward convolution, whatever the kind."""
+    """A convolution that a plan can be tuned for. x, w and y are the forward convolution's, whatever the kind."""
 
     kind: Literal["forward", "backward_input", "backward_filter"]
     x: ConvolutionTensor
@@ -105,7 +105,10 @@ _PLAN_KINDS: dict[str, PlanKind] = {
 
 
 def _tag(problem: Any) -> str | None:
-    """Returns None for a kind that is not known. Tags are in angle brackets, which keeps them out of messages."""
+    """Returns the tag of the problem's model, or None if its kind is not known.
+
+    Tags are in angle brackets, which keeps them out of error messages.
+    """
     kind = problem.get("kind") if isinstance(problem, dict) else getattr(problem, "kind", None)
     return f"<{_PLAN_KINDS[kind]}>" if isinstance(kind, str) and kind in _PLAN_KINDS else None
 

@@ -1,4 +1,4 @@
-"""Errors, as RFC 9457 problem documents."""
+"""Defines the service's errors, which are RFC 9457 problem documents."""
 
 from collections.abc import Iterable, Mapping
 from enum import Enum
@@ -67,7 +67,7 @@ class Problem(ResponseModel):
 
 
 class Failure(Exception):
-    """A problem on its way to the caller."""
+    """An error that reaches the caller as the problem document that it holds."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -82,14 +82,14 @@ class Failure(Exception):
 
     @classmethod
     def from_diagnostics(cls, code: ErrorCode, diagnostics: list[Diagnostic]) -> "Failure":
-        """A failure whose detail is the first of its faults."""
+        """Makes a failure that lists the diagnostics, and has the first of them as its detail."""
         first, more = diagnostics[0], len(diagnostics) - 1
         detail = f"line {first.line}: {first.message}" if first.line else first.message
         return cls(code.problem(f"{detail} (and {more} more)" if more else detail, diagnostics[:_MAX_DIAGNOSTICS]))
 
     @classmethod
     def from_validation_errors(cls, faults: Iterable[Mapping[str, Any]]) -> "Failure":
-        """From pydantic's errors. It names each field at fault, and never echoes its value, which may be huge."""
+        """Makes a failure from pydantic's errors. It names each bad field, but not its value, which may be huge."""
         diagnostics = []
         for fault in faults:
             field = ".".join(str(part)[:100] for part in fault["loc"] if not str(part).startswith("<"))

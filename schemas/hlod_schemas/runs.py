@@ -1,4 +1,4 @@
-"""A request to run an executable and its result, in JSON and as safetensors."""
+"""Defines a request to run an executable and its result, in JSON and as safetensors."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,7 +71,7 @@ class RunRequest(RunFields, CompileRequest):
 
 
 class RunReport(ResponseModel):
-    """All of a run's result but its tensors. A safetensors result has it in its metadata, under `report`."""
+    """A run's result without its tensors. A safetensors result has it in its metadata, under `report`."""
 
     executable: Executable
     device: str
@@ -93,9 +93,9 @@ class TensorSet(Generic[T]):
     and `infeed.0` or `outfeed.0` for the feed.
     """
 
-    plain: Sequence[T] | Literal["random"] = field(default_factory=list)
+    plain: Sequence[T] | Literal["random"] = field(default_factory=list)  # where they are not by replica
     by_replica: Sequence[Sequence[T]] | None = None
-    feed: Sequence[T] = field(default_factory=list)
+    feed: Sequence[T] = field(default_factory=list)  # the infeed or the outfeed
 
     def __post_init__(self) -> None:
         if self.by_replica is not None and self.plain:

@@ -1,4 +1,4 @@
-"""Everything that an operator can set. Each field is also the variable HLOD_<NAME>; docs/api.md lists them."""
+"""Defines all that an operator can set. Each field is also the variable HLOD_<NAME>; docs/api.md lists them."""
 
 import ipaddress
 import os
@@ -90,7 +90,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def read(cls, **flags: Any) -> Self:
-        """From the flags and the environment. A fault is named by its flag or its variable."""
+        """Reads the settings from the flags and the environment. An error names the flag or the variable at fault."""
         try:
             return cls(**flags)
         except ValidationError as error:
@@ -103,7 +103,7 @@ class Settings(BaseSettings):
 
     @property
     def is_local(self) -> bool:
-        """Whether only this machine can reach the API."""
+        """Says whether only this machine can reach the API."""
         return is_loopback(self.host)
 
 

@@ -1,4 +1,4 @@
-"""Arrays of every HLO type in safetensors files."""
+"""Reads and writes safetensors files that hold arrays of any HLO type."""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Tensors in JSON, and their way to and from NumPy arrays."""
+"""Defines tensors in JSON, and converts them to and from NumPy arrays."""
 
 import base64
 import hashlib
@@ -70,7 +70,7 @@ class Tensor(RequestModel):
         return cls(dtype=dtype, shape=shape, values=_to_values(array, dtype))
 
     def to_array(self) -> Array:
-        """Raises ValueError where the elements do not fit the dtype and the shape."""
+        """Decodes the tensor. Raises ValueError if the elements do not fit the dtype and the shape."""
         if self.b64 is None:
             return _from_values(self.values, self.dtype, self.shape)
         try:
@@ -98,14 +98,14 @@ class StoredTensors(ResponseModel):
 
 
 def tensor_ref(array: Array) -> str:
-    """The SHA-256 of a header such as `f32[2,3]` and then the bytes, so that a caller can work it out too."""
+    """Returns the array's reference: the SHA-256 of a header such as `f32[2,3]` followed by its bytes."""
     digest = hashlib.sha256(_shape_text(DTYPE_NAMES[array.dtype], array.shape).encode())
     digest.update(raw_bytes(array).data)
     return digest.hexdigest()
 
 
 def raw_bytes(array: Array) -> Array:
-    """The elements in row-major order, as a flat array of bytes. It is a view where it can be."""
+    """Returns the elements in row-major order, as a flat array of bytes. It is a view where it can be."""
     return _canonical(np.ascontiguousarray(array).reshape(-1).view(np.uint8), DTYPE_NAMES[array.dtype])
 
 

@@ -1,4 +1,4 @@
-"""From a body's bytes to text, and to JSON."""
+"""Decodes a request's body as text or as JSON, with errors that say how to mend it."""
 
 import codecs
 from typing import Any
@@ -16,7 +16,7 @@ _NOT_TEXT = (
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, with or without a byte-order mark."""
+    """Decodes UTF-8, with or without a byte-order mark."""
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -27,7 +27,7 @@ def decode_text(data: bytes) -> str:
 
 
 def decode_object(data: bytes, advice: str = "") -> dict[str, Any]:
-    """A JSON object. An empty body has no fields. `advice` ends the message for what is not JSON."""
+    """Decodes a JSON object, and takes an empty body for `{}`. `advice` ends the message if it is not JSON."""
     try:
         fields = from_json(data.removeprefix(codecs.BOM_UTF8) or b"{}")
     except ValueError as error:

@@ -11,7 +11,7 @@ DEFAULT_GPU = "sm_90"  # for a caller who needs a GPU's code and names no GPU
 
 
 class Rates(NamedTuple):
-    """Operations a second, where a multiplication and an addition are two."""
+    """A target's speeds in operations a second, where a multiplication and an addition are two."""
 
     half: float  # matrix products of f16 or bf16
     tf32: float
@@ -43,22 +43,22 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        """Its name for LLVM and ptxas."""
+        """Gives the target's name for LLVM and ptxas."""
         return f"sm_{self.capability}"
 
     @property
     def launch_bytes(self) -> int:
-        """About what memory moves in the time of one launch. Work below this is worth merging with other work."""
+        """Says about how many bytes memory moves in the time of a launch. Smaller work is worth merging."""
         return _power_of_two_below(self.bandwidth * self.launch_seconds)
 
     @property
     def resident_threads(self) -> int:
-        """How many threads it takes to fill the machine, rounded down to a power of two."""
+        """Says how many threads it takes to fill the machine, rounded down to a power of two."""
         return _power_of_two_below(self.multiprocessors * self.threads)
 
     @property
     def enough_blocks(self) -> int:
-        """How many blocks give each multiprocessor one or two, as a power of two."""
+        """Says how many blocks give each multiprocessor one or two, as a power of two."""
         return _power_of_two_below(2 * self.multiprocessors)
 
 
@@ -71,7 +71,10 @@ _F8 = frozenset(("f8",))
 
 
 def _card(capability: int, product: str, sizes: tuple[int, int, int, int], bandwidth: float, *rates: float) -> Target:
-    """`sizes` are the multiprocessors, their threads, shared KiB and cache MiB. Then come TB/s and TFLOP/s."""
+    """Makes a GPU's record from a row of the table.
+
+    `sizes` are the multiprocessors, their threads, shared KiB and cache MiB. Then come TB/s and TFLOP/s.
+    """
     multiprocessors, threads, shared, cache = sizes
     fields = multiprocessors, threads, shared * _KIB, cache * _MIB, bandwidth * 1e12, Rates(*(r * 1e12 for r in rates))
     card = Target(f"sm_{capability}", product, capability, *fields)
@@ -99,5 +102,5 @@ TARGETS = {target.name: target for target in (
 
 
 def gpu_targets() -> list[Target]:
-    """The oldest comes first."""
+    """Returns the GPU targets, oldest first."""
     return sorted((target for target in TARGETS.values() if not target.is_host), key=lambda target: target.capability)

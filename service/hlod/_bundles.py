@@ -1,4 +1,4 @@
-"""A bundle, run in this process by the runtime alone: with no service, and no compiler."""
+"""Runs a bundle in this process, with no service and no compiler."""
 
 import os
 import threading
@@ -32,6 +32,8 @@ def load(bundle: bytes | str | os.PathLike[str]) -> Executable:
 
 
 class _LoadedBundle:
+    """The handle of an executable that was loaded from a bundle."""
+
     def __init__(self, data: bytes) -> None:
         try:
             bundle = Bundle.from_bytes(data)
@@ -60,12 +62,11 @@ class _LoadedBundle:
 
     @cached_property
     def _runner(self) -> "ExecutableRunner":
-        """Plans come from this machine's store and go to it, so a convolution is tuned once."""
-        from hlod_worker.runner import ExecutableRunner
-
+        """Makes the runner at first use. It shares this machine's plan store, so a convolution is tuned once."""
         from hlod_schemas.settings import Settings
         from hlod_store import Store
         from hlod_worker.devices import Devices
+        from hlod_worker.runner import ExecutableRunner
 
         settings = Settings.read()
         devices = Devices(settings.device, Store(settings).plans)

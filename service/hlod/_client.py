@@ -1,4 +1,4 @@
-"""The client: what users call."""
+"""Defines `Client`, through which users compile, lower and run modules."""
 
 import os
 from collections import Counter
@@ -20,7 +20,7 @@ from hlod_targets import DEFAULT_GPU
 
 
 class _Lowered(Protocol):
-    """What JAX's `lower` returns."""
+    """The object that JAX's `lower` returns."""
 
     def as_text(self, dialect: str, /) -> str: ...
 
@@ -70,7 +70,7 @@ class Client:
 
     @as_client_errors()
     def compile(self, source: Source, **options: Unpack[Options]) -> Executable:
-        """`source` is the module's text, the `Path` of a file that holds it, or a JAX `Lowered`."""
+        """Compiles a module. `source` is its text, the `Path` of a file that holds it, or a JAX `Lowered`."""
         handle = StoredExecutable(self._service, _text_of(source), CompileOptions.model_validate(options))
         return Executable._of(handle.description, handle)
 
@@ -78,7 +78,10 @@ class Client:
     def lower(
         self, source: Source, stage: Stage, *, verify: bool = True, after: str | None = None, **options: Unpack[Options]
     ) -> str:
-        """The module's IR at one stage, with its own names. For the stage hlo, `after` names the last pass to run."""
+        """Returns the module's IR at one stage, with its own names.
+
+        For the stage hlo, `after` names the last pass to run.
+        """
         request = LowerOptions.model_validate({"stage": stage, "verify": verify, "after": after, **options})
         return self._service.lower(_text_of(source), request)
 
@@ -92,7 +95,7 @@ class Client:
         profile: bool = False,
         **options: Unpack[Options],
     ) -> Result:
-        """Compiles and runs. For feeds and replicas, see `Executable.run`."""
+        """Compiles a module and runs it. For feeds and replicas, see `Executable.run`."""
         executable = self.compile(source, **(with_emulation_target(options) if emulate else options))
         return executable.run(inputs, emulate=emulate, repeat=repeat, profile=profile)
 
@@ -139,7 +142,7 @@ class Client:
 
 
 def with_emulation_target(options: Options) -> Options:
-    """`auto` may mean `host`, which has no GPU kernels to emulate."""
+    """Replaces the target `auto` with a GPU, since `auto` may mean `host`, which has no kernels to emulate."""
     return {**options, "target": DEFAULT_GPU} if options.get("target", "auto") == "auto" else options
 
 

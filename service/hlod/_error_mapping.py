@@ -1,4 +1,4 @@
-"""Faults that are found in this process, raised as those that a service finds are."""
+"""Turns errors that arise in this process into the exceptions that a service's errors become."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

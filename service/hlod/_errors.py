@@ -1,4 +1,4 @@
-"""What the client raises.
+"""Defines the exceptions that the client raises.
 
 Error
 ├── Unreachable         no answer came, or not from an hlod service
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Error(Exception):
-    """Any error of hlod's."""
+    """The base of all the exceptions that the client raises."""
 
     __module__ = "hlod"  # tracebacks give the name that a caller imports
 
@@ -34,7 +34,7 @@ class Unreachable(Error):
 
 
 class ServiceError(Error):
-    """The service, or the compiler in this process, said no. `problem` is its RFC 9457 document."""
+    """The service, or the compiler in this process, refused the request. `problem` is its RFC 9457 document."""
 
     def __init__(self, problem: "Problem") -> None:
         super().__init__(problem)
@@ -42,7 +42,7 @@ class ServiceError(Error):
 
     @property
     def diagnostics(self) -> "list[Diagnostic]":
-        """Each fault, with its `message` and, in a module, its `line`, `column` and `instruction`."""
+        """Lists each fault, with its `message` and, in a module, its `line`, `column` and `instruction`."""
         return self.problem.diagnostics
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""A compiled module, and the result of running it."""
+"""Defines the client's `Executable`, and the `Result` of running one."""
 
 import io
 import os
@@ -27,10 +27,10 @@ Inputs = TensorSet[Array | Uploaded]
 
 
 class ExecutableHandle(Protocol):
-    """Where an executable's code is: in a service's store, or in a bundle that this process has loaded."""
+    """Reaches an executable's code, which is in a service's store or in a bundle that this process has loaded."""
 
     def run(self, inputs: Inputs, options: RunOptions) -> bytes:
-        """The answer, as safetensors."""
+        """Runs the executable, and returns its result as a safetensors file."""
 
     def bundle(self) -> bytes: ...
 
@@ -39,6 +39,8 @@ class ExecutableHandle(Protocol):
 
 @dataclass(frozen=True)
 class Result:
+    """The outputs and the timings of one call of `Executable.run`."""
+
     outputs: tuple[Array, ...]  # with replicas, those of the first
     replica_outputs: tuple[tuple[Array, ...], ...] | None
     outfeed: tuple[Array, ...]
@@ -48,7 +50,7 @@ class Result:
 
 
 class Executable(executables.Executable):
-    """It has the fields of the API's executable, and calling it runs it."""
+    """A compiled module. It has the fields of the API's executable, and calling it runs it."""
 
     _handle: ExecutableHandle = PrivateAttr()
 
@@ -71,7 +73,7 @@ class Executable(executables.Executable):
         infeed: Sequence[Any] = (),
         replica_inputs: Sequence[Sequence[Any]] | None = None,
     ) -> Result:
-        """The keywords are the API's run fields."""
+        """Runs the executable on a list of arrays, or on random ones. The keywords are the API's run fields."""
         with as_client_errors():
             options = RunOptions(emulate=emulate, repeat=repeat, profile=profile)
             options.check_target(self.target)
@@ -95,7 +97,7 @@ class Executable(executables.Executable):
         return archive.getvalue()
 
     def ir(self, stage: Stage) -> str:
-        """A stage of the canonical module."""
+        """Returns the text of the canonical module at one stage."""
         with as_client_errors():
             return self._handle.stage(LowerOptions(stage=stage).stage)
 
@@ -119,7 +121,7 @@ class Executable(executables.Executable):
 
 
 def type_text(tensor: executables.TensorType) -> str:
-    """As HLO writes it: `f32[2,<=3]`."""
+    """Writes a tensor's type as HLO does: `f32[2,<=3]`."""
     sizes = ("<=" * (dimension in tensor.dynamic) + str(size) for dimension, size in enumerate(tensor.shape))
     return f"{tensor.dtype}[{','.join(sizes)}]"
 

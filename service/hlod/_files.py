@@ -1,4 +1,4 @@
-"""Reading and writing users' files."""
+"""Reads and writes users' files."""
 
 import gzip
 import os
@@ -19,7 +19,7 @@ def decompressed(data: bytes) -> bytes:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader, or a build that was interrupted, sees the old file or the new one, and never a part."""
+    """Writes a file so that a reader, or an interrupted build, sees the old one or the new one and never a part."""
     if path.exists() and not path.is_file():  # such as /dev/null, which a rename would replace
         path.write_bytes(data)
         return

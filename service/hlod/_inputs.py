@@ -1,4 +1,4 @@
-"""From what a caller passes for a tensor to an array."""
+"""Converts what a caller passes for a tensor to an array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ def as_inputs(values: Sequence[Any], types: Sequence[TensorType] = (), what: str
 
 
 def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
-    """Python's numbers, and lists of them, become `dtype` if they fit it. An array is never cast."""
+    """Converts a value to an array. Python's numbers and lists become `dtype` if they fit, but no array is cast."""
     try:
         array = np.asarray(value)
         if array.dtype.newbyteorder("=") not in DTYPE_NAMES:

@@ -22,7 +22,10 @@ def jit(
     emulate: bool = False,
     **options: Unpack[Options],
 ) -> "Jitted":
-    """Like `jax.jit`, but the results are NumPy arrays. It compiles once for each set of shapes and static values."""
+    """Wraps a function as `jax.jit` does, but hlod runs it and its results are NumPy arrays.
+
+    It compiles once for each set of shapes and static values.
+    """
     names = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
     return Jitted(function, client or Client(), names, emulate, with_emulation_target(options) if emulate else options)
 
@@ -30,6 +33,8 @@ def jit(
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Static:
+    """A static argument, wrapped so that JAX does not trace it."""
+
     value: Hashable
     kind: type  # 1, 1.0 and True are equal, and trace differently
 
@@ -37,13 +42,15 @@ class _Static:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Keys:
-    """Random keys on their way out. To HLO they are plain integers."""
+    """Random keys that a jitted function returns. To HLO they are plain integers."""
 
     bits: Any
     impl: Any = field(metadata={"static": True})
 
 
 class Jitted:
+    """A function that `hlod.jit` has wrapped."""
+
     def __init__(
         self, function: Callable[..., Any], client: Client, static: set[str], emulate: bool, options: Options
     ) -> None:
@@ -63,7 +70,10 @@ class Jitted:
         return jax.tree.map(_with_keys, outputs, is_leaf=lambda node: isinstance(node, _Keys))
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
-        """The executable for such arguments, which may be `jax.ShapeDtypeStruct`s. It takes their leaves, in order."""
+        """Returns the executable for these arguments, which may be `jax.ShapeDtypeStruct`s.
+
+        The executable takes their leaves, in order.
+        """
         return self._compiled(self._trace(self._with_statics(args, kwargs)))
 
     def _with_statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,7 +88,7 @@ class Jitted:
         return self._traceable.trace(*jax.tree.map(_abstract, arguments))
 
     def _compiled(self, traced: Any) -> Executable:
-        """JAX keeps its traces, and knows best when one is stale, so its jaxpr is the key."""
+        """Compiles a trace once. JAX keeps its traces and knows when one is stale, so the jaxpr is the cache's key."""
         if traced.jaxpr not in self._executables:
             # For `cuda` whatever the target: JAX's lowering for the CPU calls LAPACK routines that only XLA has.
             lowered = traced.lower(lowering_platforms=("cuda",))
@@ -104,7 +114,7 @@ def _abstract(leaf: Any) -> Any:
 
 
 def _concrete(leaf: Any) -> Any:
-    """As JAX would pass it: without x64, for one, a float64 array goes as float32."""
+    """Converts an argument as JAX would. Without x64, for example, a float64 array goes as float32."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("hlod.jit must be outermost: apply jax.grad, jax.vmap and the like to the function inside it")
     if _is_keys(leaf):

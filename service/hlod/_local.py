@@ -1,4 +1,4 @@
-"""The service's work, done in this process. It shares its store with an `hlod serve` on the same machine."""
+"""Does the service's work in this process. It shares its store with an `hlod serve` on the same machine."""
 
 import threading
 from collections.abc import Iterator
@@ -94,7 +94,7 @@ class LocalService:
 
 @contextmanager
 def locked_job(lock: threading.Lock) -> Iterator[None]:
-    """As in a worker: one job at a time, and whatever goes wrong is a problem."""
+    """Lets one job run at a time, as a worker does, and turns any exception into one of the client's."""
     from hlod_worker.errors import problem_of
 
     with lock:

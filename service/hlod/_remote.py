@@ -1,4 +1,4 @@
-"""The service behind a URL."""
+"""Calls a service over HTTP."""
 
 import gzip
 import os
@@ -65,7 +65,7 @@ class RemoteService:
         return self._request_job(f"/v1/executables/{executable_id}/run", options, payload.data, headers).content
 
     def has_tensor(self, ref: str) -> bool:
-        """An answer to HEAD has no body to say what went wrong, so any fault is left for the upload to meet."""
+        """Says whether the tensor is stored. An answer to HEAD has no body, so the upload reports any error."""
         with suppress(httpx.HTTPError):
             return self._http.head(f"/v1/tensors/{ref}").is_success
         return False
@@ -96,7 +96,7 @@ class RemoteService:
         return self._with_retries(partial(self._send, method, path, **request))
 
     def _request_job(self, path: str, options: BaseModel, body: bytes, headers: dict[str, str]) -> httpx.Response:
-        """A request for a worker. Where somebody is watching, it is sent as a job, whose stages can be followed."""
+        """Sends a request that needs a worker. With a `progress` callback it asks for a job, and follows its stages."""
         query = options.model_dump(exclude_defaults=True) | ({"timeout": self._timeout} if self._timeout else {})
         submit = partial(self._send, "POST", path, params=query, content=body)
         if (progress := self._progress) is None:
@@ -120,7 +120,7 @@ class RemoteService:
         raise _exception_for(job.error)
 
     def _watch(self, path: str, progress: Progress) -> Job | None:
-        """The job as it was last heard of."""
+        """Reports the job's stages until its stream of events ends, and returns the last state that was seen."""
         job, reported = None, 0
         with self._http.stream("GET", f"{path}/events") as events:
             for line in events.iter_lines():
@@ -169,7 +169,7 @@ def _exception_for(problem: Problem, retry_after: str = "") -> Exception:
 
 
 def _parsed(url: str) -> httpx.URL:
-    """As curl does, it takes `host:port` for HTTP."""
+    """Parses the server's URL. As curl does, it takes `host:port` for HTTP."""
     with suppress(httpx.InvalidURL, UnicodeError):
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
         if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:

@@ -1,4 +1,4 @@
-"""Trying again. Every request of the client's may be repeated, since equal requests have equal effects."""
+"""Retries requests. Any request of the client's may be repeated, since equal requests have equal effects."""
 
 import random
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _LONGEST_RETRY_AFTER_SECONDS = 600
 
 
 class TryAgain(Exception):
-    """`error` is what the caller gets if this was the last try."""
+    """An attempt failed, and is worth repeating. `error` is what the caller gets if it was the last."""
 
     def __init__(self, error: Error, retry_after: str = "") -> None:
         self.error, self.least_pause = error, _seconds_of(retry_after)
@@ -39,7 +39,7 @@ def retrying(attempt: Callable[[], T], retries: int, on_retry: Callable[[], None
 
 
 def _seconds_of(retry_after: str) -> float:
-    """The header holds seconds or a date."""
+    """Returns the seconds that a Retry-After header asks for. It may hold a number or a date."""
     if retry_after.isdecimal():
         return int(retry_after)
     with suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""What a client needs done. `_remote` asks a server for it, and `_local` does it in this process."""
+"""Defines what a client needs of a service. `_remote` asks a server for it, and `_local` does it in process."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -14,14 +14,17 @@ PLANS_IN_A_PAGE = 1000
 
 
 class Payload(NamedTuple):
-    """A run's inputs."""
+    """A run's inputs, encoded for sending."""
 
     format: TensorFormat
     data: bytes
 
 
 class Service(Protocol):
-    """Uploads, and the results of runs, are safetensors files. Whatever fails raises an `hlod.Error`."""
+    """The calls that a client makes, whether a server or this process answers them.
+
+    Uploads, and the results of runs, are safetensors files. Whatever fails raises an `hlod.Error`.
+    """
 
     def compile(self, source: bytes, options: CompileOptions) -> Executable: ...
 

@@ -1,4 +1,4 @@
-"""An executable in a service's store. The store is a cache, so what it has dropped is sent again."""
+"""Uses an executable in a service's store. The store is a cache, so what it has dropped is sent again."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class StoredExecutable:
+    """The handle of an executable that a service keeps. Making one compiles the module."""
+
     def __init__(self, service: Service, source: bytes, options: CompileOptions) -> None:
         self._service, self._source = service, source
         self.description = service.compile(source, options)

@@ -1,4 +1,4 @@
-"""Reading a request: its body within a limit, and its options from the query and from JSON."""
+"""Reads a request: its body within a limit, and its options from the query and from JSON."""
 
 import asyncio
 import gzip
@@ -32,6 +32,8 @@ T = TypeVar("T")
 
 
 class Limit(NamedTuple):
+    """A limit on a body's size, with the name of the setting that it comes from."""
+
     max_bytes: int
     setting: str
 
@@ -55,7 +57,7 @@ def content_type(request: Request) -> str:
 
 
 def accepts(request: Request, media_type: str) -> bool:
-    """Whether the caller asks for this type by name."""
+    """Says whether the caller asks for this type by name."""
     return media_type in request.headers.get("accept", "").lower()
 
 
@@ -73,7 +75,7 @@ async def read_body(request: Request, limit: Limit) -> bytes:
 
 
 async def read_module(request: Request, model: type[ModuleRequest]) -> tuple[ModuleRequest, bytes]:
-    """The options, and the module's text. A text that is the whole body stays bytes: a cached one is only hashed."""
+    """Returns the options and the module's text. The text stays bytes, since a cached module is only hashed."""
     body = await read_body(request, text_limit(request))
     if content_type(request) == JSON:
         params = await read_fields(request, model, body, "A module's own text goes with any other `Content-Type`")
@@ -84,7 +86,7 @@ async def read_module(request: Request, model: type[ModuleRequest]) -> tuple[Mod
 
 
 async def read_fields(request: Request, model: type[Model], body: bytes, advice: str = "") -> Model:
-    """The body's fields, and those of the query where the body has none."""
+    """Validates the fields of a JSON body together with those of the query. Where both have one, the body wins."""
     query = query_of(request)
     return await _in_thread_if_large(body, lambda: validate(model, query | decode_object(body, advice)))
 

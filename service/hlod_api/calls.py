@@ -1,4 +1,4 @@
-"""From a request that needs a worker to its answer: the job's result, or with `respond-async` the job itself."""
+"""Submits a request's job to the workers, and answers with its result or, with `respond-async`, the job itself."""
 
 import asyncio
 import hashlib
@@ -36,7 +36,7 @@ async def call_worker(request: Request, task: Task, queue: str, payload: bytes, 
 
 
 async def respond_from_store(request: Request, task: Task, result: bytes) -> Response:
-    """For a result that was in the store. A caller that asked for a job gets one that has succeeded."""
+    """Answers with a result that was in the store. A caller that asked for a job gets one that has succeeded."""
     if not wants_job(request):
         return Response(result, media_type=media_type_of(task))
     context = context_of(request)
@@ -91,7 +91,7 @@ def media_type_of(task: Task) -> str:
 
 
 def _prepare(context: AppContext, task: Task, queue: str, payload: bytes, timeout: float | None) -> JobRecord:
-    """Stores the payload, so that the queue carries only a reference to it."""
+    """Makes the job's record and stores its payload, so that the queue carries only a reference to that."""
     most = context.settings.max_job_seconds
     seconds = min(timeout or most, most)
     digest = hashlib.sha256(f"{task.model_dump_json()}{seconds}\n".encode())

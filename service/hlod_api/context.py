@@ -1,4 +1,4 @@
-"""What every route works with."""
+"""Holds the objects that all routes share."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -26,6 +26,6 @@ class AppContext:
 
 
 def context_of(request: Request) -> AppContext:
-    """Not one of FastAPI's dependencies, since resolving one would take a good part of a cached answer's time."""
+    """Returns the shared objects. A FastAPI dependency would take a good part of a cached answer's time."""
     context: AppContext = request.app.state.context
     return context

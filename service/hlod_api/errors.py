@@ -1,4 +1,4 @@
-"""Every error leaves as a problem document."""
+"""Turns every error into a response with a problem document."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""What the workers can do between them, and so which queue a job goes to."""
+"""Chooses the queue for a job, from what the workers have announced."""
 
 import math
 import random
@@ -15,6 +15,8 @@ _FRESH_SECONDS = 0.2
 
 
 class Fleet:
+    """The workers as they were at one moment."""
+
     def __init__(self, announcements: Sequence[Announcement]) -> None:
         live = [announcement for announcement in announcements if announcement.is_live and not announcement.refusal]
         self.unavailable = [
@@ -29,7 +31,7 @@ class Fleet:
 
     @property
     def gpu(self) -> Target | None:
-        """What `auto` means. Of several kinds of GPU it is the oldest, whose code the others are likeliest to run."""
+        """Gives the GPU that `auto` means. Of several it is the oldest, whose code the others are likeliest to run."""
         gpus = (capabilities.gpu for capabilities in self._known if capabilities.gpu)
         return min(gpus, key=lambda gpu: int(gpu.removeprefix("sm_")), default=None)
 
@@ -87,7 +89,7 @@ class Fleet:
         return self._one_of((capabilities.cpu_queue for capabilities in capable), what)
 
     def _one_of(self, queues: Iterable[str], what: str) -> str:
-        """A queue is named once for each worker that takes from it, so that the larger ones get more."""
+        """Picks a queue at random. Each is listed once for each of its workers, so the larger ones get more jobs."""
         if choices := list(queues):
             return random.choice(choices)
         self._any_queue()
@@ -99,7 +101,7 @@ class Fleet:
 
 
 class FleetCache:
-    """Reads the roster a few times a second at most, however many requests there are."""
+    """Keeps the latest `Fleet`, so that requests read the registry a few times a second at most."""
 
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry

@@ -1,4 +1,4 @@
-"""/metrics. `hlod_http_*` and `hlod_request_index_*` are this process's. The rest is the whole fleet's."""
+"""Renders /metrics. `hlod_http_*` and `hlod_request_index_*` are this process's, and the rest is the fleet's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

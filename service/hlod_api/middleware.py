@@ -1,4 +1,4 @@
-"""What every request passes first: it gets an id, is let in or not, and is logged and timed."""
+"""Gives each request an id, checks that it may come in, and logs and times it."""
 
 import hashlib
 import hmac
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class RequestMiddleware:
-    """Plain ASGI, since Starlette's request middleware costs more than a cached answer."""
+    """Wraps every request. It is plain ASGI, since Starlette's request middleware costs more than a cached answer."""
 
     def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app, self._access, self._metrics = app, AccessControl(settings), metrics
@@ -67,7 +67,11 @@ class RequestMiddleware:
 
 
 class AccessControl:
-    """Keys keep strangers out. `Origin` keeps other sites' pages out, and `Host` those whose name now points here."""
+    """Refuses a request with the wrong API key, `Origin` or `Host`.
+
+    `Origin` keeps other sites' pages out. `Host` keeps out those whose name has been made to point here (DNS
+    rebinding).
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._keys = [_digest(key.get_secret_value().encode()) for key in settings.api_keys]
@@ -110,7 +114,7 @@ def _host_name(url: str) -> str:
 
 
 def _is_address(name: str) -> bool:
-    """No other site can make a numeric address its own."""
+    """Says whether a host's name is an IP address, which no other site can make its own."""
     with suppress(ValueError):
         return bool(ipaddress.ip_address(name))
     return False

@@ -1,4 +1,4 @@
-"""What /docs says of the routes that read their own bodies, which FastAPI cannot see into."""
+"""Completes the OpenAPI document for the routes that read their own bodies, which FastAPI cannot see into."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _REFERENCE = "#/components/schemas/{model}"
 
 
 def documented_request(model: type[BaseModel], *other_types: str) -> Json:
-    """The body is `model` in JSON. Or it has one of the other types, and then the options are in the query."""
+    """Describes a body that is `model` in JSON, or else has one of the other types and its options in the query."""
     schema = model.model_json_schema(ref_template=_REFERENCE)
     content = {media_type: {"schema": {"type": "string"}} for media_type in other_types} | {JSON: {"schema": schema}}
     parameters = [
@@ -30,7 +30,7 @@ def documented_response(*media_types: str) -> dict[int | str, Json]:
 
 
 def describe(app: FastAPI) -> Json:
-    """FastAPI's document, with the bodies' definitions where references expect them, and our errors for its own."""
+    """Returns FastAPI's document, with the bodies' definitions added and our errors in place of its own."""
     if app.openapi_schema:
         return app.openapi_schema
     document = FastAPI.openapi(app)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the Shutdown's
+        yield  # `Shutdown` handles the signals, so uvicorn must not
 
 
 def listen(settings: Settings) -> socket.socket:

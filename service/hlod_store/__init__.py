@@ -1,4 +1,4 @@
-"""Artifacts, plans, jobs and the roster of workers. Each has a small interface, an embedded form and a cluster form.
+"""Keeps artifacts, plans, jobs and the list of workers. Each has an interface, an embedded and a cluster form.
 
 `Store` and `open_broker` choose the form from the settings.
 """

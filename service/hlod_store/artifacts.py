@@ -1,4 +1,4 @@
-"""Named bytes under a size cap. What comes out is whole, or is a miss."""
+"""Stores named bytes under a size cap. A read gives all of an artifact, or is a miss."""
 
 import logging
 import re
@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Artifacts:
-    """Evicts what was used longest ago, but nothing within `hold` seconds of its use, so that a hit can be fetched.
+    """A cache of named bytes, which evicts the least recently used.
+
+    Nothing is evicted within `hold` seconds of its use, so that a hit can still be fetched.
 
     `capacity` gives the cap, from the bytes that are stored.
     """
@@ -38,7 +40,7 @@ class Artifacts:
         self._now = clock
 
     def get(self, name: str, along_with: Sequence[str] = ()) -> bytes | None:
-        """The artifact, provided that those `along_with` it are there too. All of them count as used."""
+        """Returns the artifact if those `along_with` it are there too. All of them count as used."""
         size, *other_sizes = self._touch([name, *along_with])
         if size is None or not all(map(self._has_size, along_with, other_sizes)):
             return None
@@ -52,11 +54,11 @@ class Artifacts:
         return data
 
     def has(self, name: str) -> bool:
-        """Whether it is there at its full size. It counts as used."""
+        """Says whether the artifact is there at its full size. It counts as used."""
         return self._has_size(name, *self._touch([name]))
 
     def touch_all(self, names: Sequence[str]) -> list[bool]:
-        """Counts them all as used, and says which the index has. It does not look at their bytes."""
+        """Counts the artifacts as used, and says which of them the index has. It does not look at their bytes."""
         batches = (names[start : start + _BATCH] for start in range(0, len(names), _BATCH))
         return [size is not None for batch in batches for size in self._touch(batch)]
 
@@ -79,7 +81,7 @@ class Artifacts:
         self._index.remove(name)
 
     def discard(self, name: str) -> None:
-        """Deletes it if that can be done now. Otherwise it is evicted in its turn."""
+        """Deletes the artifact if that can be done now. Otherwise it is evicted in its turn."""
         with suppress(Failure):
             self.delete(name)
 
@@ -113,7 +115,7 @@ class Artifacts:
 
 
 def _valid_name(name: str) -> str:
-    """A name becomes a path, so this is the last gate, whatever the routes have checked."""
+    """Returns the name if it is well formed. It becomes a path, so this does not rely on the routes' checks."""
     if not _NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not an artifact's name")
     return name

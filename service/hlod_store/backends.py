@@ -1,4 +1,4 @@
-"""Connections to SQLite and Redis, and what their errors mean to a caller."""
+"""Connects to SQLite and Redis, and turns their errors into failures for the caller."""
 
 import asyncio
 import errno
@@ -45,7 +45,7 @@ def store_errors() -> Iterator[None]:
 
 @contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Excludes other threads and processes. The kernel lets go of it when its holder dies."""
+    """Holds a lock that excludes other threads and processes. The kernel releases it when its holder dies."""
     with store_errors():
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("w")
@@ -73,7 +73,7 @@ class Database:
 
 
 def connect_redis(url: str, retry_seconds: float) -> redis.Redis:
-    """A client whose commands wait for up to `retry_seconds` seconds while Redis is away."""
+    """Returns a client whose commands wait for up to `retry_seconds` seconds while Redis is away."""
     retry = redis.retry.Retry(ConstantBackoff(_RECONNECT_PAUSE), int(retry_seconds / _RECONNECT_PAUSE))
     return redis.Redis.from_url(
         url, decode_responses=True, retry=retry, socket_timeout=REDIS_TIMEOUT, socket_connect_timeout=REDIS_TIMEOUT
@@ -81,7 +81,10 @@ def connect_redis(url: str, retry_seconds: float) -> redis.Redis:
 
 
 class _AsyncRedis(redis.asyncio.Redis):
-    """redis-py's own `socket_timeout` uses `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation."""
+    """A client with its own timeout on each command.
+
+    redis-py's `socket_timeout` uses `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
+    """
 
     async def execute_command(self, *arguments: Any, **options: Any) -> Any:
         async with asyncio.timeout(REDIS_TIMEOUT):

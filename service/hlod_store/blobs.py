@@ -1,4 +1,4 @@
-"""Where the bytes of artifacts lie: in a folder, or in S3."""
+"""Keeps the bytes of artifacts in a folder, or in S3."""
 
 import os
 import time
@@ -19,14 +19,14 @@ _ABANDONED_SECONDS = 3600
 
 
 class Blobs(Protocol):
-    """Names are like `bundles/<hex>`, and `Artifacts` has checked them."""
+    """Storage for bytes by name. Names are like `bundles/<hex>`, and `Artifacts` has checked them."""
 
     def read(self, name: str) -> bytes | None: ...
 
     def size(self, name: str) -> int | None: ...
 
     def write(self, name: str, data: bytes) -> None:
-        """Readers see all of it or none."""
+        """Writes the blob atomically: a reader sees all of it or none."""
 
     def delete(self, name: str) -> None: ...
 
@@ -69,7 +69,7 @@ class FolderBlobs:
         return f"{self._root}/{name}"  # pathlib would take longer than the read itself
 
     def _sweep(self) -> None:
-        """Removes what writers that were killed have left."""
+        """Removes the unfinished files of writers that were killed."""
         for path in self._unfinished.iterdir():
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
@@ -77,7 +77,7 @@ class FolderBlobs:
 
 
 class S3Blobs:
-    """The endpoint, the region and the keys come from the usual AWS_* variables."""
+    """Keeps blobs in a bucket. The endpoint, the region and the keys come from the usual AWS_* variables."""
 
     def __init__(self, url: str) -> None:
         with _s3_errors():

@@ -1,4 +1,4 @@
-"""The store's cap, where HLOD_STORE_BYTES does not set it."""
+"""Chooses the store's size cap, where HLOD_STORE_BYTES does not set it."""
 
 import shutil
 from contextlib import suppress

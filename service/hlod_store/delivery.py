@@ -1,4 +1,4 @@
-"""The one module that knows pydocket. It carries job ids to workers, and takes them back from workers that die."""
+"""Delivers job ids to workers, and again if a worker dies. This is the only module that uses pydocket."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ class Delivery:
         self._handle: Handler | None = None
 
     async def send(self, queue: str, job_id: str) -> None:
-        """The id is the task's key, so sending one that is queued or running already does nothing."""
+        """Queues the job. Its id is the task's key, so sending one that is queued or running already does nothing."""
         with store_errors():
             async with asyncio.timeout(REDIS_TIMEOUT):  # pydocket's own reads have no limit
                 await (await self._docket(queue)).add(self._do_job, key=job_id)(job_id)

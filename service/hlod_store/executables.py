@@ -1,4 +1,4 @@
-"""Executables in the store: each is a description, a bundle and a source, and a hit only while all three are there."""
+"""Stores executables. Each is a description, a bundle and a source, and is a hit only while all three are there."""
 
 import hashlib
 import io
@@ -40,7 +40,7 @@ class Executables:
         return _or_not_found(self._artifacts.get(f"sources/{executable_id}"), executable_id)
 
     def stage_text(self, executable_id: str, stage: Stage) -> bytes | None:
-        """None where a worker has yet to print it."""
+        """Returns the text of a stage, or None if no worker has printed it yet."""
         return (
             self.program(executable_id) if stage == "tfrt_gpu" else self._artifacts.get(f"ir_{stage}/{executable_id}")
         )
@@ -58,7 +58,7 @@ class Executables:
             self._artifacts.put(request.name_for(compiler), f"{response.id}\n{repeated}".encode())
 
     def cached_response(self, request: "RawRequest", compilers: Iterable[str]) -> bytes | None:
-        """What one of these compilers answered to the same request, in JSON, if the executable is still stored."""
+        """Returns the JSON that one of these compilers gave for the same request, if its executable is still stored."""
         for compiler in compilers if request.is_repeatable else ():
             executable_id, _, response = (self._artifacts.get(request.name_for(compiler)) or b"").partition(b"\n")
             if executable_id and self._as_json(executable_id.decode()):
@@ -67,7 +67,7 @@ class Executables:
 
 
 class RawRequest:
-    """A request to compile, as it was sent. The index from these to answers spares a repeat even the parser."""
+    """A request to compile, as it was sent. Responses are cached under its hash, so a repeat is not even parsed."""
 
     def __init__(self, source: bytes, options: CompileOptions) -> None:
         self.is_repeatable = not options.autotune  # the answer would depend on the plans that are stored by then

@@ -1,4 +1,4 @@
-"""Puts the embedded or the cluster form together, as the settings say."""
+"""Builds the store and the broker, in their embedded or their cluster form, as the settings say."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -21,7 +21,7 @@ from hlod_store.tensors import Tensors
 
 
 class Store:
-    """What outlasts a job. Its calls block, and any thread may make them.
+    """Holds artifacts, executables, tensors and plans. Its calls block, and any thread may make them.
 
     In a cluster a call waits for up to `retry_seconds` seconds while Redis is away, and then fails.
     """
@@ -56,7 +56,7 @@ def _capacity(settings: Settings) -> Callable[[int], int]:
 
 @dataclass(frozen=True)
 class Broker:
-    """What connects APIs and workers."""
+    """Connects APIs and workers, through the job queue and the registry of workers."""
 
     jobs: JobQueue
     registry: WorkerRegistry
@@ -64,7 +64,10 @@ class Broker:
 
 @asynccontextmanager
 async def open_broker(settings: Settings, *, listen: bool = True) -> AsyncIterator[Broker]:
-    """Without `listen`, a cluster's watchers learn of a change by polling, and hear nothing of others' jobs."""
+    """Opens the job queue and the registry, which are in Redis if the settings name one.
+
+    Without `listen`, this process does not subscribe to changes, and learns of them by polling its own jobs.
+    """
     bounds = settings.max_queued_jobs, settings.job_retention_seconds
     if not settings.redis:
         yield Broker(LocalJobQueue(*bounds), LocalWorkerRegistry())

@@ -1,4 +1,4 @@
-"""The index of artifacts: each one's size, and the time until which it is wanted, which orders them for eviction."""
+"""Indexes artifacts by their size and by the time until which each is held, which orders them for eviction."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,12 +14,12 @@ class ArtifactIndex(Protocol):
     def add(self, name: str, size: int, until: float) -> None: ...
 
     def touch(self, names: Sequence[str], until: float) -> list[int | None]:
-        """Keeps each entry until then at least, and gives its size."""
+        """Holds each entry until that time at least. Returns the sizes, with None for an entry that is missing."""
 
     def remove(self, name: str) -> None: ...
 
     def oldest(self) -> tuple[str, int, float] | None:
-        """The name, size and time of the entry that is wanted least."""
+        """Returns the name, size and time of the entry whose hold ends first."""
 
     def total_bytes(self) -> int: ...
 

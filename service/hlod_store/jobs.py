@@ -1,4 +1,4 @@
-"""The life of a job, written once over a few atomic steps that the embedded and the cluster queue each provide.
+"""Defines the life of a job, over a few atomic steps that the embedded and the cluster queue each provide.
 
     queued ──begin──> running ──finish──> succeeded | failed
        ^────release──────┘                any open job: failed at its deadline, cancelled when its last caller leaves
@@ -51,7 +51,7 @@ class JobQueue(ABC):
                 return accepted
 
     async def leave(self, job_id: str, caller: Caller) -> JobRecord | None:
-        """One caller no longer wants the job. It is cancelled when none does."""
+        """Withdraws one caller from the job, and cancels the job if that was its last."""
 
         def without_caller(job: JobRecord) -> JobRecord:
             job = job.replace(**{caller: max(0, getattr(job, caller) - 1)})
@@ -95,19 +95,21 @@ class JobQueue(ABC):
 
     @abstractmethod
     async def depth(self) -> dict[str, int]:
-        """How many jobs are `queued`, and how many `running`."""
+        """Says how many jobs are `queued`, and how many `running`."""
 
     # What a worker does.
 
     @abstractmethod
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
-        """Runs until cancelled, and then lets its handlers finish. Cancelled again, it cancels them.
+        """Passes the jobs of these queues to `handle`.
+
+        It runs until it is cancelled, and then lets its handlers finish. Cancelled again, it cancels them.
 
         `concurrency` is for each queue, so that jobs which wait for a GPU do not hold up the others.
         """
 
     async def begin(self, job_id: str) -> JobRecord | None:
-        """None where there is nothing to do any more."""
+        """Marks the job as running and counts the attempt. Returns None if the job has ended or is gone."""
 
         def begun(job: JobRecord) -> JobRecord:
             if job.attempts >= MAX_ATTEMPTS:
@@ -122,7 +124,7 @@ class JobQueue(ABC):
         await self._update(job_id, lambda job: job.replace(stages=stages))
 
     async def release(self, job_id: str, *, counts_as_attempt: bool) -> None:
-        """Marks the job as queued again. The attempt does not count where the job did not cause its end."""
+        """Marks the job as queued again. An attempt should not count unless the job may have caused its end."""
         await self._update(
             job_id, lambda job: job.replace(state="queued", attempts=job.attempts - (not counts_as_attempt))
         )
@@ -133,7 +135,10 @@ class JobQueue(ABC):
         )
 
     async def _update(self, job_id: str, change: Callable[[JobRecord], JobRecord]) -> JobRecord | None:
-        """Whoever first sees a job past its deadline ends it, so that this needs no worker to be alive."""
+        """Applies a change to a job atomically, unless the job has ended.
+
+        Whoever first sees a job past its deadline ends it, so that this needs no worker to be alive.
+        """
         while stored := await self._read(job_id):
             job = JobRecord.model_validate_json(stored)
             if job.has_ended:
@@ -151,7 +156,10 @@ class JobQueue(ABC):
 
     @abstractmethod
     async def _create_or_find(self, job: JobRecord) -> str | None:
-        """The id of the open job with this digest, which is this job if there was none. None if the queue is full."""
+        """Returns the id of the open job with this digest, after adding this one if there is none.
+
+        Returns None if the queue is full.
+        """
 
     @abstractmethod
     async def _read(self, job_id: str) -> str | None: ...
@@ -170,7 +178,7 @@ class JobQueue(ABC):
 
 
 async def retry_while_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Tries again while the store is away, for as long as a restart of Redis may take."""
+    """Repeats a call while the store is unavailable, for as long as a restart of Redis may take."""
     give_up_at = time.monotonic() + OUTAGE_SECONDS
     while True:
         try:

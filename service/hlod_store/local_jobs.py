@@ -75,4 +75,4 @@ class LocalJobQueue(JobQueue):
             self._undelivered[job.queue].put_nowait(job.id)
 
     async def _cancel_delivery(self, job: JobRecord) -> None:
-        """A worker finds at once that the job has ended."""
+        """Does nothing, since a worker that gets the job finds at once that it has ended."""

@@ -115,11 +115,11 @@ class Plans(ABC):
 
     @abstractmethod
     def revision(self) -> int:
-        """Changes when an operator deletes or imports plans, so that workers know to let go of those they hold."""
+        """Returns a number that changes when an operator deletes or imports plans, so that workers drop theirs."""
 
     @abstractmethod
     def tuning(self, key: str) -> AbstractContextManager[None]:
-        """Held by one worker at a time, and soon free again if its holder is killed."""
+        """Returns the lock for tuning this key. One worker holds it at a time, and it is soon free if that one dies."""
 
     @abstractmethod
     def _read(self, kind: PlanKind, keys: Sequence[str]) -> Sequence[Row]:
@@ -180,7 +180,7 @@ class SqlitePlans(Plans):
 
 
 class RedisPlans(Plans):
-    """A table is a hash of the plans, and a sorted set of their keys."""
+    """Keeps each table in Redis as a hash of the plans and a sorted set of their keys."""
 
     _PLANS = f"{REDIS_PREFIX}plans"
     _REVISION = f"{_PLANS}:revision"
@@ -253,7 +253,7 @@ class RedisPlans(Plans):
 
 
 def _parsed(key: str, text: str) -> Plan | None:
-    """A damaged plan is a miss, so that its problem is tuned again."""
+    """Parses a stored plan. A damaged one gives None, so that its problem is tuned again."""
     with suppress(ValidationError):
         if (plan := Plan.model_validate_json(text)).key == key:
             return plan

@@ -1,4 +1,4 @@
-"""Which workers there are, and the counters that they add to."""
+"""Keeps the workers' announcements, and the fleet's counters for /metrics."""
 
 import time
 from itertools import chain
@@ -14,7 +14,10 @@ class WorkerRegistry(Protocol):
     async def announce(self, announcement: Announcement) -> None: ...
 
     async def announcements(self) -> list[Announcement]:
-        """Lapsed ones stay while no worker is live, so that an API still knows whose executables it may serve."""
+        """Returns each worker's latest announcement.
+
+        Expired ones stay while no worker is live, so that an API still knows whose executables it may serve.
+        """
 
     async def count(self, counts: Counts) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Waiting that something else may cut short, such as the order to stop."""
+"""Coordinates a graceful shutdown, and the waits that it may cut short."""
 
 import asyncio
 import signal
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Shutdown:
-    """Once it has `begun`, no new work is taken. What is under way may go on until it is `overdue`."""
+    """The state of a shutdown. Once it has `begun`, no new work is taken, and work may go on until it is `overdue`."""
 
     def __init__(self, drain_seconds: float) -> None:
         self.begun, self.overdue = asyncio.Event(), asyncio.Event()
@@ -31,7 +31,7 @@ class Shutdown:
 
 
 async def wait_or_cancel(wanted: Awaitable[T], *interruptions: Awaitable[object]) -> T | None:
-    """What is wanted, or None if an interruption comes first. Whatever has not ended by then is cancelled."""
+    """Returns the result of `wanted`, or None if an interruption ends first. Whatever has not ended is cancelled."""
     first, others = asyncio.ensure_future(wanted), [asyncio.ensure_future(other) for other in interruptions]
     try:
         done, _ = await asyncio.wait([first, *others], return_when=asyncio.FIRST_COMPLETED)

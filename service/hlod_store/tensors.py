@@ -1,4 +1,4 @@
-"""Tensors that were uploaded once, to be passed by reference."""
+"""Stores the tensors that were uploaded once, to be passed by reference."""
 
 from collections.abc import Sequence
 
@@ -20,12 +20,12 @@ class Tensors:
         return self._artifacts.has(f"tensors/{ref}")
 
     def missing(self, refs: Sequence[str]) -> set[str]:
-        """The others count as used."""
+        """Returns the references that are not stored. The others count as used."""
         kept = self._artifacts.touch_all([f"tensors/{ref}" for ref in refs])
         return {ref for ref, is_kept in zip(refs, kept, strict=True) if not is_kept}
 
     def file(self, ref: str) -> bytes | None:
-        """As safetensors, under the name `0`."""
+        """Returns the tensor as a safetensors file, in which it has the name `0`."""
         return self._artifacts.get(f"tensors/{ref}")
 
     def array(self, ref: str) -> Array | None:

@@ -47,7 +47,7 @@ def client(url):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The client's waits between tries, which are recorded and not taken."""
+    """Records the client's waits between tries, which are not taken."""
     taken = []
     monkeypatch.setattr("hlod._retries.sleep", taken.append)
     return taken

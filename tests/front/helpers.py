@@ -16,7 +16,7 @@ _NEEDS_ALL_TOOLS = bool(os.environ.get("HLOD_TEST_ALL_TOOLS"))
 
 
 def module(*lines, name="m"):
-    """Its first instruction is on line 3."""
+    """Returns the text of a module whose first instruction is on line 3."""
     return "\n".join([f"HloModule {name}", "ENTRY main {", *(f"  {line}" for line in lines), "}", ""])
 
 
@@ -28,7 +28,7 @@ FAULTY = module("x = f32[4] parameter(0)", "y = f32[5] negate(x)", "ROOT z = f32
 
 
 def tool(*names):
-    """The path of a program that `make test` can do without."""
+    """Returns the path of a program that `make test` can do without."""
     path = os.pathsep.join([os.environ["PATH"], str(ROOT / ".tools" / names[0] / "bin")])
     if found := next(filter(None, (shutil.which(name, path=path) for name in names)), None):
         return found

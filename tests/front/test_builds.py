@@ -38,7 +38,7 @@ def cmake(project):
 
 @pytest.fixture
 def bazel(project, tmp_path, monkeypatch):
-    """With a WORKSPACE in place of modules, Bazel 7 needs no registry."""
+    """Runs Bazel with a WORKSPACE in place of modules, so that Bazel 7 needs no registry."""
     if not call(tool("bazel"), "--version").stdout.startswith("bazel 7."):
         pytest.skip("only Bazel 7 builds with no network")
     monkeypatch.setenv("PATH", str(Path(tool("bazel")).parent), prepend=os.pathsep)  # conda keeps its Java there

@@ -17,7 +17,7 @@ PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-hlo", "cli", "cl
 
 
 def blocks(page, language, port=8470):
-    """With the port of a service of the test's own, since the reader's may be running."""
+    """Returns a page's code blocks, with the port of the test's own service, since the reader's may be running."""
     text = (ROOT / page).read_text().replace("8470", str(port))
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 

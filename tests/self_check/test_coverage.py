@@ -26,7 +26,7 @@ from hlod_worker.self_check.runner import check_program, prepare
 
 @pytest.fixture(scope="module")
 def compiled():
-    """Each program's kernels and bundle, for a GPU."""
+    """Compiles each program for a GPU, and gives its kernels and its bundle."""
     prepared = {each.name: prepare(each, "sm_90") for each in PROGRAMS}
     bundles = {name: hlod_compiler.build(each).bundle for name, each in prepared.items()}
     return {name: (prepared[name].compilation.kernels, bundle) for name, bundle in bundles.items()}

@@ -54,7 +54,7 @@ def _s3():
 
 @pytest.fixture
 def bucket(_s3):
-    """The variables that lead to an empty bucket on a local S3 server."""
+    """Gives the variables that lead to an empty bucket on a local S3 server."""
     name = uuid.uuid4().hex
     httpx.put(f"{_s3}/{name}", trust_env=False).raise_for_status()
     return {

@@ -14,7 +14,10 @@ class PretendGpu:
         self.set(memory_bytes=80 * 2**30, count=1, driver="580.65", faults={})
 
     def set(self, **state):
-        """`faults` maps a program of the self-check to `wrong`, `crash`, `hang`, `broken`, `error` or `no library`."""
+        """Changes the pretend GPU's state.
+
+        `faults` maps a program of the self-check to `wrong`, `crash`, `hang`, `broken`, `error` or `no library`.
+        """
         self._state |= state
         (self._folder / "next").write_text(json.dumps(self._state))
         (self._folder / "next").replace(self._folder / "state")

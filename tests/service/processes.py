@@ -51,13 +51,13 @@ def redis_server():
 
 
 def clean_environment(**settings):
-    """Without the variables that could point a process at somebody's real Redis or bucket."""
+    """Returns the environment without the variables that could point at somebody's real Redis or bucket."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HLOD_", "AWS_"))}
     return inherited | {f"HLOD_{name.upper()}": str(value) for name, value in settings.items()}
 
 
 class Process:
-    """It can be killed and started again. Its output goes to one file throughout."""
+    """A process that can be killed and started again. Its output goes to one file throughout."""
 
     def __init__(self, command, log_file, environment=None):
         self.command, self.log_file, self.environment = [str(part) for part in command], log_file, environment
@@ -119,7 +119,7 @@ class Node(Process):
         return self.wait_for(lambda: self.http.get("/readyz").status_code == 200)
 
     def children(self):
-        """The processes that do its jobs."""
+        """Returns the processes that do this node's jobs."""
         pids = [pid for file in Path(f"/proc/{self.pid}/task").glob("*/children") for pid in file.read_text().split()]
         return [int(pid) for pid in pids if "spawn_main" in Path(f"/proc/{pid}/cmdline").read_text()]
 

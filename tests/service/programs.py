@@ -26,7 +26,7 @@ ENTRY main {{
 
 
 def fresh():
-    """A module that no test has sent yet."""
+    """Returns a module that no test has sent yet."""
     return scale(3, f"fresh{next(_numbers)}")
 
 
@@ -111,7 +111,7 @@ def arrays(tensors):
 
 
 def endless():
-    """A request to run that never ends, and that equals no other."""
+    """Returns a request to run that never ends, and that equals no other."""
     return {"source": COUNT, "inputs": [tensor(-next(_numbers))]}
 
 

@@ -43,7 +43,7 @@ def _kill(site, victim, chance):
 
 
 class _Caller:
-    """Like the Python client, it tries again after 429, 503 and a lost connection. A job is never sent again."""
+    """A client that tries again after 429, 503 and a lost connection. It never sends a job again."""
 
     def __init__(self, site, number):
         self._apis, self._chance = site.apis, random.Random(number)

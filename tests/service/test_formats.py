@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from hlod_runtime import Bundle
+from hlod_schemas.jobs import Announcement
 from hlod_schemas.plans import Plan, PlanLookup
 from hlod_store import Store
 from tests.service import programs
@@ -34,3 +35,14 @@ def test_a_store_of_version_1_opens(settings_for, form, tmp_path, empty_redis):
         assert store.tensors.array(TENSOR).tolist() == [1, 2, 3, 4]
         plan = Plan.model_validate(programs.plan())
         assert store.plans.get(PLAN) == store.plans.look_up(PlanLookup(problem=plan.problem)) == plan
+
+
+def test_an_announcement_keeps_the_fields_that_other_releases_read():
+    gpu = {"device": "cuda:0", "plan_device": "an H100", "gpu": "sm_90", "gpu_targets": ["sm_90"]}
+    capabilities = gpu | {"compilers": {"host": "0" * 64}, "cpu_features": ["avx2"]}
+    stored = {"name": "worker", "abilities": capabilities, "workers": [], "expires_at": 1.0, "refusal": None}
+
+    announcement = Announcement.model_validate_json(json.dumps(stored))
+
+    assert announcement.capabilities.gpu == "sm_90"
+    assert json.loads(announcement.model_dump_json()) == stored

@@ -62,7 +62,7 @@ def service(_service):
 
 
 def cancel(api, *job_ids):
-    """Waits for the replacement of the child that was running the last of them."""
+    """Cancels the jobs, and waits for the replacement of the child that was running the last of them."""
     before = {each["pid"] for each in api.workers()}
     for job_id in job_ids:
         ok(api.http.delete(f"/v1/jobs/{job_id}"))
@@ -70,7 +70,7 @@ def cancel(api, *job_ids):
 
 
 def filling(mebibytes, name, replicas=1):
-    """A request to run a module whose buffers take that much on each replica, and whose answer is small."""
+    """Returns a request to run a module whose buffers take that much on each replica, and whose answer is small."""
     size = int(mebibytes * MiB) // 4
     lines = f"x = f32[{size}] parameter(0)\nROOT y = f32[1] slice(x), slice={{[0:1]}}"
     return {"source": f"HloModule {name}, replica_count={replicas}\nENTRY main {{\n{lines}\n}}", "inputs": "random"}

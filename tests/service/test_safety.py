@@ -65,9 +65,9 @@ def test_keys_guard_v1_and_are_never_logged(site):
     ],
 )
 def test_only_our_own_pages_may_call(settings_for, settings, headers, is_let_in):
-    admission = AccessControl(settings_for("embedded", **settings))
+    access = AccessControl(settings_for("embedded", **settings))
     try:
-        admission.check("/", {name.encode(): value.encode() for name, value in headers.items()})
+        access.check("/", {name.encode(): value.encode() for name, value in headers.items()})
     except Failure as failure:
         assert (failure.problem.status, is_let_in) == (403, False)
     else:

@@ -1,1 +1,1 @@
-"""The part of MLIR that hlod needs. Internal: shared by the compiler and the runtime."""
+"""Implements the part of MLIR that hlod needs. It is private, and shared by the compiler and the runtime."""

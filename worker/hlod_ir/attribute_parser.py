@@ -1,4 +1,4 @@
-"""Text to types and attributes."""
+"""Parses MLIR's types and attributes."""
 
 import math
 import re
@@ -77,7 +77,10 @@ class AttributeParser(Scanner):
         return SCALARS[name]
 
     def layout(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Strides, from a map that is either a sum of scaled dimensions or a permutation of them."""
+        """Reads a memref's layout map and returns its strides.
+
+        The map is a sum of scaled dimensions, or a permutation.
+        """
         found = self.attribute()
         require(isinstance(found, re.Match) and found.re is _AFFINE_MAP, "expected an affine map")
         names, results = ([part.strip() for part in group.split(",") if part.strip()] for group in found.groups())
@@ -152,7 +155,7 @@ class AttributeParser(Scanner):
         return self.take(NAME, "a keyword, a number or a list")[1]
 
     def dense_elements(self) -> Any:
-        """Bytes, or nested lists of numbers as text: their type comes after them."""
+        """Reads `dense<...>` as bytes or as nested lists of numbers' texts, since its type only comes afterwards."""
 
         def element() -> Any:
             if self.peek("["):

@@ -1,4 +1,4 @@
-"""Attributes as text."""
+"""Prints MLIR's attributes."""
 
 import re
 from collections.abc import Iterable
@@ -55,7 +55,7 @@ def attribute(value: Any) -> str:
 
 
 def bare(value: Any) -> str:
-    """An attribute where the syntax around it already says what it is."""
+    """Prints an attribute without its type, for places where the syntax around it already says what it is."""
     match value:
         case bool():
             return str(value).lower()

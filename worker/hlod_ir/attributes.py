@@ -23,7 +23,7 @@ class Symbol:
 
 @dataclass(frozen=True, slots=True)
 class Enum:
-    """`#mhlo<"precision DEFAULT">`"""
+    """A value of a dialect's enumeration, such as `#mhlo<"precision DEFAULT">`."""
 
     dialect: str
     kind: str
@@ -32,7 +32,7 @@ class Enum:
 
 @dataclass(frozen=True, slots=True)
 class Struct:
-    """`#mhlo.channel_handle<handle = 1, type = 0>`"""
+    """A dialect's attribute with named fields, such as `#mhlo.channel_handle<handle = 1, type = 0>`."""
 
     name: str
     fields: dict[str, Any]
@@ -40,7 +40,7 @@ class Struct:
 
 @dataclass(frozen=True, slots=True)
 class ConvDimensions:
-    """`[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]`, one character a dimension."""
+    """A convolution's labels, one character a dimension, as in `[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]`."""
 
     input: str
     kernel: str
@@ -49,7 +49,7 @@ class ConvDimensions:
 
 @dataclass(frozen=True, slots=True)
 class Dense:
-    """`dense<...> : tensor<...>`, as little-endian bytes in row-major order. A splat may hold just one element."""
+    """A constant `dense<...>`, as little-endian bytes in row-major order. A splat may hold just one element."""
 
     type: Type
     data: bytes

@@ -46,7 +46,7 @@ class Op:
         return self.regions[0]
 
     def walk(self) -> Iterator["Op"]:
-        """Every op inside this one, in the order of the text."""
+        """Yields every op inside this one, in the order of the text."""
         for region in self.regions:
             for op in region.ops:
                 yield op
@@ -80,7 +80,7 @@ def module(name: str | None = None, attrs: dict[str, Any] | None = None) -> Op:
 
 
 def function(name: str, body: Region, result_types: Sequence[Type] = (), op_name: str = "func.func") -> Op:
-    """`arg_attrs` holds one dictionary an argument, or none at all."""
+    """Makes a function op. Its `arg_attrs` holds one dictionary for each argument, or none at all."""
     return Op(op_name, attrs={"sym_name": name, "result_types": list(result_types), "arg_attrs": []}, regions=[body])
 
 

@@ -1,4 +1,4 @@
-"""Faults in a module, and where in its text they are."""
+"""Reports the faults in a module, with their places in its text."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,11 +26,11 @@ class Diagnostic(NamedTuple):
 
 
 class Fault(Exception):
-    """What is wrong with one op. Whoever walks the ops adds the location, with `Faults.at`."""
+    """One op is wrong, and the message says how. Whoever walks the ops adds the location, with `Faults.at`."""
 
 
 class InvalidModule(Exception):
-    """Every fault that was found in a module, in the order of its lines."""
+    """A module has faults. `diagnostics` lists all that were found, in the order of its lines."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         # A line that was inlined in several places is reported once.

@@ -1,4 +1,4 @@
-"""How an op is written and what it holds. One Form drives the printer, the parser and the verifier.
+"""Describes how an op is written and what it holds. One Form drives the printer, the parser and the verifier.
 
 A syntax is the text after the op's name, with these directives; anything else stands for itself:
 
@@ -44,6 +44,8 @@ class Operand(NamedTuple):
 
 
 class Form:
+    """The definition of one op: its syntax, operands, attributes, regions and results."""
+
     def __init__(
         self,
         syntax: str = "",
@@ -52,7 +54,10 @@ class Form:
         regions: int | None = 0,
         generic: bool = False,
     ) -> None:
-        """`results` and `regions` are None where they vary. `attrs` gives classes, by `name` or an optional `name?`."""
+        """Takes None for `results` and `regions` where they vary.
+
+        `attrs` gives each attribute's class, under `name`, or under `name?` if it is optional.
+        """
         self.results = results
         self.attrs = attrs or {}
         self.regions = regions
@@ -75,7 +80,10 @@ class Form:
         self._lists = sum(operand.variadic for operand in self.operands)
 
     def group(self, op: Op) -> dict[str, Any]:
-        """The op's operands by name. Lists are of equal length, unless `operand_segment_sizes` says otherwise."""
+        """Returns the op's operands by name.
+
+        Lists are of equal length, unless `operand_segment_sizes` says otherwise.
+        """
         if not self._lists and len(op.operands) == len(self._names):
             return dict(zip(self._names, op.operands, strict=True))
         if self._lists == len(self._names) == 1:

@@ -1,4 +1,4 @@
-"""One number of any scalar type, between MLIR's text and its bytes."""
+"""Converts one number of any scalar type between MLIR's text and its bytes."""
 
 import math
 import struct
@@ -60,7 +60,7 @@ def _nearest_f8(size: float, element: Type) -> int:
 
 @lru_cache(1024)
 def element_text(data: bytes, element: Type) -> str:
-    """The shortest of MLIR's spellings that gives these very bytes back."""
+    """Returns the shortest of MLIR's spellings that gives these very bytes back."""
     if element.kind == "complex":
         half = len(data) // 2
         return f"({element_text(data[:half], part_of(element))},{element_text(data[half:], part_of(element))})"
@@ -77,7 +77,7 @@ def element_text(data: bytes, element: Type) -> str:
 
 @lru_cache(1024)
 def element_bytes(text: str, element: Type) -> bytes:
-    """Hexadecimal text gives a float's bits, which is how MLIR spells NaN and the infinities."""
+    """Returns a number's bytes. Hexadecimal text gives a float's bits, which is how MLIR spells NaN and infinity."""
     if text in ("true", "false"):
         return encode(int(text == "true"), element)
     if "x" in text:

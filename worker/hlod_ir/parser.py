@@ -1,4 +1,4 @@
-"""Text to ops: LMHLO and tfrt_gpu programs. The gpu stage is only ever printed."""
+"""Parses the text of LMHLO and tfrt_gpu programs into ops. The gpu stage is only ever printed."""
 
 import re
 from difflib import get_close_matches
@@ -25,7 +25,7 @@ _OLDER_NAMES = {"module": "builtin.module", "func": "func.func", "builtin.func":
 
 
 def parse_module(text: str, max_depth: int = 200) -> Op:
-    """Raises InvalidModule at the first fault of syntax."""
+    """Parses a module. Raises InvalidModule at the first fault of syntax."""
     parser, faults = _Parser(text, max_depth), Faults()
     module = core.module()
     try:
@@ -154,7 +154,7 @@ class _Parser(AttributeParser):
         return Op(name, flat, results, attrs)
 
     def short_form(self, name: str) -> Op:
-        """`mhlo.abs %x : tensor<f32>` and `mhlo.convert(%x) : (...) -> ...`, which some versions of MLIR print."""
+        """Reads `mhlo.abs %x : tensor<f32>` or `mhlo.convert(%x) : (...) -> ...`, which some versions of MLIR print."""
         operands = self.delimited("(", self.value, ")") if self.peek("(") else self.values()
         attrs = self.dictionary() if self.peek("{") else {}
         self.expect(":")

@@ -1,4 +1,4 @@
-"""Ops as text."""
+"""Prints ops as MLIR's text."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any

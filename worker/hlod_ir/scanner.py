@@ -1,4 +1,4 @@
-"""A position in a text, moved on by compiled patterns. Both the MLIR and the HLO parser stand on it."""
+"""Reads tokens from a text with compiled patterns. The MLIR parser and the HLO parser are both built on it."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,16 +17,16 @@ _NEXT_WORD = re.compile(r"[\w%.\-]{1,40}|.")
 
 
 class UnexpectedToken(Fault):
-    """A fault in the token that the scanner rests on. Any other is in what it has just read."""
+    """The next token is wrong. Any other Fault is about what the scanner has just read."""
 
 
 def token(pattern: str) -> re.Pattern[str]:
-    """A pattern for `Scanner.match`, which takes the white space after it too."""
+    """Compiles a pattern for `Scanner.match`, which also takes the white space after the token."""
     return re.compile(rf"(?:{pattern})\s*", re.ASCII)
 
 
 class Scanner:
-    """Always rests on the first character of a token. A syntax error is a Fault, which happened at `location()`."""
+    """A position in a text, always at the start of a token. A syntax error is a Fault at `location()`."""
 
     def __init__(self, text: str, max_depth: int) -> None:
         if "//" in text or "/*" in text:
@@ -98,7 +98,7 @@ class Scanner:
         raise UnexpectedToken(f"expected {expected}, " + (f"found {found[0]!r}" if found else "but the text ends"))
 
     def location(self, instruction: str | None = None, position: int | None = None) -> Location:
-        """Takes constant time for each character of the text, as long as it is asked in the order of the text."""
+        """Returns the line and column of a position. Calls in the order of the text take linear time in all."""
         position = self.position if position is None else position
         if position < self._counted_to:
             self._line, self._counted_to, self._line_start = 1, 0, 0

@@ -23,7 +23,7 @@ class Type:
 
     @property
     def nbytes(self) -> int:
-        """Elements narrower than a byte take a whole one."""
+        """Gives the size in bytes, where an element narrower than a byte takes a whole one."""
         return self.size * -(-self.bits // 8)
 
     def __repr__(self) -> str:
@@ -48,7 +48,7 @@ _interned: WeakValueDictionary[object, Type] = WeakValueDictionary()
 
 
 def opaque(name: str) -> Type:
-    """A dialect's own type, such as `!tfrt.chain`."""
+    """Returns a dialect's own type, such as `!tfrt.chain`."""
     return _interned.setdefault(name, Type(f"!{name}", "opaque"))
 
 
@@ -65,7 +65,7 @@ def memref(shape: tuple[int, ...], element: Type, strides: tuple[int, ...] | Non
 
 
 def strides_of(shape: Sequence[int], minor_to_major: Sequence[int] | None = None) -> tuple[int, ...]:
-    """The strides, in elements, of a dense array. It is row-major unless an order is given."""
+    """Returns the strides, in elements, of a dense array. It is row-major unless an order is given."""
     strides, step = [0] * len(shape), 1
     for dimension in reversed(range(len(shape))) if minor_to_major is None else minor_to_major:
         strides[dimension] = step
@@ -74,7 +74,7 @@ def strides_of(shape: Sequence[int], minor_to_major: Sequence[int] | None = None
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """The dimensions from minor to major: the inverse of `strides_of`."""
+    """Returns the dimensions from minor to major, which is the inverse of `strides_of`."""
     return tuple(sorted(range(len(shape)), key=lambda d: (strides[d], shape[d] > 1, -d)))
 
 

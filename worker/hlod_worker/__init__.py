@@ -1,5 +1,5 @@
 """Does the jobs. A parent process takes them from the queue, and only its children compile or run anything.
 
-parent   admission, consumer ── assignment ── pool ── child
-child    entry ── workbench ── compiling (with tuning), running
+parent   startup_check, heartbeat, consumer ── attempt ── pool ── child
+child    child_main ── handler ── compiling (with tuning), runner
 """

@@ -1,4 +1,4 @@
-"""Which children do a job. One for the GPU that comes with a new module is compiled by one child and run by another."""
+"""Decides which children do a job. A new module for the GPU is compiled by one child and run by another."""
 
 from collections import Counter
 from dataclasses import replace
@@ -11,7 +11,7 @@ from hlod_worker.pool import Pool, Workload
 
 
 def workload_of(job: JobRecord, gpu: str | None) -> Workload:
-    """An API sends to the GPU's queue all that runs or is tuned there."""
+    """Says what kind of child a job needs. An API sends to the GPU's queue all that runs or is tuned there."""
     task = job.task
     if job.queue != gpu or (isinstance(task, LowerTask) and task.stage != "tfrt_gpu"):  # only that stage has plans
         return Workload.CPU_RUN if isinstance(task, RunTask) else Workload.COMPILE

@@ -1,4 +1,4 @@
-"""One warm child process, as its parent sees it. It does one job at a time, and after any mishap it is replaced."""
+"""Controls one child process from its parent. A child does one job at a time, and is replaced after any fault."""
 
 import asyncio
 import multiprocessing
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class ChildDied(Exception):
-    """Says how."""
+    """The child process has died. The message gives the signal or the exit code, where that is known."""
 
 
 class Child:
@@ -42,7 +42,10 @@ class Child:
         )
 
     async def start(self, settings: Settings) -> None:
-        """Call it on the event loop's thread: the child is killed when the thread that started it ends."""
+        """Starts the process, and waits until it is warm.
+
+        Call this on the event loop's thread, since the child is killed when the thread that started it ends.
+        """
         warming = self._pool.schedule(child_main.warm_up, [settings])
         # Now the pipe ends when the child does, and pebble cannot start a cold process in its place.
         self._childs_end.close()
@@ -56,7 +59,7 @@ class Child:
         return await self._call(child_main.perform, job, part, compiled)
 
     async def environment(self) -> Environment:
-        """Returns what a self-check of this child's device would be a check of."""
+        """Returns the device and the software that a self-check of this child would cover."""
         return await self._call(child_main.environment)
 
     async def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""What a child process is called with. The parent imports this too, so the compiler is imported only on a call."""
+"""Holds the functions that run in a child process. The parent imports it too, so the compiler is imported late."""
 
 import ctypes
 import os

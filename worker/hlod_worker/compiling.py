@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @cache
 def compiler_for(target: str) -> str:
-    """One name for everything about this installation that an executable's id depends on."""
+    """Returns one hash of all that an executable's id takes from this installation."""
     return hashlib.sha256(json.dumps(compiler.fingerprint(target), sort_keys=True).encode()).hexdigest()
 
 
@@ -116,7 +116,7 @@ class CachingCompiler:
 
 
 class _KernelCache:
-    """A cache that cannot be read or written costs a compile, not the request."""
+    """Keeps compiled kernels in the store. If the store fails, a kernel is compiled again and the request goes on."""
 
     def __init__(self, artifacts: Artifacts, counts: Counts) -> None:
         self._artifacts, self._counts = artifacts, counts

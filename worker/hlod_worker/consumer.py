@@ -61,7 +61,7 @@ class Consumer:
         self._jobs, self._registry = broker.jobs, broker.registry
 
     async def handle(self, job_id: str) -> bool:
-        """False hands the job back, to be delivered again."""
+        """Does one job. Returns False to hand the job back, so that it is delivered again."""
         attempt = JobAttempt(self._pool, await self._workload_of(job_id))
         try:
             await wait_or_cancel(attempt.start(), self._until_time_to_hand_back(job_id))
@@ -89,12 +89,15 @@ class Consumer:
         return True
 
     async def _workload_of(self, job_id: str) -> Workload:
-        """Where any child will do, the job need not be read."""
+        """Says what kind of child the job needs. Where any child will do, the job's record is not read."""
         job = await self._jobs.get(job_id) if self._pool.has_roles else None
         return workload_of(job, self._pool.capabilities.gpu) if job else Workload.COMPILE
 
     async def _until_time_to_hand_back(self, job_id: str) -> None:
-        """A worker takes from several queues at once, so it may hold more jobs than it has children for."""
+        """Returns when a job that waits for a child has ended, or should go to another worker.
+
+        A worker takes from several queues at once, so it may hold more jobs than it has children for.
+        """
         while True:
             await asyncio.sleep(_HAND_BACK_SECONDS)
             job = await self._jobs.get(job_id)
@@ -108,7 +111,7 @@ class Consumer:
         return job is None or job.has_ended
 
     async def _perform(self, job: JobRecord, attempt: JobAttempt) -> Outcome | None:
-        """None where the job ended without us: it was cancelled, reached its deadline, or was done elsewhere."""
+        """Runs the job. Returns None if it was cancelled, reached its deadline, or was done elsewhere meanwhile."""
         try:
             reporting = self._report_progress(job, attempt)
             return await wait_or_cancel(attempt.perform(job), self._jobs.wait_for_end(job.id), reporting)

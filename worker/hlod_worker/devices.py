@@ -1,4 +1,4 @@
-"""A child's devices, and their link to the plan store."""
+"""Opens a child's devices, and links them to the plan store."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Devices:
-    """Every child has the CPU and the emulator. One with a GPU has that besides."""
+    """The devices of one child: the CPU and the emulator, and a GPU if the child owns one."""
 
     def __init__(self, name: str, plans: Plans) -> None:
         if name == "auto":
@@ -35,7 +35,7 @@ class Devices:
             raise Failure.of(ErrorCode.NO_DEVICE, str(error)) from None
 
     def for_target(self, target: str, *, emulate: bool = False) -> Device:
-        """Where there is no GPU it is the host, which refuses a GPU's executable and says why."""
+        """Returns the device for a target. With no GPU that is the host, which refuses a GPU's code and says why."""
         if emulate:
             return self._device("emulator")
         return self.gpu if self.gpu and target != "host" else self.host
@@ -44,14 +44,14 @@ class Devices:
         self._on_plans_changed.append(forget)
 
     def refresh_plans(self) -> None:
-        """Lets go of all plans if an operator has deleted or imported any."""
+        """Drops the plans that this child holds, if an operator has deleted or imported any."""
         if (revision := self._revision()) != self._plans_revision:
             self._plans_revision = revision
             for forget in [*self._on_plans_changed, *(device.forget_plans for device in self._opened.values())]:
                 forget()
 
     def take_counts(self) -> Counts:
-        """What has been counted since this was last called."""
+        """Returns the devices' tuning counters, and resets them."""
         counters = [device.plan_counters for device in self._opened.values()]
         for device in self._opened.values():
             device.plan_counters = PlanCounters()

@@ -1,4 +1,4 @@
-"""What the compiler's and the runtime's exceptions mean to a caller."""
+"""Turns the compiler's and the runtime's exceptions into problem documents for the caller."""
 
 import logging
 

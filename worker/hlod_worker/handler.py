@@ -1,4 +1,4 @@
-"""All that a child process keeps between jobs, and what it does with each kind of job."""
+"""Does each kind of job in a child process, and holds all that the child keeps between jobs."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -60,7 +60,7 @@ class JobHandler:
         return environment_of(self._devices.gpu or self._devices.host)
 
     def perform(self, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
-        """Reads the job's payload from the store, and leaves its result there."""
+        """Does a job, or a part of it. The payload is read from the store, and the result is left there."""
         self._counts.clear()
         self._may_compile = part != "all but compiling"
         try:
@@ -72,7 +72,10 @@ class JobHandler:
         return replace(outcome, counts=dict(self._counts) | self._devices.take_counts())
 
     def respond(self, task: Task, payload: bytes, compiled: Executable | None = None) -> bytes:
-        """The body of the API's answer. `compiled` is the payload's module, if another child has just compiled it."""
+        """Does a task, and returns the body of the API's response.
+
+        `compiled` is the payload's module, if another child has just compiled it.
+        """
         match task:
             case CompileTask():
                 return self._compile(payload, task.options, compiled).model_dump_json().encode()
@@ -103,7 +106,7 @@ class JobHandler:
         return self._compiler.compile(source, options.model_copy(update={"autotune": False}))
 
     def _compile(self, source: bytes, options: CompileOptions, compiled: Executable | None) -> Executable:
-        """Answers with `compiled` where it can, since the store would call that a cached one."""
+        """Compiles the source, but returns `compiled` where it can, since the store would report that one as cached."""
         if compiled and not options.autotune:
             return compiled
         executable = self._compiler.compile(source, options)
@@ -123,7 +126,10 @@ class JobHandler:
         return self._runner.run(self._compiler.compile(source, options), inputs, task)  # its bundle was damaged
 
     def _before_compiler_stage(self, stage: str) -> None:
-        """A module is parsed only if the store does not know it, so that is where a GPU's owner hands it on."""
+        """Reports a stage, or stops a job that this child must not compile.
+
+        A module is parsed only if the store does not know it, so that is where a GPU's owner hands it on.
+        """
         if stage == "parse" and not self._may_compile:
             raise _NotStored
         self._on_stage(stage)

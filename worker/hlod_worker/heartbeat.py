@@ -1,4 +1,4 @@
-"""Tells the roster what this worker can do and how busy it is, or why it takes no job."""
+"""Announces what this worker can do and how busy it is, or why it takes no job."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ class Heartbeat:
         self._restarts_counted = 0
 
     def why_not_ready(self) -> str | None:
-        """A worker is ready when the APIs know that it takes jobs, and it has a child to do one."""
+        """Returns why the worker is not ready, or None if the APIs know that it takes jobs and it has a child."""
         announced = self._announced
         if refusal := self._refusal or (announced and announced.refusal):
             return f"this worker takes no job: {refusal}"

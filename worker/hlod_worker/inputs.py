@@ -1,4 +1,4 @@
-"""From a run's payload to its arrays."""
+"""Decodes a run's payload into arrays, and fetches those that were uploaded before."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How much memory a run and the caches may take. A setting that is left out is derived from the device."""
+"""Limits the memory that a run and the caches may take. A setting that is left out is derived from the device."""
 
 import os
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def hot_executable_bytes(settings: Settings, device: Device) -> int:
 
 
 def hot_tensor_bytes(settings: Settings, *, owns_gpu: bool) -> int:
-    """Uploaded tensors are kept in the machine's memory, whatever the device."""
+    """Returns the size of the cache of uploaded tensors, which is in the machine's memory whatever the device."""
     if settings.hot_bytes is not None:
         return settings.hot_bytes
     return int(host_bytes() * (_WEIGHTS_SHARE_OF_HOST if owns_gpu else _HOT_SHARE_OF_HOST / settings.workers))
@@ -52,7 +52,10 @@ def host_bytes(root: Path = Path("/")) -> int:
 
 
 def _limit_files(root: Path) -> Iterator[Path]:
-    """A limit may be on any ancestor. In a container, the group that is named may be mounted as the root."""
+    """Yields the files that may hold a limit on the memory of this process's cgroup.
+
+    A limit may be on any ancestor. In a container, the group that is named may be mounted as the root.
+    """
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""What a child process is asked to do of a job, and what it answers."""
+"""Defines which part of a job a child process is asked to do, and what it answers."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ Part = Literal["all", "all but compiling", "compiling"]  # how much of a job one
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result itself goes through the store, since a pipe is slow for large ones."""
+    """How a child's work on a job ended. The result goes through the store, since a pipe is slow for large ones."""
 
     error: Problem | None
     counts: Counts

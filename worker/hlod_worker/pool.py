@@ -11,13 +11,13 @@ from hlod_schemas.settings import Settings
 from hlod_worker.child import Child, ChildDied
 
 _RESTART_PAUSE = 1.0
-_OWNER = 0  # the place of the child that opens the GPU
+_OWNER = 0  # the slot of the child that opens the GPU
 
 log = logging.getLogger(__name__)
 
 
 class Workload(Enum):
-    """What a child is borrowed for."""
+    """The kind of work that a child is borrowed for, which decides the children that may do it."""
 
     COMPILE = auto()
     CPU_RUN = auto()
@@ -26,12 +26,12 @@ class Workload(Enum):
 
 
 class Pool:
-    """Entering it waits until every child is warm, and raises if one cannot start."""
+    """A worker's child processes. Entering it waits until every child is warm, and raises if one cannot start."""
 
     capabilities: Capabilities
 
     def __init__(self, settings: Settings) -> None:
-        self.children: dict[int, Child] = {}  # the warm ones, by place
+        self.children: dict[int, Child] = {}  # the warm ones, by slot
         self.busy: dict[Child, Workload] = {}
         self.restarts = 0
         self.changed = asyncio.Event()
@@ -59,7 +59,7 @@ class Pool:
 
     @property
     def has_roles(self) -> bool:
-        """Whether it matters which child does a job. It does not with no GPU, or with one child."""
+        """Says whether it matters which child does a job. It does not with no GPU, or with one child."""
         return self.capabilities.gpu is not None and self._settings.workers > 1
 
     async def borrow(self, workload: Workload) -> Child:

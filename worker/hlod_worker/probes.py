@@ -1,4 +1,4 @@
-"""A worker's /healthz and /readyz, for an orchestrator. Anything that answers at all has a live event loop."""
+"""Serves a worker's /healthz and /readyz, for an orchestrator. Any answer shows that the event loop is alive."""
 
 import asyncio
 from collections.abc import Callable

@@ -76,7 +76,7 @@ class ExecutableRunner:
     def _run_making_room(
         self, key: _Key, loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions
     ) -> Sequence[runtime.RunResult]:
-        """A GPU may be full of executables that are only kept in case they are run again."""
+        """Runs the executable. If the GPU is out of memory, it unloads the other executables and tries once more."""
         try:
             return _execute(loaded, inputs, options)
         except runtime.OutOfMemory:
@@ -89,7 +89,7 @@ class ExecutableRunner:
         return _execute(loaded, inputs, options)
 
     def _cache_units(self, loaded: runtime.Executable) -> int:
-        """One that is larger than all the room takes all of it, so the last executable always stays."""
+        """Returns an executable's share of the cache. One that is too large takes all of it, so the last one stays."""
         room = max(memory.hot_executable_bytes(self._settings, loaded.device), 1)
         return min(_CACHE_UNITS, max(loaded.resident_bytes * _CACHE_UNITS // room, _CACHE_UNITS // _MAX_HOT))
 

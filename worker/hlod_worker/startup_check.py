@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class StartupCheck:
-    """Only a pass is trusted for good. A failure may have been transient, so the card is checked again and again."""
+    """Checks a GPU before its worker takes jobs.
+
+    A pass is stored and trusted for good. A failure may have been transient, so the card is checked again and again.
+    """
 
     def __init__(self, settings: Settings, pool: Pool, heartbeat: Heartbeat, artifacts: Artifacts) -> None:
         self.has_verdict = asyncio.Event()
@@ -66,7 +69,7 @@ class StartupCheck:
             log.warning("taking jobs in spite of the self-check, as HLOD_SELF_CHECK says", extra={"reason": why_unfit})
 
     async def _check(self) -> str | None:
-        """Returns the objection to the card, if there is one."""
+        """Runs the self-check, and returns why the card is unfit, or None if it is fit."""
         log.info("running the self-check", extra={"device": self._device})
         try:
             printed, stderr = await _run_self_check(self._device)
@@ -90,7 +93,10 @@ class StartupCheck:
 
 
 async def _run_self_check(device: str) -> tuple[bytes, str]:
-    """Returns its standard output and error. It has a process group of its own, so a worker that stops can end it."""
+    """Runs the self-check in a new process, and returns its standard output and error.
+
+    The process has a group of its own, so a worker that stops can end it.
+    """
     command = [sys.executable, "-P", "-m", "hlod_worker.self_check", "--device", device, "--json"]
     process = await asyncio.create_subprocess_exec(
         *command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True

@@ -1,4 +1,4 @@
-"""`hlod doctor`."""
+"""Defines the command `hlod doctor`."""
 
 import json
 from contextlib import closing, suppress
@@ -53,7 +53,7 @@ def doctor(
 
 
 def _check(session: Session, device: str | None, only: str, redis: str | None, as_json: bool) -> int:
-    """Returns the exit code. A whole check of a GPU is stored, as a worker's is."""
+    """Runs the self-check, and returns the exit code. A whole check of a GPU is stored, as a worker's is."""
     from hlod._error_mapping import as_client_errors
     from hlod._errors import error_of
     from hlod_schemas.problems import ErrorCode, Failure

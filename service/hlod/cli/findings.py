@@ -1,4 +1,4 @@
-"""What `hlod doctor` looks for. Where it can, it tries a thing and does not just find it."""
+"""Examines this machine for `hlod doctor`. Where it can, it tries a thing and does not just find it."""
 
 import ctypes
 import shutil
@@ -23,7 +23,7 @@ class Finding(NamedTuple):
 
 
 def examine(server: str | None, redis: str | None) -> dict[str, Finding]:
-    checks: dict[str, tuple[Callable[[], Finding], str]] = {  # and what to do if the look itself fails
+    checks: dict[str, tuple[Callable[[], Finding], str]] = {  # and what to do if the check itself fails
         "compiler": (_compiler, "It needs Linux on x86-64, and hlod's dependencies: install hlod again"),
         "driver": (_driver, "Install NVIDIA's driver again"),
         "GPU": (_gpus, "See what nvidia-smi says, and check CUDA_VISIBLE_DEVICES"),

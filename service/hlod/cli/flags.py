@@ -1,4 +1,4 @@
-"""The flags that several commands take. Their values are checked by the API's own models."""
+"""Defines the flags that several commands take. Their values are checked by the API's own models."""
 
 from typing import Annotated, Any
 

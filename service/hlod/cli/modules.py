@@ -1,4 +1,4 @@
-"""`hlod compile`, `lower`, `run` and `inspect`."""
+"""Defines the commands `hlod compile`, `lower`, `run` and `inspect`."""
 
 import os
 import sys
@@ -141,7 +141,7 @@ def inspect(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a bundle's signature, kernels, convolutions, largest temporaries and cache key."""
+    """Show a bundle's signature, estimate, kernels, tunable problems, largest temporaries and cache key."""
     with open_session(as_json) as session:
         from hlod.cli import reports
 

@@ -1,4 +1,4 @@
-"""Problems and plans as the rows of a table."""
+"""Formats plans, and the problems that they are for, as the rows of a table."""
 
 from collections.abc import Iterable, Sequence
 

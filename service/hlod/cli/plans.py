@@ -1,4 +1,4 @@
-"""`hlod plans`."""
+"""Defines the commands of `hlod plans`."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any, cast

@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""Formats executables and results for the commands to print."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -92,7 +92,7 @@ def print_result(result: hlod.Result, *, with_tensors: bool, to_stderr: bool) ->
 
 
 def result_as_json(executable: hlod.Executable, result: hlod.Result, *, with_tensors: bool) -> dict[str, Any]:
-    """As the API answers, with `encoding` set to `values`."""
+    """Returns the result as the API would answer it, with `encoding` set to `values`."""
 
     def encoded(arrays: Iterable[Array]) -> list[dict[str, Any]]:
         return [Tensor.from_array(array, "values").model_dump() for array in arrays]

@@ -1,4 +1,4 @@
-"""`hlod serve` and `hlod worker`. A flag that is left out comes from its HLOD_* variable."""
+"""Defines `hlod serve` and `hlod worker`. A flag that is left out comes from its HLOD_* variable."""
 
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, closing

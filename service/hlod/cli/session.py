@@ -1,4 +1,4 @@
-"""One command's dealings with its user: files in and out, progress, errors and the exit code."""
+"""Handles one command's files, progress, errors and exit code."""
 
 import json
 import re
@@ -50,7 +50,7 @@ class Session:
         return self._cleanup.enter_context(client)
 
     def read(self, name: str) -> bytes:
-        """The command's main file."""
+        """Reads the command's main file, and keeps it so that diagnostics can quote its lines."""
         self.file_name = "<stdin>" if name == STANDARD_STREAM else name
         self.file_data = read_file(name)
         return self.file_data
@@ -67,7 +67,7 @@ class Session:
         typer.echo(json.dumps(answer, indent=2))
 
     def print_status(self, text: str) -> None:
-        """For a person at a terminal. A build's log gets nothing."""
+        """Prints a line for a person at a terminal. A build's log gets nothing."""
         self.end_progress()
         if sys.stderr.isatty():
             typer.echo(printable(text), err=True)
@@ -121,7 +121,7 @@ def read_file(name: str) -> bytes:
 
 
 def printable(text: str) -> str:
-    """Text from a module must not steer the terminal."""
+    """Replaces control characters, so that text from a module cannot steer the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
@@ -176,7 +176,7 @@ def _heading(place: str, message: str, kind: str = "error:", colour: str = "red"
 
 
 def _excerpt(line: str, fault: "Diagnostic") -> Iterator[str]:
-    """Of a long line, such as a constant's, only the part about the fault."""
+    """Yields the line and a marker under the fault. A long line, such as a constant's, is cut to that part."""
     column = (fault.column or 1) - 1
     start = max(0, min(column - _EXCERPT_WIDTH // 2, len(line) - _EXCERPT_WIDTH))
     before, after = "..." * (start > 0), "..." * (start + _EXCERPT_WIDTH < len(line))

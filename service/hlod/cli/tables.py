@@ -1,4 +1,4 @@
-"""Tables that `grep` and `awk` can read too: a row is one line, and nothing is cut short."""
+"""Prints tables that `grep` and `awk` can read too: a row is one line, and nothing is cut short."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""The safetensors files of `hlod run`. Their tensors are named as in the API's."""
+"""Reads and writes the safetensors files of `hlod run`. Their tensors are named as in the API's."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from hlod_schemas.tensors import Array
 
 
 def run_fields(inputs: str | None) -> dict[str, Any]:
-    """What `--inputs` means to `Executable.run`."""
+    """Turns the value of `--inputs` into keywords for `Executable.run`."""
     if inputs is None or inputs == "random":
         return {"inputs": inputs or ()}
     try:

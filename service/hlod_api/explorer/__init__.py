@@ -1,4 +1,4 @@
-"""The pages `/` and `/docs`: plain files, with no build step, that call the same API as any other client."""
+"""Serves `/` and `/docs`: plain files, with no build step, that call the same API as any other client."""
 
 import html
 from pathlib import Path

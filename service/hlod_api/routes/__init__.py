@@ -1,1 +1,1 @@
-"""The routes, a module for each kind of object."""
+"""Holds the routes, with a module for each kind of object."""

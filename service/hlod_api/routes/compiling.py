@@ -1,4 +1,4 @@
-"""/v1/compile and /v1/lower."""
+"""Serves /v1/compile and /v1/lower."""
 
 import asyncio
 
@@ -43,7 +43,7 @@ async def compile_module(request: Request) -> Response:
     openapi_extra=documented_request(LowerRequest, TEXT),
 )
 async def lower_module(request: Request) -> Response:
-    """The module's IR at one stage, with the caller's own names."""
+    """Prints the module's IR at one stage, with the caller's own names."""
     params, source = await read_module(request, LowerRequest)
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.needs_gpu)

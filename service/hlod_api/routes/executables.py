@@ -1,4 +1,4 @@
-"""/v1/executables: what has been compiled. An id's answers never change."""
+"""Serves /v1/executables, which holds what has been compiled. The answers for an id never change."""
 
 import asyncio
 import re
@@ -31,7 +31,7 @@ async def get_bundle(request: Request, id: DigestInPath) -> Response:
 
 @router.get("/v1/executables/{id}/ir/{stage}", response_class=Response, responses=documented_response(TEXT))
 async def get_stage(request: Request, id: DigestInPath, stage: Stage) -> Response:
-    """A stage of the canonical module. It is printed when it is first asked for."""
+    """Returns a stage of the canonical module. It is printed when it is first asked for."""
     context, executable = context_of(request), await stored_executable(request, id)
     if not_modified := _not_modified(request, id):
         return not_modified

@@ -1,4 +1,4 @@
-"""/v1/jobs: for callers that sent `Prefer: respond-async`."""
+"""Serves /v1/jobs, for callers that sent `Prefer: respond-async`."""
 
 import time
 from collections.abc import AsyncIterator
@@ -37,14 +37,14 @@ async def cancel_job(request: Request, id: JobId) -> Job:
 
 @router.get("/v1/jobs/{id}/result", response_class=Response)
 async def get_result(request: Request, id: JobId) -> Response:
-    """What the call would have answered had it waited, be that a result or a problem."""
+    """Returns what the call would have answered had it waited, be that a result or a problem."""
     context = context_of(request)
     return await result_response(context, _or_not_found(await context.broker.jobs.get(id)))
 
 
 @router.get("/v1/jobs/{id}/events", response_class=Response, responses=documented_response(_EVENTS))
 async def stream_events(request: Request, id: JobId) -> Response:
-    """Server-sent events: the job, without its result, whenever it changes. The stream ends when the job does."""
+    """Sends the job, without its result, as a server-sent event whenever it changes. The stream ends with the job."""
     context = context_of(request)
     _or_not_found(await context.broker.jobs.get(id))
     return StreamingResponse(_events(context, id), headers={"Cache-Control": "no-store"}, media_type=_EVENTS)

@@ -1,4 +1,4 @@
-"""What an operator, a probe or Prometheus asks."""
+"""Serves the routes for operators, probes and Prometheus."""
 
 import asyncio
 from contextlib import suppress
@@ -25,7 +25,7 @@ async def is_alive() -> dict[str, str]:
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 async def is_ready(request: Request) -> dict[str, str]:
-    """Whether a job would be done: the store answers, a worker is warm, and this server is not draining."""
+    """Says whether a job would be done: the store answers, a worker is warm, and this server is not draining."""
     context = context_of(request)
     if context.shutdown.begun.is_set():
         raise Failure.of(ErrorCode.UNAVAILABLE, "this server is shutting down")

@@ -1,4 +1,4 @@
-"""/v1/plans: the plan store. Nothing here waits on a worker."""
+"""Serves /v1/plans from the plan store. Nothing here waits on a worker."""
 
 import asyncio
 from typing import Annotated
@@ -22,7 +22,10 @@ class _Listing(PlanFilter):
 
 @router.post("/v1/plans/lookup", response_model=Plan, openapi_extra=documented_request(PlanLookup))
 async def look_up_plan(request: Request) -> Response:
-    """Takes a problem as it stands, too. `device` may be left out where only one kind of device has a plan."""
+    """Returns the plan for `{problem, device}`, or for a problem that is sent on its own.
+
+    `device` may be left out where only one kind of device has a plan.
+    """
     params = await read_fields(request, PlanLookup, await read_body(request, text_limit(request)))
     plan = await asyncio.to_thread(context_of(request).store.plans.look_up, params)
     return Response(plan.model_dump_json(), media_type=JSON)
@@ -30,7 +33,7 @@ async def look_up_plan(request: Request) -> Response:
 
 @router.post("/v1/plans/import", openapi_extra=documented_request(PlanImport))
 async def import_plans(request: Request) -> PlansImported:
-    """Takes a page of the listing. If one plan is not valid, none is imported."""
+    """Stores the plans in `items`, as the listing gives them. If one is not valid, none is imported."""
     params = await read_fields(request, PlanImport, await read_body(request, text_limit(request)))
     return await asyncio.to_thread(context_of(request).store.plans.import_all, params.items, params.keep)
 
@@ -50,7 +53,7 @@ async def get_plan(request: Request, key: DigestInPath) -> Plan:
 
 @router.delete("/v1/plans/{key}", status_code=204, response_class=Response)
 async def delete_plan(request: Request, key: DigestInPath) -> None:
-    """A convolution is tuned again when it is next run, and any other problem by the next `autotune`."""
+    """Deletes a plan. A convolution is tuned again by its next run, and any other problem by the next `autotune`."""
     if not await asyncio.to_thread(context_of(request).store.plans.delete, key):
         raise _no_plan(key)
 

@@ -1,4 +1,4 @@
-"""/v1/run and /v1/executables/{id}/run. Tensors go to the worker as they came, and only it decodes them."""
+"""Serves /v1/run and /v1/executables/{id}/run. Tensors go to the worker as they came, and only it decodes them."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -32,7 +32,10 @@ async def compile_and_run(request: Request) -> Response:
     "/v1/executables/{id}/run", response_model=RunResult, openapi_extra=documented_request(RunFields, SAFETENSORS)
 )
 async def run_executable(request: Request, id: DigestInPath) -> Response:
-    """With a safetensors body the other fields go in the query, and the answer is safetensors too."""
+    """Runs a stored executable.
+
+    With a safetensors body the other fields go in the query, and the answer is safetensors too.
+    """
     executable = await stored_executable(request, id)
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     sent: TensorFormat = "safetensors" if bodies.content_type(request) in bodies.TENSOR_FILE_TYPES else "json"

@@ -1,4 +1,4 @@
-"""/v1/tensors: upload a tensor once, and pass it to runs as `{"ref": ...}`."""
+"""Serves /v1/tensors, where a caller uploads a tensor once in order to pass it to runs as `{"ref": ...}`."""
 
 import asyncio
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ async def has_tensor(request: Request, ref: DigestInPath) -> None:
 
 @router.get("/v1/tensors/{ref}", response_class=Response, responses=documented_response(SAFETENSORS))
 async def get_tensor(request: Request, ref: DigestInPath) -> Response:
-    """As safetensors, under the name `0`."""
+    """Returns the tensor as a safetensors file, in which it has the name `0`."""
     if (file := await asyncio.to_thread(context_of(request).store.tensors.file, ref)) is None:
         raise _no_tensor(ref)
     return Response(file, media_type=SAFETENSORS)

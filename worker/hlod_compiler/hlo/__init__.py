@@ -1,1 +1,1 @@
-"""HLO: its graph, its ops, and its text."""
+"""Defines HLO's graph and its ops, and reads and writes its text."""

@@ -1,4 +1,4 @@
-"""How each attribute is written. An attribute's name decides its syntax, whichever op it is on."""
+"""Reads and writes each attribute's text. An attribute's name decides its syntax, whichever op it is on."""
 
 import codecs
 import math
@@ -20,6 +20,8 @@ _WINDOW_FIELDS = {"size": "size", "stride": "stride", "lhs_dilate": "base_dilati
 
 
 class Syntax(NamedTuple):
+    """The functions that read and write one kind of attribute, and an example for error messages."""
+
     example: str
     read: Callable[[str], Any]  # raises a ValueError, KeyError or TypeError
     write: Callable[[Any], str] = str
@@ -52,7 +54,7 @@ def _word(text: str) -> str:
 
 
 def _string(text: str) -> str:
-    """A quoted string, or the JSON or MLIR dictionary that XLA writes as it is."""
+    """Reads a quoted string, or the JSON or MLIR dictionary that XLA writes as it is."""
     if not text.startswith('"'):
         return text
     with warnings.catch_warnings(action="ignore"):

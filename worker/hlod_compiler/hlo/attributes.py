@@ -1,4 +1,4 @@
-"""The values of HLO's structured attributes."""
+"""Defines the values of HLO's structured attributes."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class WindowDimension(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def positions(self, base: int) -> int:
-        """How many times the window fits a dimension of size `base`."""
+        """Says how many times the window fits a dimension of size `base`."""
         padded = self.low + self.high + ((base - 1) * self.base_dilation + 1 if base else 0)
         return max(0, (padded - self.extent) // self.stride + 1)
 
@@ -38,14 +38,17 @@ class Slice(NamedTuple):
 
 
 class DimLabels(NamedTuple):
-    """`b01f_01io->b01f`"""
+    """A convolution's dimension labels, one character a dimension, as in `b01f_01io->b01f`."""
 
     input: str
     kernel: str
     output: str
 
     def orders(self) -> tuple[tuple[int, ...], ...]:
-        """Where N, C and the spatial dimensions are in the input and output, and O, I and those in the kernel."""
+        """Returns where N, C and the spatial dimensions are in the input and the output, and O and I in the kernel.
+
+        In the kernel too, the spatial dimensions follow.
+        """
         spatial = "".join(map(str, range(len(self.input) - 2)))
         return tuple(
             tuple(map(labels.index, leading + spatial))
@@ -61,7 +64,10 @@ class DotDimensions(NamedTuple):
 
 
 class GemmConfig(NamedTuple):
-    """output = activation(alpha lhs rhs + beta addend + bias). The addend is there if beta is not 0."""
+    """The settings of a GEMM, which computes activation(alpha lhs rhs + beta addend + bias).
+
+    The addend is there only if beta is not 0.
+    """
 
     dimensions: DotDimensions
     alpha: complex = 1

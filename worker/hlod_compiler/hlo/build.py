@@ -1,4 +1,4 @@
-"""New instructions, for passes. Each takes its shape from its op's rule, and is row-major."""
+"""Makes new instructions for passes. Each takes its shape from its op's rule, and is row-major."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def op(opcode: str, *operands: Instruction, shape: Shape = UNKNOWN, **attrs: Any
 
 
 def apply(opcode: str, *operands: Operand, **attrs: Any) -> Instruction:
-    """An elementwise op, in which a Python number stands for an array like the last operand that is one."""
+    """Makes an elementwise op. A Python number stands for an array like the last operand that is an array."""
     model = [operand for operand in operands if isinstance(operand, Instruction)][-1]
     arrays = (x if isinstance(x, Instruction) else full(model.dtype, model.dims, x) for x in operands)
     return op(opcode, *arrays, **attrs)
@@ -106,14 +106,14 @@ def elements(x: Instruction) -> list[Instruction]:
 
 
 def leaves(x: Instruction) -> list[Instruction]:
-    """The arrays and tokens in a value, depth first."""
+    """Returns the arrays and tokens in a value, depth first."""
     if not x.shape.is_tuple:
         return [x]
     return [leaf for part in elements(x) for leaf in leaves(part)]
 
 
 def assemble(shape: Shape, parts: Iterable[Instruction]) -> Instruction:
-    """The inverse of `leaves`."""
+    """Builds a value of this shape from its leaves, which is the inverse of `leaves`."""
     remaining: Iterator[Instruction] = iter(parts)
     return make_tuple([assemble(inner, remaining) for inner in shape.elements]) if shape.is_tuple else next(remaining)
 
@@ -128,7 +128,7 @@ def computation(name: str, shapes: Iterable[Shape], body: Callable[..., Instruct
 
 
 def repeat(count: int, initial: Sequence[Instruction], step: Callable[..., Sequence[Instruction]]) -> list[Instruction]:
-    """A `while` that calls `step(counter, *values)` for the counters from 0 to `count` - 1."""
+    """Makes a `while` that calls `step(counter, *values)` for the counters from 0 to `count` - 1."""
     start = make_tuple([constant("s32" if count < 1 << 31 else "s64", 0), *initial])
 
     def body(state: Instruction) -> Instruction:

@@ -1,4 +1,4 @@
-"""How each library call wants its arrays to lie in memory: in which layouts, and which result in which operand.
+"""Says how each library call needs its arrays in memory: their layouts, and which result overwrites which operand.
 
 The layout pass and buffer assignment meet these conventions, and the LMHLO verifier holds a module to them.
 """
@@ -23,7 +23,7 @@ _ORDER_NAMES: dict[Order, str] = {column_major: "column-major", row_major: "row-
 
 
 class Demand(NamedTuple):
-    """An op's operands and result, in the layouts that it needs. It keeps those it has, if it can work with them."""
+    """The layouts that an op needs for its operands and its result. It keeps its own where it can work with them."""
 
     operands: list[Shape]
     result: Shape
@@ -31,7 +31,9 @@ class Demand(NamedTuple):
 
 @dataclass(frozen=True)
 class Convention:
-    """A call either takes packed stacks of matrices in one of `orders`, or takes strides and has a `rule`.
+    """The layouts that a library call accepts, and the operands that it overwrites.
+
+    A call either takes packed stacks of matrices in one of `orders`, or takes strides and has a `rule`.
 
     `overwrites` and `may_overwrite` map the number of a result to the number of an operand, in HLO's order.
     """
@@ -88,7 +90,10 @@ def laid_like(shape: Shape, model: Shape) -> Shape:
 
 
 def _gemm(op: Instruction, target: str) -> Demand:
-    """BLAS takes any array that strides can describe as matrices. An epilogue needs a row-major result."""
+    """Chooses a GEMM's layouts.
+
+    BLAS takes any array that strides can describe as matrices. An epilogue needs a row-major result.
+    """
     (lhs, rhs, *rest), config, output = operand_shapes(op), op.attrs["backend_config"], first_result(op)
     numbers = config.dimensions
     check_dimensions("lhs's batch and contracting dimensions", numbers.lhs_batch + numbers.lhs_contracting, lhs.rank)
@@ -107,13 +112,13 @@ def _as_matrices(shape: Shape, grouping: Grouping) -> Shape:
 
 
 def _host_convolution(op: Instruction) -> Demand:
-    """The host takes any layouts, but reads the side input as it writes the result."""
+    """Chooses a convolution's layouts on the host. Any will do, but the side input must lie as the result does."""
     given = operand_shapes(op)
     return Demand([*given[:3], *(laid_like(side, first_result(op)) for side in given[3:])], op.shape)
 
 
 def _convolution(op: Instruction, target: str) -> Demand:
-    """cuDNN wants the channels of all three arrays first, or last."""
+    """Chooses a convolution's layouts. cuDNN wants the channels first in all three arrays, or last in all three."""
     if target == HOST:
         return _host_convolution(op)
     (first, second, *rest), labels = operand_shapes(op), op.attrs["dim_labels"]
@@ -150,7 +155,7 @@ _BY_TARGET = {custom_calls.CHOLESKY: CHOLESKY, **dict.fromkeys(custom_calls.CONV
 
 
 def convention_of(op: Instruction) -> Convention | None:
-    """Returns None for an op that is not a library call."""
+    """Returns the op's convention, or None if the op is not a library call."""
     if op.opcode != "custom-call":
         return _BY_OPCODE.get(op.opcode)
     target = op.attrs["custom_call_target"]

@@ -61,7 +61,7 @@ class Instruction:
         return Instruction(self.opcode, shape or self.shape, tuple(operands), merged, self.location, self.name)
 
     def become(self, other: "Instruction") -> None:
-        """Take another instruction's place, so that this one's users need not be found."""
+        """Turns this instruction into a copy of another, so that its users need not be found."""
         self.opcode, self.shape, self.operands, self.attrs = other.opcode, other.shape, other.operands, other.attrs
 
     def map_callees(self, replace: Callable[["Computation"], "Computation"]) -> None:
@@ -80,7 +80,7 @@ def _with_callees_replaced(value: Any, replace: Callable[["Computation"], "Compu
 
 @dataclass(eq=False, slots=True)
 class Computation:
-    """Holds just what its root and its effects need, so dead code is gone as soon as nothing refers to it."""
+    """A graph of instructions. It holds only what its root and its effects need, so dead code needs no pass."""
 
     name: str
     parameters: list[Instruction]
@@ -88,12 +88,12 @@ class Computation:
     effects: list[Instruction] = field(default_factory=list)  # in the order in which they must happen
 
     def instructions(self) -> list[Instruction]:
-        """Operands before their users."""
+        """Returns the instructions, with operands before their users."""
         return postorder([*self.parameters, *self.effects, self.root])
 
     @property
     def lone_opcode(self) -> str | None:
-        """The op, if the computation only applies it to its two parameters, in either order."""
+        """Gives the root's opcode if the computation only applies that op to its two parameters, in either order."""
         is_direct = len(self.parameters) == 2 and list(self.root.operands) in (self.parameters, self.parameters[::-1])
         return self.root.opcode if is_direct else None
 
@@ -105,7 +105,7 @@ class Computation:
         return users
 
     def cloned_onto(self, arguments: Sequence[Instruction]) -> tuple[Instruction, list[Instruction]]:
-        """A copy's root and effects, with `arguments` in place of the parameters."""
+        """Copies the computation with `arguments` in place of the parameters, and returns the root and effects."""
         copies = dict(zip(self.parameters, arguments, strict=True))
         for instruction in self.instructions():
             if instruction not in copies:
@@ -131,7 +131,7 @@ class Module:
     warnings: list[Diagnostic] = field(default_factory=list)
 
     def computations(self) -> list[Computation]:
-        """Callees before their callers."""
+        """Returns all the computations, with callees before their callers."""
         found: dict[Computation, None] = {}
 
         def visit(computation: Computation) -> None:
@@ -145,7 +145,7 @@ class Module:
         return list(found)
 
     def sequences(self) -> list[Computation]:
-        """The computations that run op by op, callees first: the entry, loops and branches."""
+        """Returns the computations that run op by op, callees first: the entry, loops and branches."""
         found = [self.entry]
         for computation in found:
             for instruction in computation.instructions():
@@ -155,7 +155,7 @@ class Module:
 
 
 def postorder(roots: Iterable[Instruction], known: Container[Instruction] = ()) -> list[Instruction]:
-    """What `roots` need, operands first, without looking into what is `known`."""
+    """Returns `roots` and all that they need, operands first. It stops at instructions that are `known`."""
     order: list[Instruction] = []
     seen: set[Instruction] = set()
     stack: list[tuple[Instruction | None, Iterator[Instruction]]] = [(None, iter(roots))]
@@ -172,7 +172,7 @@ def postorder(roots: Iterable[Instruction], known: Container[Instruction] = ()) 
 
 
 def has_cycle(computation: Computation) -> bool:
-    """Whether an instruction needs its own result, as it may after a pass has merged several into one."""
+    """Says whether an instruction needs its own result, as it may after a pass has merged several into one."""
     earlier: set[Instruction] = set()
     for instruction in computation.instructions():
         if not earlier.issuperset(instruction.operands):

@@ -1,4 +1,4 @@
-"""What comes before a module's computations: its name, its attributes and its tables of source lines."""
+"""Reads what comes before a module's computations: its name, its attributes and its tables of source lines."""
 
 import re
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ class Header:
             self.is_scheduled = value == "true"
 
     def source_of(self, metadata: str) -> str | None:
-        """`file:line` in the user's program, from an instruction's metadata."""
+        """Returns the `file:line` in the user's program that an instruction's metadata points to."""
         fields = _fields(metadata)
         if "stack_frame_id" in fields:
             frame = _fields(self.tables.get(("StackFrames", fields["stack_frame_id"]), ""))
@@ -120,7 +120,7 @@ def _aliases(text: str, parameters: Shape, result: Shape) -> dict[int, int]:
 
 
 def _arrays(shape: Shape) -> dict[tuple[int, ...], tuple[int, Shape]]:
-    """The array at each path into nested tuples, and how many leaves come before it."""
+    """Maps the path of each array in nested tuples to its number among the leaves, and its shape."""
     leaves = zip(shape.paths(), shape.leaves(), strict=True)
     return {path: (number, leaf) for number, (path, leaf) in enumerate(leaves) if leaf.is_array}
 

@@ -1,4 +1,4 @@
-"""A constant's elements, between HLO's text and their bytes in row-major order."""
+"""Converts a constant's elements between HLO's text and their bytes in row-major order."""
 
 import math
 import re
@@ -40,7 +40,7 @@ def literal_of(values: Any, dtype: str) -> bytes:
 
 
 def parse_literal(text: str, shape: Shape) -> bytes:
-    """Works on long stretches of the text at once, since a constant may have millions of elements."""
+    """Returns a constant's bytes. It converts long stretches of text at once, since there may be millions."""
     if "..." in text:
         raise Fault(WHY_ELIDED)
     text = _NAN_PAYLOAD.sub(r"nan:\1", text) if "nan(" in text else text
@@ -67,7 +67,7 @@ def _punctuation(dims: tuple[int, ...]) -> str:
 
 
 def _stretches(text: str) -> Iterator[list[str]]:
-    """A string for each number takes ten times the memory of the text, so they are not all made at once."""
+    """Yields the numbers' texts in batches, since a string for each takes ten times the memory of the text."""
     start = 0
     while (end := text.find(",", start + _STRETCH)) >= 0:
         yield text[start:end].translate(_NO_BRACKETS).split(",")

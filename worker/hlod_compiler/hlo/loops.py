@@ -1,4 +1,4 @@
-"""What can be known of a loop before it runs: the parts of its state that never change, and how often it turns."""
+"""Finds what is known of a loop before it runs: the parts of its state that never change, and its trip count."""
 
 from typing import NamedTuple
 
@@ -26,11 +26,13 @@ class _Counter(NamedTuple):
 
 
 class Loops:
+    """Analyses loops, and remembers the invariants of each."""
+
     def __init__(self) -> None:
         self._invariants: dict[Instruction, frozenset[Path]] = {}
 
     def source(self, op: Instruction, path: Path = (), fusions: tuple[Instruction, ...] = ()) -> Source:
-        """Looks through whatever only hands a value on."""
+        """Finds the instruction that computes a value, by looking through the ops that only hand it on."""
         while True:
             if op.opcode == "tuple" and path:
                 op, path = op.operands[path[0]], path[1:]
@@ -46,7 +48,7 @@ class Loops:
                 return Source(op, path, fusions)
 
     def invariants(self, loop: Instruction) -> frozenset[Path]:
-        """The leaves of the state that the body returns as it got them."""
+        """Returns the paths of the state's leaves that the body returns as it got them."""
         if loop not in self._invariants:
             body: Computation = loop.attrs["body"]
             self._invariants[loop] = frozenset(
@@ -55,7 +57,10 @@ class Loops:
         return self._invariants[loop]
 
     def trip_count(self, loop: Instruction) -> int | None:
-        """Known where the condition compares a constant with an integer that moves by a constant from a constant."""
+        """Returns how many times the loop runs, or None if that is not known.
+
+        It is known where the condition compares a constant with an integer that moves by a constant from a constant.
+        """
         condition: Computation = loop.attrs["condition"]
         test, _, fusions = self.source(condition.root)
         if condition.effects or test.opcode != "compare" or test.operands[0].shape.kind not in ("signed", "unsigned"):
@@ -95,7 +100,7 @@ def _number(value: Source) -> int | None:
 
 
 def _trips(counter: _Counter, direction: str, bound: int) -> int | None:
-    """For integers that never wrap."""
+    """Counts the steps until the counter fails its comparison with the bound, as if integers never wrapped."""
     distance, step = bound - counter.start, counter.step
     if step < 0:
         distance, step, direction = -distance, -step, _MIRRORED.get(direction, direction)

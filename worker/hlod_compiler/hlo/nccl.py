@@ -1,4 +1,4 @@
-"""The reductions that NCCL can do."""
+"""Maps HLO's element types and reductions to NCCL's."""
 
 from hlod_compiler.hlo.shapes import REAL_PART
 
@@ -13,12 +13,12 @@ _LOGIC = dict.fromkeys(("and", "multiply", "minimum"), "ncclMin") | dict.fromkey
 
 
 def transfer_type(dtype: str) -> str:
-    """What NCCL has no name for, it can still move as bytes."""
+    """Returns NCCL's name for an element type. A type that it lacks is moved as bytes."""
     return _TYPES.get(dtype, "ncclUint8")
 
 
 def reduction(opcode: str | None, dtype: str) -> tuple[str, str] | None:
-    """NCCL's names for the type and the reduction."""
+    """Returns NCCL's names for the type and the reduction, or None if it has no such reduction."""
     if dtype == "pred" and opcode in _LOGIC:
         return _TYPES["u8"], _LOGIC[opcode]
     if dtype in REAL_PART and opcode == "add":

@@ -1,4 +1,4 @@
-"""HLO text to a verified graph, with every fault that can be found reported at once."""
+"""Parses HLO text into a verified graph, and reports at once every fault that can be found."""
 
 import re
 from difflib import get_close_matches
@@ -36,7 +36,7 @@ _BROKEN = "broken"  # the opcode of an instruction with a fault, which its users
 def parse(
     text: str, limits: Limits, *, check_shapes: bool = True, must_run: bool = False, allow_elided: bool = False
 ) -> Module:
-    """With `must_run`, a custom call that hlod cannot run is a fault too.
+    """Parses a module, or raises InvalidModule. With `must_run`, a custom call that hlod cannot run is a fault too.
 
     With `allow_elided`, each constant that was printed without its values becomes one more parameter of the entry.
     """
@@ -98,7 +98,7 @@ class _Parser(Reader):
             raise Fault(f"with calls inlined, the module is over the limit of {self.limits.instructions} instructions")
 
     def signature(self) -> None:
-        """It only repeats what the instructions say."""
+        """Skips a computation's signature, which only repeats what its instructions say, and its opening brace."""
 
         def parameter() -> None:
             self.take(_NAME, "a parameter's name")
@@ -255,7 +255,7 @@ class _Parser(Reader):
         return op
 
     def literal_shape(self, declared: Shape) -> Shape:
-        """Older printers repeat the shape before each element of a tuple."""
+        """Returns the shape of an element of a tuple constant. Older printers repeat it before each element."""
         return self.shape() if not self.peek("(") and self.at_shape else declared
 
     def attributes(self, op: Instruction, written: dict[str, str]) -> dict[str, Any]:
@@ -307,7 +307,7 @@ def _has_unknown_shape(computation: Computation) -> bool:
 
 
 def _end_of_literal(text: str, start: int) -> int:
-    """Where the brace at `start` closes. It looks at each brace, but not at each number."""
+    """Returns the position after the brace that closes the one at `start`. It does not look at the numbers."""
     depth = 0
     for brace in re.compile(r"[{}]").finditer(text, start):
         depth += 1 if brace[0] == "{" else -1

@@ -17,5 +17,5 @@ def talks_across_partitions(module: Module) -> bool:
 
 
 def _crosses_partitions(op: Instruction) -> bool:
-    """In XLA, a collective without a channel stays among the replicas of one partition."""
+    """Says whether an op involves other partitions. In XLA, a collective without a channel stays in its own."""
     return op.opcode == "partition-id" or op.attrs.get("channel_id") is not None

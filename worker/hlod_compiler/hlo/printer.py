@@ -1,4 +1,4 @@
-"""A graph as HLO text, and the canonical form that identifies it."""
+"""Prints a graph as HLO text, and works out the canonical form that identifies it."""
 
 import hashlib
 import json
@@ -89,7 +89,7 @@ def _attributes(op: Instruction, name_of: Callable[[Computation], str]) -> str:
 
 
 class Digests:
-    """Hashes of what computations do, whatever their instructions are called and however their lines are ordered."""
+    """Hashes what computations do, whatever their instructions are called and however their lines are ordered."""
 
     def __init__(self) -> None:
         self._known: dict[Computation, str] = {}

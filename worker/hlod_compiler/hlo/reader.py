@@ -1,4 +1,4 @@
-"""The pieces of HLO text that are smaller than an instruction."""
+"""Reads the pieces of HLO text that are smaller than an instruction, such as shapes and attributes' values."""
 
 import math
 import re
@@ -33,7 +33,7 @@ class Reader(Scanner):
         return self._shapes[found[0]]
 
     def raw_value(self) -> str:
-        """An attribute's value: the text up to a comma or a space that is outside all brackets."""
+        """Reads an attribute's value, which is the text up to a comma or a space that is outside all brackets."""
         if flat := self.match(_FLAT_VALUE):
             return flat[1]
         start, depth = self.position, 0

@@ -1,4 +1,4 @@
-"""Element types and shapes."""
+"""Defines HLO's element types and shapes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -83,7 +83,7 @@ class Shape(NamedTuple):
 
     @property
     def plain(self) -> "Shape":
-        """Without layouts and dynamic sizes: what two shapes must share to be the same to a shape rule."""
+        """Gives the shape without layouts and dynamic sizes, which is what shape rules compare."""
         if self.elements:
             return tuple_of(element.plain for element in self.elements)
         return Shape(self.dtype, self.dims) if self.layout or self.dynamic else self
@@ -93,7 +93,7 @@ class Shape(NamedTuple):
         return self._replace(layout=None if layout is None or row_major else tuple(layout))
 
     def leaves(self) -> Iterator["Shape"]:
-        """The arrays and tokens, depth first."""
+        """Yields the arrays and tokens, depth first."""
         if not self.is_tuple:
             yield self
         for element in self.elements:
@@ -103,7 +103,7 @@ class Shape(NamedTuple):
         return tuple_of(element.map_leaves(change) for element in self.elements) if self.is_tuple else change(self)
 
     def paths(self) -> list[tuple[int, ...]]:
-        """The indices that lead to each leaf."""
+        """Returns the indices that lead to each leaf."""
         if not self.is_tuple:
             return [()]
         return [(index, *path) for index, element in enumerate(self.elements) for path in element.paths()]
@@ -144,7 +144,7 @@ def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
 
 
 def reshape_groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[range, range]]:
-    """The shortest runs of dimensions on each side of a reshape that hold the same elements.
+    """Returns the shortest runs of dimensions on each side of a reshape that hold the same elements.
 
     A dimension of size 1 between runs pairs with one on the other side if there is one, and else with none.
     """

@@ -13,7 +13,10 @@ _Listing = list[tuple[Location, list["_Listing"]]]  # each instruction's locatio
 
 
 class SourceMap:
-    """Making one gives each instruction its path within its own computation. Inlining puts the caller's in front."""
+    """Finds an instruction's location from its path.
+
+    Making one gives each instruction its path within its own computation. Inlining puts the caller's in front.
+    """
 
     def __init__(self, module: Module) -> None:
         listings: dict[Computation, _Listing] = {}

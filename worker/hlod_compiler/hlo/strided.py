@@ -1,4 +1,4 @@
-"""Arrays as sizes and strides, which is how the libraries see them."""
+"""Describes arrays by their sizes and strides, which is how the libraries see them."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Grouping = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class Strided(NamedTuple):
-    """Strides are in elements. That of a dimension of size 1 means nothing."""
+    """An array's sizes, and its strides in elements. The stride of a dimension of size 1 means nothing."""
 
     dims: tuple[int, ...]
     strides: tuple[int, ...]
@@ -33,7 +33,7 @@ class Strided(NamedTuple):
         return Strided(pick(self.dims, order), pick(self.strides, order))
 
     def reshaped(self, dims: Sequence[int]) -> "Strided | None":
-        """The same memory with other dimensions, if strides can say that."""
+        """Returns the same memory with other dimensions, or None if strides cannot describe that."""
         if 0 in dims:
             return Strided.of(Shape("", tuple(dims)))
         unread = [(size, stride) for size, stride in zip(self.dims, self.strides, strict=True) if size != 1]
@@ -50,7 +50,10 @@ class Strided(NamedTuple):
 
     @lru_cache(1024)  # noqa: B019 (a network has hundreds of products, of a few shapes)
     def matrices(self, grouping: Grouping) -> "Strided | None":
-        """As (batch, rows, columns), if BLAS can take that: the elements of a row or of a column must be adjacent."""
+        """Returns the array as (batch, rows, columns), or None if BLAS cannot take it so.
+
+        BLAS needs the elements of a row, or those of a column, to be adjacent.
+        """
         sizes = [math.prod(pick(self.dims, group)) for group in grouping]
         stack = self.transposed([d for group in grouping for d in group]).reshaped(sizes)
         return stack if stack and (stack.is_contiguous(1) or stack.is_contiguous(2)) else None
@@ -60,7 +63,7 @@ class Strided(NamedTuple):
 
 
 def dot_groupings(numbers: DotDimensions, lhs_rank: int, rhs_rank: int) -> tuple[Grouping, Grouping, Grouping]:
-    """The operands and the result of a dot, as (batch, m, k), (batch, k, n) and (batch, m, n)."""
+    """Groups the dimensions of a dot's operands and result as (batch, m, k), (batch, k, n) and (batch, m, n)."""
     lhs_free = other_dimensions(lhs_rank, numbers.lhs_batch, numbers.lhs_contracting)
     rhs_free = other_dimensions(rhs_rank, numbers.rhs_batch, numbers.rhs_contracting)
     m_start = len(numbers.lhs_batch)
@@ -73,12 +76,12 @@ def dot_groupings(numbers: DotDimensions, lhs_rank: int, rhs_rank: int) -> tuple
 
 
 def has_layout(shape: Shape, minor_to_major: Sequence[int]) -> bool:
-    """Whether the array's elements lie as they would in that layout."""
+    """Says whether the array's elements lie as they would in that layout."""
     return not shape.size or Strided.of(shape).has_strides(shape.with_layout(minor_to_major).strides)
 
 
 def column_major(rank: int) -> tuple[int, ...]:
-    """The layout of a packed stack of column-major matrices."""
+    """Returns the layout of a packed stack of column-major matrices."""
     return (rank - 2, rank - 1, *reversed(range(rank - 2)))
 
 

@@ -1,4 +1,4 @@
-"""Holds each instruction to its op's definition."""
+"""Checks each instruction against its op's definition."""
 
 from hlod_compiler.hlo.graph import ELIDED, Instruction, Module
 from hlod_compiler.hlo.ops import OPS

@@ -1,4 +1,4 @@
-"""The table of every op's form."""
+"""Gathers the forms of all dialects' ops into one table."""
 
 from typing import Any
 
@@ -10,5 +10,5 @@ FORMS: dict[str, Form] = {**standard.FORMS, **mhlo.FORMS, **lmhlo.FORMS, **tfrt.
 
 
 def operands_of(op: Op) -> dict[str, Any]:
-    """The op's operands by the names that its form gives them: a Value each, or a list of them."""
+    """Returns the op's operands by the names that its form gives them: a Value each, or a list of them."""
     return FORMS[op.name].group(op)

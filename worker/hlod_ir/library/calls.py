@@ -100,7 +100,10 @@ SYTRD = LibraryCall(
 def _general_eigenproblem(
     target: str, head: tuple[Array, ...], vector_type: str, dtypes: tuple[str, ...]
 ) -> LibraryCall:
-    """JAX has three calls for `eig`. They differ in the results before the vectors, and in the vectors' type."""
+    """Makes the record of one of JAX's three calls for `eig`.
+
+    They differ in the results that come before the vectors, and in the vectors' type.
+    """
     vectors = (Array(name, ("n", "n"), vector_type, side) for name, side in (("vl", "left"), ("vr", "right")))
     return LibraryCall(
         target,

@@ -1,4 +1,4 @@
-"""What the record of a library call holds, and what follows from it for one use of the call."""
+"""Defines the record of a library call, and works out what follows from it for one use of the call."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -58,7 +58,7 @@ class LibraryCall:
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        """The operands, and then the results that overwrite none of them. Each has one buffer at run time."""
+        """Lists the operands, and then the results that overwrite none of them. Each has one buffer at run time."""
         return tuple(dict.fromkeys(self.operands + self.results))
 
     @property
@@ -94,7 +94,7 @@ class Invocation:
     """One use of a library call, with its element type, sizes and attributes. Making one checks them."""
 
     def __init__(self, call: LibraryCall, dtype: str, batch: Sequence[int], parameters: Mapping[str, Any]) -> None:
-        """`parameters` has the operands' sizes and the attributes, by name. An attribute may be left to its default."""
+        """Takes the operands' sizes and the attributes as `parameters`. An attribute may be left to its default."""
         self.call, self.dtype, self.batch, self.count = call, dtype, tuple(batch), math.prod(batch)
         self.parameters = {**call.attributes, **parameters}
         self._check_parameters()

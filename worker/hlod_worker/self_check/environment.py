@@ -27,7 +27,7 @@ def _version() -> str:
 
 
 def _source_digest() -> str:
-    """Covers the runtime and the self-check itself, so that a change to either is checked anew."""
+    """Hashes the source of the runtime and of the self-check, so that a change to either is checked anew."""
     digest = hashlib.sha256()
     for package in (Path(hlod_runtime.__file__).parent, Path(__file__).parent):
         for path in sorted(package.rglob("*.py")):

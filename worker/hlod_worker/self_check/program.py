@@ -1,4 +1,4 @@
-"""One entry of the self-check's tables."""
+"""Defines `Program`, which is one entry of the self-check's tables."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -43,7 +43,10 @@ class Program:
     essential: bool = True  # whether an error in it, and not only a wrong answer, makes the device unfit
 
     def module(self) -> str:
-        """Adds a last parameter that is copied to a last result, since a lone step is not captured as a graph."""
+        """Returns the module's text.
+
+        Adds a last parameter that is copied to a last result, since a lone step is not captured as a graph.
+        """
         names, shapes = zip(*_RESULT.findall(self.body), ("echo", "s32[4]"), strict=True)
         combiners = [
             f"{op}_{dtype} {{\n a = {dtype}[] parameter(0)\n b = {dtype}[] parameter(1)\n"
@@ -69,7 +72,7 @@ class Program:
         return _arrays(self.observe(*outputs)) if self.observe else list(outputs)
 
     def answers(self, inputs: Sequence[Sequence[Array]], infeed: Sequence[Array], replica: int) -> list[Array]:
-        """`inputs` has the parameters of every replica."""
+        """Returns NumPy's results for one replica. `inputs` has the parameters of every replica."""
         if self.replicas == 1:
             return _arrays(self.expected(*map(widened, [*inputs[0], *infeed])))
         return _arrays(self.expected(replica, *(widened(np.stack(each)) for each in zip(*inputs, strict=True))))

@@ -1,4 +1,4 @@
-"""What a self-check found, as lines for a person and as JSON."""
+"""Holds what a self-check found, and writes it as lines for a person or as JSON."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class Report:
-    subject: Environment | None  # None if the device could not even be opened
+    subject: Environment | None  # what was checked; None if the device could not even be opened
     results: list[CheckResult]
     seconds: float
     finished_at: str
@@ -76,7 +76,7 @@ class Report:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Report":
-        """Raises ValueError if the text is not a report."""
+        """Reads a report. Raises ValueError if the text is not one."""
         try:
             fields = json.loads(text)
             subject = Environment(**fields["subject"]) if fields["subject"] else None

@@ -53,7 +53,10 @@ def prepare(program: Program, target: str) -> compiler.Prepared:
 
 
 def _wrong_answer(program: Program, device: Device) -> str:
-    """The second run replays what the first has captured, with other inputs, so that a stale result shows."""
+    """Runs the program twice, and describes its first wrong result, or returns "" if there is none.
+
+    The second run replays what the first has captured, with other inputs, so that a stale result shows.
+    """
     executable = Executable(compiler.build(prepare(program, device.target)).bundle, device)
     for run, ordinal in enumerate(_RUNS):
         *specs, _ = executable.manifest.parameters
@@ -76,6 +79,6 @@ def _error_text(error: Exception) -> str:
 
 
 def _one_line(text: str) -> str:
-    """Keeps both ends of a long message, since its cause often comes last."""
+    """Fits a message on one line. A long one keeps both its ends, since the cause often comes last."""
     line, half = " ".join(text.split()), _LONGEST_DETAIL // 2
     return line if len(line) <= _LONGEST_DETAIL else f"{line[:half]} ... {line[-half:]}"

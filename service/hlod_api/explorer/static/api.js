@@ -11,7 +11,7 @@ export class Problem extends Error {
   }
 }
 
-/** A body is sent as JSON. A call that is refused for its key asks for one, and is then made again. */
+/** Calls a route, with `body` as JSON. If the key is refused, it asks the user for one and calls again. */
 export async function call(path, { body, signal } = {}) {
   const key = sessionStorage.getItem(KEY);
   const headers = {

@@ -10,7 +10,7 @@ export class CodeView {
   lines = [];
   #blocks = [];
 
-  /** What `frame` already holds, such as a textarea, is laid over the text. */
+  /** Fills `frame`. What it already holds, such as a textarea, is laid over the text. */
   constructor(frame) {
     this.frame = frame;
     [this.gutter, this.marks, this.text] = [

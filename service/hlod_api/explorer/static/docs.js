@@ -14,7 +14,7 @@ function typeOf(schema) {
   return schema.items ? ["[", ...typeOf(schema.items), "]"] : [schema.type ?? "any"];
 }
 
-/** A row is [name, schema]. */
+/** Makes a table of fields, where a row is [name, schema]. */
 function fields(heading, rows) {
   const columns = [
     [heading, ([name]) => name],

@@ -2,7 +2,7 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** `tag` may carry classes, as in "td.number". Properties named `--x` are CSS variables. */
+/** Makes an element. `tag` may carry classes, as in "td.number". Properties named `--x` are CSS variables. */
 export function element(tag, properties = {}, ...children) {
   const [name, ...classes] = tag.split(".");
   const made = document.createElement(name);
@@ -18,7 +18,7 @@ export function element(tag, properties = {}, ...children) {
 export const placeholder = (text) => element("p.empty", {}, text);
 export const failure = (error) => element("p.empty.bad", {}, error.message);
 
-/** A column is [heading, the cell for a row, its classes]. */
+/** Makes a table, where a column is [heading, the cell for a row, its classes]. */
 export function table(columns, rows) {
   const headings = columns.map(([heading, , classes = ""]) => element(`th${classes}`, { scope: "col" }, heading));
   const cells = (row) => columns.map(([, cell, classes = ""]) => element(`td${classes}`, {}, cell(row) ?? ""));
@@ -59,7 +59,7 @@ export class Tabs {
     return this.chosen.value;
   }
 
-  /** A value that has no tab, or whose tab is closed, gives the open one nearest before it, or else the first. */
+  /** Selects a tab. If it is missing or disabled, the nearest enabled one before it is selected, or else the first. */
   set value(value) {
     const upTo = this.tabs.slice(0, this.tabs.findIndex((tab) => tab.value === value) + 1);
     this.chosen = upTo.findLast((tab) => !tab.disabled) ?? this.tabs.find((tab) => !tab.disabled);

@@ -16,7 +16,7 @@ export function load(content) {
 
 export const redraw = (language) => view.show(source.value, language === "hlo" ? "hlo" : "mlir");
 
-/** `state` is good, busy or bad. */
+/** Shows how the compile went. `state` is good, busy or bad. */
 export function showVerdict(state, words) {
   Object.assign(byId("verdict"), { textContent: words, title: words }).dataset.state = state;
 }

@@ -9,12 +9,12 @@ import * as insights from "./insights.js";
 import { fragmentOf } from "./link.js";
 
 const TYPING_PAUSE_MS = 400;
-const MOST_ELEMENTS_SHOWN = 250_000;
+const MAX_ELEMENTS_SHOWN = 250_000;
 const LANGUAGE_OF = { hlo: "hlo", lmhlo: "mlir", gpu: "mlir", llvm: "llvm", ptx: "ptx", tfrt_gpu: "mlir" };
 
 const fields = byId("options").elements;
 const output = new CodeView(byId("output"));
-const stages = new Tabs(byId("stages"), () => Promise.all([showStage(), remember()]));
+const stages = new Tabs(byId("stages"), () => Promise.all([showStage(), updateLink()]));
 
 /** One state of the module and its options. A newer one aborts its requests, which cancels their jobs. */
 class Attempt {
@@ -90,21 +90,21 @@ function begin() {
 
 export async function compile(stage = stages.value) {
   begin();
-  const mine = attempt;
-  stages.close([mine.request.target === "host" && "ptx", mine.request.language === "lmhlo" && "hlo"]);
+  const current = attempt;
+  stages.close([current.request.target === "host" && "ptx", current.request.language === "lmhlo" && "hlo"]);
   stages.value = stage;
-  remember();
+  updateLink();
   showStage();
   try {
-    mine.executable = await (await mine.ask("compile")).json();
-    showExecutable(mine.executable);
-    insights.showBuffers(mine.executable, await mine.stageText("lmhlo"));
+    current.executable = await (await current.ask("compile")).json();
+    showExecutable(current.executable);
+    insights.showBuffers(current.executable, await current.stageText("lmhlo"));
   } catch (error) {
-    if (mine.signal.aborted) return;
+    if (current.signal.aborted) return;
     editor.showFaults(error);
     insights.clearInsights();
   }
-  byId("run").disabled = !mine.executable;
+  byId("run").disabled = !current.executable;
   markStale(["kernels", "estimate", "buffers", "peak", "results"], false);
 }
 
@@ -114,20 +114,20 @@ function showExecutable(executable) {
   editor.showWarnings(executable.warnings);
   insights.showPeak(executable, editor.goTo);
   editor.showVerdict("good", `${executable.name} · ${how} · ${executable.id.slice(0, 12)}`);
-  insights.showKernels(executable, null, reveal);
-  insights.showEstimate(executable, reveal);
+  insights.showKernels(executable, null, showCode);
+  insights.showEstimate(executable, showCode);
   insights.showRunHint("Run it on random inputs to see its results, and each kernel's time.");
   byId("download").disabled = false;
 }
 
 async function showStage() {
-  const [mine, stage] = [attempt, stages.value];
+  const [current, stage] = [attempt, stages.value];
   markStale(["output"], true);
-  const { text = "", error } = await mine.stageText(stage).then(
+  const { text = "", error } = await current.stageText(stage).then(
     (text) => ({ text }),
     (error) => ({ error }),
   );
-  if (mine !== attempt || stage !== stages.value) return;
+  if (current !== attempt || stage !== stages.value) return;
   markStale(["output"], false);
   if (error && shownStage === stage) {
     // half-way through an edit, the reader keeps their place
@@ -138,14 +138,14 @@ async function showStage() {
   if (shownStage !== stage) output.frame.scrollTo(0, 0);
   shownStage = error ? null : stage;
   output.show(text.trimEnd(), LANGUAGE_OF[stage]);
-  const trouble = error?.diagnostics?.length ? "not reached" : error?.message; // the editor lists a module's faults
-  byId("stage-note").textContent = trouble ?? counted(text ? output.lines.length : 0, "line");
+  const failure = error?.diagnostics?.length ? "not reached" : error?.message; // the editor lists a module's faults
+  byId("stage-note").textContent = failure ?? counted(text ? output.lines.length : 0, "line");
 }
 
 /** Goes to a kernel's code, in this stage if it has any, and else in the last one that has. */
-async function reveal(kernel) {
+async function showCode(kernel) {
   if (!["gpu", "llvm", "ptx"].includes(stages.value)) stages.value = "ptx";
-  await Promise.all([showStage(), remember()]);
+  await Promise.all([showStage(), updateLink()]);
   const line = 1 + output.lines.findIndex((text) => /gpu\.func|^define|\.entry/.test(text) && text.includes(kernel));
   output.mark(line ? [{ line }] : [], "found");
   output.scrollTo(line);
@@ -153,22 +153,22 @@ async function reveal(kernel) {
 
 export async function run() {
   if (!attempt.executable) await compile();
-  const mine = attempt;
-  if (!mine.executable) return;
+  const current = attempt;
+  if (!current.executable) return;
   insights.showRunHint("Running…");
   try {
-    const elements = mine.executable.results.reduce((sum, { shape }) => sum + product(shape), 0);
-    const encoding = elements <= MOST_ELEMENTS_SHOWN ? "values" : "b64";
-    const emulate = !(await hasDeviceFor(mine.request.target));
-    const result = await (await mine.ask("run", { inputs: "random", profile: true, emulate, encoding })).json();
+    const elements = current.executable.results.reduce((sum, { shape }) => sum + product(shape), 0);
+    const encoding = elements <= MAX_ELEMENTS_SHOWN ? "values" : "b64";
+    const emulate = !(await hasDeviceFor(current.request.target));
+    const result = await (await current.ask("run", { inputs: "random", profile: true, emulate, encoding })).json();
     insights.showResult(result);
-    insights.showKernels(result.executable, result.kernel_ms, reveal);
+    insights.showKernels(result.executable, result.kernel_ms, showCode);
   } catch (error) {
-    if (!mine.signal.aborted) insights.showRunFailure(error);
+    if (!current.signal.aborted) insights.showRunFailure(error);
   }
 }
 
-/** A GPU runs its own target and the older ones. */
+/** Says whether a worker can run the target. A GPU runs its own target and the older ones. */
 async function hasDeviceFor(target) {
   const generation = (name) => Number(name.replace("sm_", ""));
   if (target === "host") return true;
@@ -187,7 +187,7 @@ export async function download() {
 }
 
 export async function share() {
-  if (!(await remember())) return notify("This module is too long for a link.");
+  if (!(await updateLink())) return notify("This module is too long for a link.");
   try {
     await navigator.clipboard.writeText(location.href);
     notify("The link is copied. It holds the module and the options.");
@@ -197,10 +197,10 @@ export async function share() {
 }
 
 /** Keeps the address bar a link to what is shown, so that a reload loses nothing. */
-async function remember() {
-  const [mine, stage] = [attempt, stages.value];
-  const fragment = await fragmentOf({ ...mine.request, stage });
-  if (mine === attempt && stage === stages.value) history.replaceState(null, "", fragment ?? location.pathname);
+async function updateLink() {
+  const [current, stage] = [attempt, stages.value];
+  const fragment = await fragmentOf({ ...current.request, stage });
+  if (current === attempt && stage === stages.value) history.replaceState(null, "", fragment ?? location.pathname);
   return fragment;
 }
 

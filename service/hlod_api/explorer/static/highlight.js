@@ -55,7 +55,7 @@ const PATTERNS = Object.fromEntries(
   }),
 );
 
-/** The line as strings and spans. */
+/** Splits a line into plain strings and coloured spans. */
 export function highlight(line, language) {
   const pieces = [];
   let end = 0;

@@ -4,8 +4,8 @@ import { Tabs, byId, element, failure, placeholder, table } from "./dom.js";
 import { bytes, counted, duration, operations, product, real, typeName } from "./format.js";
 import { readLifetimes } from "./lifetimes.js";
 
-const MOST_BOXES = 3000;
-const MOST_VALUES = 12;
+const MAX_BOXES = 3000;
+const MAX_VALUES = 12;
 
 new Tabs(byId("memory-views"), (view) => {
   for (const id of ["buffers", "peak"]) byId(id).hidden = id !== view;
@@ -25,7 +25,7 @@ export function clearInsights() {
   byId("peak").replaceChildren(placeholder("Nothing is compiled."));
 }
 
-/** `goTo` shows a line of the module. */
+/** Lists the buffers that are live at the peak. `goTo` shows a line of the module. */
 export function showPeak({ peak }, goTo) {
   if (!peak?.count) {
     const why = peak ? "This module needs no temporaries." : "LMHLO comes with its buffers assigned.";
@@ -44,8 +44,8 @@ export function showPeak({ peak }, goTo) {
   byId("peak").replaceChildren(table(columns, peak.largest), element("p.caveat", {}, total));
 }
 
-/** `times` are a run's, in milliseconds by kernel or library op. `reveal` shows a kernel's code. */
-export function showKernels(executable, times, reveal) {
+/** Lists the kernels. `times` are a run's milliseconds by kernel or library op, if there has been a run. */
+export function showKernels(executable, times, showCode) {
   const kernels = new Map(executable.kernels.map((kernel) => [kernel.name, kernel]));
   const names = [...new Set([...Object.keys(times ?? {}), ...kernels.keys()])];
   const longest = Math.max(...Object.values(times ?? {})) || 1;
@@ -60,7 +60,7 @@ export function showKernels(executable, times, reveal) {
     ["Spills", figure("spill_bytes", size), ".number"],
   ];
   const columns = [
-    ["Name", (name) => (kernels.has(name) ? element("button", { onclick: () => reveal(name) }, name) : name)],
+    ["Name", (name) => (kernels.has(name) ? element("button", { onclick: () => showCode(name) }, name) : name)],
     ...(executable.target === "host" ? [] : onGpu),
     [times ? "Time" : "", timed((name) => duration(times[name])), ".number"],
     ["", timed(bar), ".wide"],
@@ -70,13 +70,13 @@ export function showKernels(executable, times, reveal) {
   fill("kernels", note, names.length ? table(columns, names) : placeholder("This module needs no kernel of its own."));
 }
 
-/** An executable that an earlier release stored has no estimate. `reveal` shows a kernel's code. */
-export function showEstimate({ estimate, kernels, target }, reveal) {
+/** Lists the estimate's steps. An executable that an earlier release stored has no estimate. */
+export function showEstimate({ estimate, kernels, target }, showCode) {
   if (!estimate) return fill("estimate", "", placeholder("This executable has no estimate."));
   const names = new Set(kernels.map((kernel) => kernel.name));
   const label = ({ name }) =>
     names.has(name)
-      ? element("button", { title: name, onclick: () => reveal(name) }, name)
+      ? element("button", { title: name, onclick: () => showCode(name) }, name)
       : element("span", { title: name }, name);
   const bar = ({ name, ms }) =>
     name !== "all steps"
@@ -96,7 +96,7 @@ export function showEstimate({ estimate, kernels, target }, reveal) {
   fill("estimate", `an estimated ${duration(estimate.ms)} on ${target}`, rows, caveat);
 }
 
-/** Time runs to the right, and addresses upwards: the arena, and above it the results. */
+/** Draws the buffers. Time runs to the right, and addresses upwards: the arena, and above it the results. */
 export function showBuffers(executable, lmhlo) {
   const { roots, steps, values } = readLifetimes(lmhlo, executable.key.entry);
   const note = `${bytes(executable.temp_bytes)} of temporaries`;
@@ -113,7 +113,7 @@ export function showBuffers(executable, lmhlo) {
     const title = `${type}: ${bytes(size)} at offset ${offset}, ${span}`;
     return element(`div.buffer.${root.kind}`, { title, ...place, ...extent }, element("span", {}, type));
   };
-  const drawn = values.toSorted((a, b) => b.bytes - a.bytes).slice(0, MOST_BOXES);
+  const drawn = values.toSorted((a, b) => b.bytes - a.bytes).slice(0, MAX_BOXES);
   const summary = `${drawn.length < values.length ? `largest ${drawn.length} of ` : ""}${counted(values.length, "value")}`;
   const axes = `↑ ${bytes(height)}  → ${counted(steps.length, "op")} · ${summary}`;
   const legend = [element("span.arena", {}, "arena"), element("span.result", {}, "results"), element("span", {}, axes)];
@@ -138,10 +138,10 @@ function tensor(name, { dtype, shape, values }) {
   if (values === undefined) return element("div.tensor", {}, heading, "too large to show");
   const number = (value) => (typeof value === "number" && /^(b?f|c)/.test(dtype) ? real(value) : `${value}`);
   const cell = (value) => (Array.isArray(value) ? `(${value.map(number).join(", ")})` : number(value));
-  const isCut = product(shape) > MOST_VALUES;
+  const isCut = product(shape) > MAX_VALUES;
   const cells = [values]
     .flat(shape.length)
-    .slice(0, MOST_VALUES - isCut)
+    .slice(0, MAX_VALUES - isCut)
     .map(cell)
     .concat(isCut ? ["…"] : []);
   const grid = dtype.startsWith("c") ? "div.values.complex" : "div.values";

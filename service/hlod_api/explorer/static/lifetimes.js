@@ -88,7 +88,7 @@ function valuesOf(steps, loops) {
   return values.filter((value) => value.bytes > 0);
 }
 
-/** The last value that fills a result's buffer is the result, and lives to the end. */
+/** Extends each result's life to the end. The result is the last value that fills its buffer. */
 function keepResults(values, end) {
   const filling = values.filter(({ root, bytes }) => root.kind === "result" && bytes === root.bytes);
   for (const value of new Map(filling.map((each) => [each.root, each])).values()) value.last = end;

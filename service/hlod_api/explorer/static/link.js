@@ -4,7 +4,7 @@ const LONGEST_SOURCE = 4_000_000;
 
 const through = (stream, data) => new Response(new Blob([data]).stream().pipeThrough(stream));
 
-/** Null where the module is too long for a link. */
+/** Encodes the state as a fragment, or gives null if the module is too long for a link. */
 export async function fragmentOf(state) {
   if (state.source.length > LONGEST_SOURCE) return null;
   const packed = await through(new CompressionStream("deflate-raw"), JSON.stringify(state)).arrayBuffer();
@@ -12,7 +12,7 @@ export async function fragmentOf(state) {
   return "#" + base64.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
 }
 
-/** Null where the fragment is not one of ours, or was cut short. */
+/** Decodes a fragment, or gives null if it is not one of ours, or was cut short. */
 export async function stateOf(fragment) {
   try {
     const binary = atob(fragment.slice(1).replaceAll("-", "+").replaceAll("_", "/"));

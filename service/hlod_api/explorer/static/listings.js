@@ -4,16 +4,16 @@ import { json } from "./api.js";
 import { byId, element, failure, placeholder, table } from "./dom.js";
 import { bytes, counted, duration, typeName } from "./format.js";
 
-const MOST_ARRAYS = 4; // of a kernel's operands, and of its results
+const MAX_ARRAYS = 4; // of a kernel's operands, and of its results
 
 const type = (text) => element("span.t-type", {}, text);
 const faint = (text, title = "") => element("span.faint", { title }, text);
 const spaced = (parts) => parts.flatMap((part, at) => (at ? [" ", part] : [part]));
 
 function some(shapes) {
-  const more = shapes.length - MOST_ARRAYS;
+  const more = shapes.length - MAX_ARRAYS;
   const rest = more > 0 ? [faint(`and ${more} more`, shapes.join("\n"))] : [];
-  return [...shapes.slice(0, MOST_ARRAYS).map(type), ...rest];
+  return [...shapes.slice(0, MAX_ARRAYS).map(type), ...rest];
 }
 
 function withExtras({ kind, bias, side_input, addend, activation, tf32 }) {
@@ -109,7 +109,7 @@ const LISTINGS = {
   },
 };
 
-/** With `known` and a `cursor`, adds a page to what is shown. */
+/** Shows the plans or the workers. With `known` and a `cursor`, it adds a page to what is shown. */
 export async function showListing(name, known = [], cursor = null) {
   const { noun, query, whenEmpty, columns } = LISTINGS[name];
   const [note, content] = [byId(name).querySelector("header p"), byId(name).querySelector(".content")];

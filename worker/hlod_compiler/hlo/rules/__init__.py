@@ -1,1 +1,1 @@
-"""The shape that each kind of op gives. A rule raises a Fault where the operands or attributes make no sense."""
+"""Holds the rules that give each op's shape. A rule raises a Fault where the operands or attributes make no sense."""

@@ -1,4 +1,7 @@
-"""The pairs into which XLA's scheduler splits an op. A start gives (operands, result, context...)."""
+"""The shape rules of the start and done ops into which XLA's scheduler splits an op.
+
+A start gives (operands, result, context...).
+"""
 
 from hlod_compiler.hlo.rules import control
 from hlod_compiler.hlo.rules.checks import check_same, declared

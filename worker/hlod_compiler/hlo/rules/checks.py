@@ -1,4 +1,4 @@
-"""What many shape rules ask."""
+"""Holds the checks that many shape rules share."""
 
 from collections.abc import Iterable, Sequence
 

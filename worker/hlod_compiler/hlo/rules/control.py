@@ -1,4 +1,4 @@
-"""Tuples, control flow and the world outside."""
+"""The shape rules of tuples, control flow, feeds and collectives."""
 
 from collections.abc import Sequence
 

@@ -81,7 +81,10 @@ def _library_call(op: InstructionLike, call: LibraryCall) -> Shape:
 
 
 def _gesvd(op: InstructionLike) -> Shape:
-    """U and V come in one of two orientations, which the pass that turns this call into gesvdj's tells apart."""
+    """Gives the shape of a call of gesvd.
+
+    U and V come in one of two orientations, which the pass that turns this call into gesvdj's tells apart.
+    """
     a, values, u, v, info = _library_call(op, replace(GESVDJ, target=GESVD)).elements
     stated = declared(op).elements
     return tuple_of((a, values, *(stated[2:4] if len(stated) == 5 else (u, v)), info))
@@ -156,7 +159,7 @@ def is_known(target: str) -> bool:
 
 
 def custom_call(op: InstructionLike) -> Shape:
-    """A call that we do not know lowers as far as LMHLO, as it is declared."""
+    """Gives a custom call's shape. An unknown call keeps the declared one, so that it lowers as far as LMHLO."""
     target = op.attrs["custom_call_target"]
     if target in CUSTOM_CALLS:
         return CUSTOM_CALLS[target].rule(op)

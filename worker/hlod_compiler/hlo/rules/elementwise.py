@@ -1,4 +1,4 @@
-"""Elementwise ops."""
+"""The shape rules of elementwise ops."""
 
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared_array, same, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike

@@ -1,4 +1,4 @@
-"""Data movement."""
+"""The shape rules of the ops that move data, such as reshapes, slices, gathers and scatters."""
 
 from collections.abc import Sequence
 
@@ -133,7 +133,7 @@ def dynamic_update_slice(op: InstructionLike) -> Shape:
 def _index_batch(
     operand: Shape, indices: Shape, vector: int, mapped: Sequence[int], batching: Sequence[int], paired: Sequence[int]
 ) -> tuple[int, ...]:
-    """The sizes of the dimensions in which a gather or scatter has one index vector for each position."""
+    """Returns the sizes of the dimensions in which a gather or scatter has one index vector for each position."""
     check_integers("the indices", indices)
     require(0 <= vector <= indices.rank, f"index_vector_dim={vector} is not a dimension of {indices}")
     length = (*indices.dims, 1)[vector]

@@ -1,4 +1,4 @@
-"""Linear algebra, normalisation and random numbers."""
+"""The shape rules of linear algebra, normalisation and random numbers."""
 
 from hlod_compiler.hlo.rules.checks import check_dimensions, check_same, declared, declared_array, same, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike

@@ -1,4 +1,4 @@
-"""What a shape rule may read of an instruction and of a computation.
+"""Declares what a shape rule may read of an instruction and of a computation.
 
 The graph reads the table of ops, and that table holds the rules, so the rules cannot import the graph's own classes.
 """

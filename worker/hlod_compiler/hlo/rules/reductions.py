@@ -1,4 +1,4 @@
-"""Reductions, contractions and sorting."""
+"""The shape rules of reductions, contractions and sorting."""
 
 from collections.abc import Sequence
 
