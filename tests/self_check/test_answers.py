@@ -110,7 +110,7 @@ def test_a_library_whose_every_convolution_engine_is_wrong_is_caught(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("error", "status", "is_sound"),
+    ("error", "status", "is_healthy"),
     [
         (DeviceUnavailable("it lacks cuFFT"), "skipped", True),
         (ValueError("it lacks\n cuFFT"), "FAILED", True),
