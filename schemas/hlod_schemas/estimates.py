@@ -1,12 +1,12 @@
-"""What a run is expected to cost, worked out from the target's record with no device."""
+"""Defines the estimate of a run's cost, which is worked out from the target's record with no device."""
 
 from pydantic import Field
 
-from hlod_schemas.base import Answer
+from hlod_schemas.base import ResponseModel
 
 
-class StepEstimate(Answer):
-    """Equal steps, taken together. The figures are the sums over all their runs."""
+class StepEstimate(ResponseModel):
+    """The estimate for a group of equal steps. Its figures are the sums over all their runs."""
 
     name: str = Field(description="As a profile names the kernel or the library op, with shapes where two share a name")
     problem: int | None = Field(default=None, description="Its index in the executable's `problems`, if it has one")
@@ -16,7 +16,7 @@ class StepEstimate(Answer):
     ms: float
 
 
-class Estimate(Answer):
+class Estimate(ResponseModel):
     bytes_moved: int
     flops: int = Field(description="Arithmetic operations, where a multiplication and an addition are two")
     steps: int = Field(description="Launches, library calls, copies and fills, with each turn of a counted loop")

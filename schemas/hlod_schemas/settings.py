@@ -1,4 +1,4 @@
-"""Everything that an operator can set. Each field is also the variable HLOD_<NAME>; docs/api.md lists them."""
+"""Defines all that an operator can set. Each field is also the variable HLOD_<NAME>; docs/api.md lists them."""
 
 import ipaddress
 import os
@@ -90,18 +90,20 @@ class Settings(BaseSettings):
 
     @classmethod
     def read(cls, **flags: Any) -> Self:
-        """From the flags and the environment. A fault is named by its flag or its variable."""
+        """Reads the settings from the flags and the environment. An error names the flag or the variable at fault."""
         try:
             return cls(**flags)
         except ValidationError as error:
             faults = error.errors()
         names = (str(fault["loc"][0]) for fault in faults)
         places = (f"--{name}" if name in flags else f"HLOD_{name.upper()}" for name in names)
-        raise Failure.invalid({**fault, "loc": [place]} for fault, place in zip(faults, places, strict=True))
+        raise Failure.from_validation_errors(
+            {**fault, "loc": [place]} for fault, place in zip(faults, places, strict=True)
+        )
 
     @property
     def is_local(self) -> bool:
-        """Whether only this machine can reach the API."""
+        """Says whether only this machine can reach the API."""
         return is_loopback(self.host)
 
 

@@ -1,4 +1,4 @@
-"""Tensors in JSON, and their way to and from NumPy arrays."""
+"""Defines tensors in JSON, and converts them to and from NumPy arrays."""
 
 import base64
 import hashlib
@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from hlod_schemas.base import Answer, Digest, Question, Size, is_absent
+from hlod_schemas.base import Digest, RequestModel, ResponseModel, Size, is_absent
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Encoding = Literal["b64", "values"]
@@ -44,7 +44,7 @@ def _known_dtype(name: str) -> str:
 DType = Annotated[str, AfterValidator(_known_dtype), Field(json_schema_extra={"enum": list(DTYPES)})]
 
 
-class Tensor(Question):
+class Tensor(RequestModel):
     """An array, with its elements in row-major order as either `b64` or `values`."""
 
     dtype: DType
@@ -70,7 +70,7 @@ class Tensor(Question):
         return cls(dtype=dtype, shape=shape, values=_to_values(array, dtype))
 
     def to_array(self) -> Array:
-        """Raises ValueError where the elements do not fit the dtype and the shape."""
+        """Decodes the tensor. Raises ValueError if the elements do not fit the dtype and the shape."""
         if self.b64 is None:
             return _from_values(self.values, self.dtype, self.shape)
         try:
@@ -80,38 +80,38 @@ class Tensor(Question):
         return from_raw_bytes(data, self.dtype, self.shape)
 
 
-class TensorRef(Question):
+class TensorRef(RequestModel):
     """A tensor that was uploaded to /v1/tensors."""
 
     ref: Digest
 
 
-class StoredTensor(Answer):
+class StoredTensor(ResponseModel):
     name: str | None = Field(default=None, exclude_if=is_absent, description="Its name in the uploaded file")
     ref: Digest
     dtype: DType
     shape: list[int]
 
 
-class StoredTensors(Answer):
+class StoredTensors(ResponseModel):
     items: list[StoredTensor]
 
 
 def tensor_ref(array: Array) -> str:
-    """The SHA-256 of a header such as `f32[2,3]` and then the bytes, so that a caller can work it out too."""
-    digest = hashlib.sha256(_spelling(DTYPE_NAMES[array.dtype], array.shape).encode())
+    """Returns the array's reference: the SHA-256 of a header such as `f32[2,3]` followed by its bytes."""
+    digest = hashlib.sha256(_shape_text(DTYPE_NAMES[array.dtype], array.shape).encode())
     digest.update(raw_bytes(array).data)
     return digest.hexdigest()
 
 
 def raw_bytes(array: Array) -> Array:
-    """The elements in row-major order, as a flat array of bytes. It is a view where it can be."""
+    """Returns the elements in row-major order, as a flat array of bytes. It is a view where it can be."""
     return _canonical(np.ascontiguousarray(array).reshape(-1).view(np.uint8), DTYPE_NAMES[array.dtype])
 
 
 def from_raw_bytes(data: bytes | bytearray, dtype: str, shape: Sequence[int]) -> Array:
     if len(data) != (needed := math.prod(shape) * DTYPES[dtype].itemsize):
-        raise ValueError(f"{_spelling(dtype, shape)} takes {needed} bytes, and there are {len(data)}")
+        raise ValueError(f"{_shape_text(dtype, shape)} takes {needed} bytes, and there are {len(data)}")
     return _canonical(np.frombuffer(data, np.uint8), dtype).view(DTYPES[dtype]).reshape(shape)
 
 
@@ -122,7 +122,7 @@ def _canonical(data: Array, dtype: str) -> Array:
     return data & np.uint8(_NARROW_MASKS[dtype]) if dtype in _NARROW_MASKS else data
 
 
-def _spelling(dtype: str, shape: Sequence[int]) -> str:
+def _shape_text(dtype: str, shape: Sequence[int]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing users' files."""
+"""Reads and writes users' files."""
 
 import gzip
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
-def unpacked(data: bytes) -> bytes:
+def decompressed(data: bytes) -> bytes:
     if not data.startswith(_GZIP_MAGIC):
         return data
     try:
@@ -19,17 +19,17 @@ def unpacked(data: bytes) -> bytes:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A reader, or a build that was interrupted, sees the old file or the new one, and never a part."""
+    """Writes a file so that a reader, or an interrupted build, sees the old one or the new one and never a part."""
     if path.exists() and not path.is_file():  # such as /dev/null, which a rename would replace
         path.write_bytes(data)
         return
     final = Path(os.path.realpath(path))
-    aside = final.with_name(f".hlod-{uuid.uuid4().hex}")
+    temporary = final.with_name(f".hlod-{uuid.uuid4().hex}")
     try:
-        aside.write_bytes(data)
-        os.replace(aside, final)
+        temporary.write_bytes(data)
+        os.replace(temporary, final)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        if aside.exists():
-            aside.unlink()
+        if temporary.exists():
+            temporary.unlink()

@@ -1,4 +1,4 @@
-"""From what a caller passes for a tensor to an array."""
+"""Converts what a caller passes for a tensor to an array."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import numpy as np
 
 from hlod._errors import error_of
 from hlod_schemas.executables import TensorType
-from hlod_schemas.problems import Trouble
+from hlod_schemas.problems import ErrorCode
 from hlod_schemas.tensors import DTYPE_NAMES, DTYPES, Array, Tensor, tensor_ref
 
 
@@ -48,7 +48,7 @@ def as_inputs(values: Sequence[Any], types: Sequence[TensorType] = (), what: str
 
 
 def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
-    """Python's numbers, and lists of them, become `dtype` if they fit it. An array is never cast."""
+    """Converts a value to an array. Python's numbers and lists become `dtype` if they fit, but no array is cast."""
     try:
         array = np.asarray(value)
         if array.dtype.newbyteorder("=") not in DTYPE_NAMES:
@@ -60,4 +60,4 @@ def as_array(value: Any, what: str, dtype: str | None = None) -> Array:
             return array.astype(DTYPES[dtype])
         return Tensor(dtype=dtype, shape=list(array.shape), values=array.tolist()).to_array()
     except (TypeError, ValueError) as error:
-        raise error_of(Trouble.INVALID_INPUTS.problem(f"{what}: {error}")) from None
+        raise error_of(ErrorCode.INVALID_INPUTS.problem(f"{what}: {error}")) from None

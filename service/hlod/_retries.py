@@ -1,4 +1,4 @@
-"""Trying again. Every request of the client's may be repeated, since equal requests have equal effects."""
+"""Retries requests. Any request of the client's may be repeated, since equal requests have equal effects."""
 
 import random
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _LONGEST_RETRY_AFTER_SECONDS = 600
 
 
 class TryAgain(Exception):
-    """`error` is what the caller gets if this was the last try."""
+    """An attempt failed, and is worth repeating. `error` is what the caller gets if it was the last."""
 
     def __init__(self, error: Error, retry_after: str = "") -> None:
         self.error, self.least_pause = error, _seconds_of(retry_after)
@@ -29,17 +29,17 @@ def retrying(attempt: Callable[[], T], retries: int, on_retry: Callable[[], None
     while True:
         try:
             return attempt()
-        except TryAgain as setback:
-            if retries <= 0 or setback.least_pause > _LONGEST_RETRY_AFTER_SECONDS:
-                raise setback.error from None
+        except TryAgain as failure:
+            if retries <= 0 or failure.least_pause > _LONGEST_RETRY_AFTER_SECONDS:
+                raise failure.error from None
             on_retry()
             # The jitter keeps the jobs of a parallel build from all coming back at once.
-            sleep(setback.least_pause + pause * random.uniform(0.5, 1))
+            sleep(failure.least_pause + pause * random.uniform(0.5, 1))
         retries, pause = retries - 1, min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def _seconds_of(retry_after: str) -> float:
-    """The header holds seconds or a date."""
+    """Returns the seconds that a Retry-After header asks for. It may hold a number or a date."""
     if retry_after.isdecimal():
         return int(retry_after)
     with suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Connections to SQLite and Redis, and what their errors mean to a caller."""
+"""Connects to SQLite and Redis, and turns their errors into failures for the caller."""
 
 import asyncio
 import errno
@@ -16,7 +16,7 @@ import redis.asyncio.retry
 import redis.retry
 from redis.backoff import ConstantBackoff, NoBackoff
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 
 FORMAT_VERSION = 1  # of everything that the store keeps: it is in the folder's name and in every Redis key
 VERSION_FOLDER = f"v{FORMAT_VERSION}"
@@ -33,19 +33,19 @@ def store_errors() -> Iterator[None]:
     try:
         yield
     except (redis.RedisError, TimeoutError) as error:
-        raise Failure.of(Trouble.UNAVAILABLE, f"Redis is not answering: {type(error).__name__}") from error
+        raise Failure.of(ErrorCode.UNAVAILABLE, f"Redis is not answering: {type(error).__name__}") from error
     except OSError as error:
-        trouble = Trouble.DISK_FULL if error.errno in _NO_SPACE else Trouble.UNAVAILABLE
-        raise Failure.of(trouble, f"the store's folder (HLOD_DATA) cannot be used: {error.strerror}") from error
+        code = ErrorCode.DISK_FULL if error.errno in _NO_SPACE else ErrorCode.UNAVAILABLE
+        raise Failure.of(code, f"the store's folder (HLOD_DATA) cannot be used: {error.strerror}") from error
     except sqlite3.OperationalError as error:
         is_full = error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
-        trouble = Trouble.DISK_FULL if is_full else Trouble.UNAVAILABLE
-        raise Failure.of(trouble, f"the store's index cannot be used: {error}") from error
+        code = ErrorCode.DISK_FULL if is_full else ErrorCode.UNAVAILABLE
+        raise Failure.of(code, f"the store's index cannot be used: {error}") from error
 
 
 @contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Excludes other threads and processes. The kernel lets go of it when its holder dies."""
+    """Holds a lock that excludes other threads and processes. The kernel releases it when its holder dies."""
     with store_errors():
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("w")
@@ -72,16 +72,19 @@ class Database:
         self._connection.close()
 
 
-def connect_redis(url: str, patience: float) -> redis.Redis:
-    """A client whose commands wait for up to `patience` seconds while Redis is away."""
-    retry = redis.retry.Retry(ConstantBackoff(_RECONNECT_PAUSE), int(patience / _RECONNECT_PAUSE))
+def connect_redis(url: str, retry_seconds: float) -> redis.Redis:
+    """Returns a client whose commands wait for up to `retry_seconds` seconds while Redis is away."""
+    retry = redis.retry.Retry(ConstantBackoff(_RECONNECT_PAUSE), int(retry_seconds / _RECONNECT_PAUSE))
     return redis.Redis.from_url(
         url, decode_responses=True, retry=retry, socket_timeout=REDIS_TIMEOUT, socket_connect_timeout=REDIS_TIMEOUT
     )
 
 
 class _AsyncRedis(redis.asyncio.Redis):
-    """redis-py's own `socket_timeout` uses `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation."""
+    """A client with its own timeout on each command.
+
+    redis-py's `socket_timeout` uses `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
+    """
 
     async def execute_command(self, *arguments: Any, **options: Any) -> Any:
         async with asyncio.timeout(REDIS_TIMEOUT):

@@ -1,4 +1,4 @@
-"""Where the bytes of artifacts lie: in a folder, or in S3."""
+"""Keeps the bytes of artifacts in a folder, or in S3."""
 
 import os
 import time
@@ -12,21 +12,21 @@ from typing import Protocol
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.backends import store_errors
 
 _ABANDONED_SECONDS = 3600
 
 
 class Blobs(Protocol):
-    """Names are like `bundles/<hex>`, and `Artifacts` has checked them."""
+    """Storage for bytes by name. Names are like `bundles/<hex>`, and `Artifacts` has checked them."""
 
     def read(self, name: str) -> bytes | None: ...
 
     def size(self, name: str) -> int | None: ...
 
     def write(self, name: str, data: bytes) -> None:
-        """Readers see all of it or none."""
+        """Writes the blob atomically: a reader sees all of it or none."""
 
     def delete(self, name: str) -> None: ...
 
@@ -51,15 +51,15 @@ class FolderBlobs:
 
     def write(self, name: str, data: bytes) -> None:
         # No fsync: a file that a power cut tears fails its checksum, and is a miss.
-        path, aside = Path(self._path(name)), self._unfinished / uuid.uuid4().hex
+        path, temporary = Path(self._path(name)), self._unfinished / uuid.uuid4().hex
         with store_errors():
-            for folder in (aside.parent, path.parent):
+            for folder in (temporary.parent, path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             try:
-                aside.write_bytes(data)
-                aside.replace(path)
+                temporary.write_bytes(data)
+                temporary.replace(path)
             finally:
-                aside.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
     def delete(self, name: str) -> None:
         with store_errors(), suppress(FileNotFoundError):
@@ -69,7 +69,7 @@ class FolderBlobs:
         return f"{self._root}/{name}"  # pathlib would take longer than the read itself
 
     def _sweep(self) -> None:
-        """Removes what writers that were killed have left."""
+        """Removes the unfinished files of writers that were killed."""
         for path in self._unfinished.iterdir():
             with suppress(FileNotFoundError):
                 if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
@@ -77,7 +77,7 @@ class FolderBlobs:
 
 
 class S3Blobs:
-    """The endpoint, the region and the keys come from the usual AWS_* variables."""
+    """Keeps blobs in a bucket. The endpoint, the region and the keys come from the usual AWS_* variables."""
 
     def __init__(self, url: str) -> None:
         with _s3_errors():
@@ -109,4 +109,4 @@ def _s3_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        raise Failure.of(Trouble.UNAVAILABLE, f"S3 cannot be used: {str(error).splitlines()[0]}") from error
+        raise Failure.of(ErrorCode.UNAVAILABLE, f"S3 cannot be used: {str(error).splitlines()[0]}") from error

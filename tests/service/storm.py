@@ -43,7 +43,7 @@ def _kill(site, victim, chance):
 
 
 class _Caller:
-    """Like the Python client, it tries again after 429, 503 and a lost connection. A job is never sent again."""
+    """A client that tries again after 429, 503 and a lost connection. It never sends a job again."""
 
     def __init__(self, site, number):
         self._apis, self._chance = site.apis, random.Random(number)
@@ -51,7 +51,7 @@ class _Caller:
         self._kind = self._chance.choice(["compile", "lower", "run", "run", "mistake"])
         self._polls = self._chance.random() < 0.5
 
-    def ending(self):
+    def wait_for_end(self):
         self._give_up_at = time.monotonic() + PATIENCE
         try:
             reply = self._send("POST", *self._request(), programs.ASYNC if self._polls else {})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from hlod_schemas.jobs import Abilities, Announcement, Worker
+from hlod_schemas.jobs import Announcement, Capabilities, Worker
 from tests.service.gpus import PretendGpu
 from tests.service.processes import temporary_site, until
 from tests.service.programs import (
@@ -62,7 +62,7 @@ def service(_service):
 
 
 def cancel(api, *job_ids):
-    """Waits for the replacement of the child that was running the last of them."""
+    """Cancels the jobs, and waits for the replacement of the child that was running the last of them."""
     before = {each["pid"] for each in api.workers()}
     for job_id in job_ids:
         ok(api.http.delete(f"/v1/jobs/{job_id}"))
@@ -70,7 +70,7 @@ def cancel(api, *job_ids):
 
 
 def filling(mebibytes, name, replicas=1):
-    """A request to run a module whose buffers take that much on each replica, and whose answer is small."""
+    """Returns a request to run a module whose buffers take that much on each replica, and whose answer is small."""
     size = int(mebibytes * MiB) // 4
     lines = f"x = f32[{size}] parameter(0)\nROOT y = f32[1] slice(x), slice={{[0:1]}}"
     return {"source": f"HloModule {name}, replica_count={replicas}\nENTRY main {{\n{lines}\n}}", "inputs": "random"}
@@ -195,9 +195,9 @@ def test_explicit_limits_hold_and_idle_executables_make_room_on_a_full_gpu(site,
     ],
 )
 def test_a_peer_is_idle_only_for_the_queues_of_its_idle_children(busy, idle_for):
-    abilities = Abilities(
+    capabilities = Capabilities(
         device="cuda:0", plan_device="", gpu="sm_90", gpu_targets=[], compilers={"host": ""}, cpu_features=set()
     )
     workers = [Worker(id="", device="", target=each, busy=busy[each], pid=1, plan_device="") for each in busy]
-    peer = Announcement(name="peer", abilities=abilities, workers=workers, expires_at=0)
+    peer = Announcement(name="peer", capabilities=capabilities, workers=workers, expires_at=0)
     assert [queue for queue in ("any", "sm_80", "sm_90") if peer.has_idle_child(queue)] == idle_for

@@ -1,4 +1,4 @@
-"""How an op is written and what it holds. One Form drives the printer, the parser and the verifier.
+"""Describes how an op is written and what it holds. One Form drives the printer, the parser and the verifier.
 
 A syntax is the text after the op's name, with these directives; anything else stands for itself:
 
@@ -44,6 +44,8 @@ class Operand(NamedTuple):
 
 
 class Form:
+    """The definition of one op: its syntax, operands, attributes, regions and results."""
+
     def __init__(
         self,
         syntax: str = "",
@@ -52,7 +54,10 @@ class Form:
         regions: int | None = 0,
         generic: bool = False,
     ) -> None:
-        """`results` and `regions` are None where they vary. `attrs` gives classes, by `name` or an optional `name?`."""
+        """Takes None for `results` and `regions` where they vary.
+
+        `attrs` gives each attribute's class, under `name`, or under `name?` if it is optional.
+        """
         self.results = results
         self.attrs = attrs or {}
         self.regions = regions
@@ -75,7 +80,10 @@ class Form:
         self._lists = sum(operand.variadic for operand in self.operands)
 
     def group(self, op: Op) -> dict[str, Any]:
-        """The op's operands by name. Lists are of equal length, unless `operand_segment_sizes` says otherwise."""
+        """Returns the op's operands by name.
+
+        Lists are of equal length, unless `operand_segment_sizes` says otherwise.
+        """
         if not self._lists and len(op.operands) == len(self._names):
             return dict(zip(self._names, op.operands, strict=True))
         if self._lists == len(self._names) == 1:
@@ -90,8 +98,8 @@ class Form:
         spare = len(op.operands) - len(self.operands) + self._lists
         if "operand_segment_sizes" in self.attrs:
             stated = op.attrs["operand_segment_sizes"]
-            sound = stated.type.element in (I32, I64) and stated.type.size == len(self.operands)
-            require(sound, f"operand_segment_sizes must be {len(self.operands)} integers")
+            is_valid = stated.type.element in (I32, I64) and stated.type.size == len(self.operands)
+            require(is_valid, f"operand_segment_sizes must be {len(self.operands)} integers")
             sizes = list(stated.integers)
         else:
             sizes = [spare // self._lists if operand.variadic else 1 for operand in self.operands]

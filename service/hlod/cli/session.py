@@ -1,4 +1,4 @@
-"""One command's dealings with its user: files in and out, progress, errors and the exit code."""
+"""Handles one command's files, progress, errors and exit code."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 import hlod
-from hlod._files import unpacked, write_atomically
+from hlod._files import decompressed, write_atomically
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -23,7 +23,7 @@ STANDARD_STREAM = "-"
 
 _EXCERPT_WIDTH = 160
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]")
-_DOINGS = {"retry": "waiting to try again", "load": "loading", "run": "running", "tune": "tuning"}
+_STAGE_LABELS = {"retry": "waiting to try again", "load": "loading", "run": "running", "tune": "tuning"}
 
 
 class ExitCode(IntEnum):
@@ -50,7 +50,7 @@ class Session:
         return self._cleanup.enter_context(client)
 
     def read(self, name: str) -> bytes:
-        """The command's main file."""
+        """Reads the command's main file, and keeps it so that diagnostics can quote its lines."""
         self.file_name = "<stdin>" if name == STANDARD_STREAM else name
         self.file_data = read_file(name)
         return self.file_data
@@ -66,8 +66,8 @@ class Session:
         self.end_progress()
         typer.echo(json.dumps(answer, indent=2))
 
-    def remark(self, text: str) -> None:
-        """For a person at a terminal. A build's log gets nothing."""
+    def print_status(self, text: str) -> None:
+        """Prints a line for a person at a terminal. A build's log gets nothing."""
         self.end_progress()
         if sys.stderr.isatty():
             typer.echo(printable(text), err=True)
@@ -83,7 +83,7 @@ class Session:
         from rich.console import Console
         from rich.text import Text
 
-        text = Text(printable(f"{self.file_name}: {_DOINGS.get(stage, stage)}"))
+        text = Text(printable(f"{self.file_name}: {_STAGE_LABELS.get(stage, stage)}"))
         self._status = self._status or Console(stderr=True).status(text)
         self._status.update(text)
         self._status.start()
@@ -94,34 +94,34 @@ class Session:
 
 
 @contextmanager
-def session(as_json: bool = False) -> Iterator[Session]:
+def open_session(as_json: bool = False) -> Iterator[Session]:
     with ExitStack() as cleanup:
-        current = Session(cleanup)
+        session = Session(cleanup)
         try:
             try:
-                yield current
+                yield session
             finally:
-                current.end_progress()
+                session.end_progress()
         except BrokenPipeError:  # the reader has had enough; Typer leaves quietly
             raise
         except (hlod.Error, OSError, UsageError) as error:
             if as_json:
-                current.print_json(_as_problem(error))
+                session.print_json(_as_problem(error))
             else:
-                typer.echo("\n".join(_error_lines(error, current)), err=True)
+                typer.echo("\n".join(_error_lines(error, session)), err=True)
             raise typer.Exit(_exit_code(error)) from None
 
 
 def read_file(name: str) -> bytes:
     data = sys.stdin.buffer.read() if name == STANDARD_STREAM else Path(name).read_bytes()
     try:
-        return unpacked(data)
+        return decompressed(data)
     except OSError as error:
         raise UsageError(f"{name}: {error}") from None
 
 
 def printable(text: str) -> str:
-    """Text from a module must not steer the terminal."""
+    """Replaces control characters, so that text from a module cannot steer the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
@@ -154,14 +154,14 @@ def _message(error: Exception) -> str:
     return str(error)
 
 
-def _error_lines(error: Exception, current: Session) -> Iterator[str]:
-    whose = current.file_name if isinstance(error, hlod.InvalidModule) else "hlod"
+def _error_lines(error: Exception, session: Session) -> Iterator[str]:
+    whose = session.file_name if isinstance(error, hlod.InvalidModule) else "hlod"
     if not isinstance(error, hlod.ServiceError) or not error.diagnostics:
         yield _heading(whose, _message(error))
         return
-    lines = current.file_data.decode("utf-8-sig", errors="replace").split("\n")
+    lines = session.file_data.decode("utf-8-sig", errors="replace").split("\n")
     for fault in error.diagnostics:
-        yield _heading(_place(current.file_name, fault) if fault.line else whose, fault.message)
+        yield _heading(_place(session.file_name, fault) if fault.line else whose, fault.message)
         if fault.line and fault.line <= len(lines):
             yield from _excerpt(lines[fault.line - 1].rstrip(), fault)
 
@@ -176,7 +176,7 @@ def _heading(place: str, message: str, kind: str = "error:", colour: str = "red"
 
 
 def _excerpt(line: str, fault: "Diagnostic") -> Iterator[str]:
-    """Of a long line, such as a constant's, only the part about the fault."""
+    """Yields the line and a marker under the fault. A long line, such as a constant's, is cut to that part."""
     column = (fault.column or 1) - 1
     start = max(0, min(column - _EXCERPT_WIDTH // 2, len(line) - _EXCERPT_WIDTH))
     before, after = "..." * (start > 0), "..." * (start + _EXCERPT_WIDTH < len(line))

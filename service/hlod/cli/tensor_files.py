@@ -1,24 +1,24 @@
-"""The safetensors files of `hlod run`. Their tensors are named as in the API's."""
+"""Reads and writes the safetensors files of `hlod run`. Their tensors are named as in the API's."""
 
 from typing import Any
 
 import hlod
 from hlod._errors import error_of
 from hlod.cli.session import read_file
-from hlod_schemas.problems import Failure, Trouble
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import TensorSet
 from hlod_schemas.tensor_files import dump_tensors, load_tensors
 from hlod_schemas.tensors import Array
 
 
 def run_fields(inputs: str | None) -> dict[str, Any]:
-    """What `--inputs` means to `Executable.run`."""
+    """Turns the value of `--inputs` into keywords for `Executable.run`."""
     if inputs is None or inputs == "random":
         return {"inputs": inputs or ()}
     try:
         given = TensorSet.from_named(load_tensors(read_file(inputs)).arrays, "infeed")
     except Failure as failure:
-        raise error_of(Trouble.INVALID_INPUTS.problem(f"{inputs}: {failure}")) from None
+        raise error_of(ErrorCode.INVALID_INPUTS.problem(f"{inputs}: {failure}")) from None
     return {"inputs": given.plain, "replica_inputs": given.by_replica, "infeed": given.feed}
 
 

@@ -1,4 +1,4 @@
-"""What the record of a library call holds, and what follows from it for one use of the call."""
+"""Defines the record of a library call, and works out what follows from it for one use of the call."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -58,7 +58,7 @@ class LibraryCall:
 
     @property
     def arrays(self) -> tuple[Array, ...]:
-        """The operands, and then the results that overwrite none of them. Each has one buffer at run time."""
+        """Lists the operands, and then the results that overwrite none of them. Each has one buffer at run time."""
         return tuple(dict.fromkeys(self.operands + self.results))
 
     @property
@@ -74,17 +74,17 @@ class LibraryCall:
         sizes: dict[str, int] = {}
         for array, given in zip(self.operands, operands, strict=True):
             if len(given.dims) < len(array.dims):
-                raise self._misfit(array, operands)
+                raise self._mismatch(array, operands)
             sizes = dict(zip(reversed(array.dims), reversed(given.dims), strict=False)) | sizes
         first = operands[0]
         batch = first.dims[: len(first.dims) - len(self.operands[0].dims)]
         invocation = Invocation(self, first.dtype, batch, {**sizes, **attributes})
         for array, given in zip(self.operands, operands, strict=True):
             if given != invocation.type_of(array):
-                raise self._misfit(array, operands)
+                raise self._mismatch(array, operands)
         return invocation
 
-    def _misfit(self, array: Array, operands: Sequence[ArrayType]) -> Fault:
+    def _mismatch(self, array: Array, operands: Sequence[ArrayType]) -> Fault:
         wanted = (f"{each.name}[{','.join(('...', *each.dims))}]" for each in self.operands)
         given = f"{', '.join(map(str, operands))}, of which {array.name} has the wrong type or sizes"
         return Fault(f"{self.target} takes {', '.join(wanted)}, but has {given}")
@@ -94,7 +94,7 @@ class Invocation:
     """One use of a library call, with its element type, sizes and attributes. Making one checks them."""
 
     def __init__(self, call: LibraryCall, dtype: str, batch: Sequence[int], parameters: Mapping[str, Any]) -> None:
-        """`parameters` has the operands' sizes and the attributes, by name. An attribute may be left to its default."""
+        """Takes the operands' sizes and the attributes as `parameters`. An attribute may be left to its default."""
         self.call, self.dtype, self.batch, self.count = call, dtype, tuple(batch), math.prod(batch)
         self.parameters = {**call.attributes, **parameters}
         self._check_parameters()

@@ -1,4 +1,4 @@
-"""Which workers there are, and the counters that they add to."""
+"""Keeps the workers' announcements, and the fleet's counters for /metrics."""
 
 import time
 from itertools import chain
@@ -10,18 +10,21 @@ from hlod_schemas.jobs import Announcement, Counts
 from hlod_store.backends import REDIS_PREFIX, store_errors
 
 
-class Roster(Protocol):
+class WorkerRegistry(Protocol):
     async def announce(self, announcement: Announcement) -> None: ...
 
     async def announcements(self) -> list[Announcement]:
-        """Lapsed ones stay while no worker is live, so that an API still knows whose executables it may serve."""
+        """Returns each worker's latest announcement.
+
+        Expired ones stay while no worker is live, so that an API still knows whose executables it may serve.
+        """
 
     async def count(self, counts: Counts) -> None: ...
 
     async def totals(self) -> Counts: ...
 
 
-class LocalRoster:
+class LocalWorkerRegistry:
     def __init__(self) -> None:
         self._announcements: dict[str, Announcement] = {}
         self._totals: Counts = {}
@@ -42,7 +45,7 @@ class LocalRoster:
         return dict(self._totals)
 
 
-class RedisRoster:
+class RedisWorkerRegistry:
     _WORKERS, _EXPIRIES, _TOTALS = (REDIS_PREFIX + name for name in ("workers", "workers:expiries", "counters"))
     _ANNOUNCE = """
         local workers, expiries = unpack(KEYS)
