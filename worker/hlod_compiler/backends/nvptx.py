@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from hlod_compiler.backends import libdevice, machine
-from hlod_compiler.backends.narrow_floats import BF16, F16, Format
+from hlod_compiler.backends import libdevice, machine, narrow_weights
+from hlod_compiler.backends.narrow_floats import FORMATS, Format
 from hlod_compiler.backends.translator import WIDEST_ACCESS, Address, Arithmetic, Memory, Translator
 from hlod_compiler.backends.writer import Operand, constant
 from hlod_ir.core import Op, Value
 from hlod_ir.types import F32, Type, vector
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
-_NATIVE_FLOATS = {F16: "half", BF16: "bfloat"}  # the f8 instructions of sm_89 saturate, which XLA's convert does not
+_NATIVE_FLOATS = narrow_weights.HALVES  # the f8 instructions of sm_89 saturate, which XLA's convert does not
 _ALL_LANES, _LAST_LANE = constant(-1, "i32"), constant(31, "i32")
 _WHOLE_COPY = constant(16, "i32")
 _DYNAMIC_SIZE = re.compile(r"^@shared\d+ = external .* ; (\d+) bytes$", re.MULTILINE)
@@ -33,6 +33,8 @@ class NvptxTranslator(Translator):
         out.do("ret void")
         parameters = ", ".join(map(self._parameter, self.kernel.body.arguments, attributes))
         bounds = f'"nvvm.reqntid"="{self.kernel.attrs["threads"]}"'
+        if resident := self.kernel.attrs.get("resident_blocks"):
+            bounds += f' "nvvm.minctasm"="{resident}"'
         header = f'define ptx_kernel void @"{self.name}"({parameters}) nounwind {bounds} {{'
         triple = f'target triple = "{libdevice.TRIPLE}"'
         return "\n".join([triple, *self.globals, "", header, *out.lines, "}", *out.declarations.values(), ""])
@@ -45,6 +47,15 @@ class NvptxTranslator(Translator):
     def is_split(self, type: Type) -> bool:
         """From sm_100 on, LLVM keeps a pair of floats in one 64-bit register, which ptxas then copies at each phi."""
         return type is vector(2, F32)
+
+    def scf_for(self, op: Op, lower: Operand, upper: Operand, step: Operand, *initial: Operand) -> None:
+        """A loop that is marked `rolled` gets the pragma that keeps ptxas from unrolling it."""
+        super().scf_for(op, lower, upper, step, *initial)
+        if op.attrs.get("rolled"):
+            back_edge = max(n for n, line in enumerate(self.out.lines) if line.startswith("  br label %for"))
+            name = f"!{len(self.globals)}"
+            self.out.lines[back_edge] += f", !llvm.loop {name}"
+            self.globals.append(f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.disable"}}}}')
 
     def gpu_block_id(self, op: Op) -> Operand:
         return self._special_register("ctaid", self.kernel.attrs["blocks"])
@@ -137,6 +148,17 @@ class NvptxTranslator(Translator):
             return self.out.as_integer(self.out.cast("fptrunc", value, _NATIVE_FLOATS[narrow]))
         return super().round_to(value, narrow)
 
+    def arith_sitofp(self, op: Op, value: Operand) -> Operand:
+        half = _half_in_pairs(op)
+        if half and (field := narrow_weights.field_of(op.operands[0], signed=op.name == "arith.sitofp")):
+            return narrow_weights.from_integers(self.out, self.values[field.source], field, half)
+        return super().arith_sitofp(op, value)
+
+    def arith_extf(self, op: Op, value: Operand) -> Operand:
+        half = _half_in_pairs(op)
+        paired = half and narrow_weights.from_f8(self.out, value, FORMATS[op.operands[0].type.element.text], half)
+        return paired or super().arith_extf(op, value)
+
     def narrow_arithmetic(self, compute: Arithmetic, codes: Sequence[Operand], narrow: Format) -> Operand:
         """One instruction does two lanes, and nothing is converted."""
         if narrow in _NATIVE_FLOATS:
@@ -145,6 +167,12 @@ class NvptxTranslator(Translator):
 
     def add_narrow(self, address: Address, value: Operand, narrow: Format) -> None:
         self.atomic("fadd", address, self.out.cast("bitcast", value, _NATIVE_FLOATS[narrow]))
+
+
+def _half_in_pairs(op: Op) -> Format | None:
+    """Gives the format of an op's result, if that is a vector of whole pairs of bf16 or f16."""
+    half = FORMATS.get(op.result.type.element.text)
+    return half if half in _NATIVE_FLOATS and op.result.type.size % 2 == 0 else None
 
 
 def dynamic_shared_bytes(text: str) -> int:

@@ -34,7 +34,6 @@ _LIBRARY = _pairs(
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 )
 _RESIZES = _pairs("extsi:sext extui:zext trunci:zext index_cast:sext index_castui:zext")
-_CASTS = _pairs("sitofp uitofp bitcast")
 _SATURATING = _pairs("fptosi_sat:fptosi.sat fptoui_sat:fptoui.sat")
 _ATOMICS = _pairs("addf:fadd addi:add maxs:max maxu:umax mins:min minu:umin andi:and ori:or")
 _ON_NARROW_FLOATS = {"addf", "subf", "mulf", "maximumf", "minimumf"}
@@ -135,7 +134,7 @@ class Translator(ABC):
             return self.library(_LIBRARY[name], operands)
         if name in _RESIZES:
             return self.out.resize(operands[0], self.element(op.result.type), _RESIZES[name])
-        if name in _CASTS:
+        if name == "bitcast":
             return self.out.cast(name, operands[0], *self.type(op.result.type))
         if name in _SATURATING:
             types = self.type(op.result.type), (operands[0].element, operands[0].lanes)
@@ -176,9 +175,20 @@ class Translator(ABC):
 
     arith_cmpf = arith_cmpi
 
+    def arith_sitofp(self, op: Op, value: Operand) -> Operand:
+        cast = op.name.removeprefix("arith.")
+        if narrow := FORMATS.get(op.result.type.element.text):
+            return self.round_to(self.out.cast(cast, value, "float"), narrow)
+        return self.out.cast(cast, value, self.element(op.result.type))
+
+    def arith_uitofp(self, op: Op, value: Operand) -> Operand:
+        return self.arith_sitofp(op, value)
+
     def arith_extf(self, op: Op, value: Operand) -> Operand:
         if narrow := FORMATS.get(op.operands[0].type.element.text):
             value = self.widen(value, narrow)
+        if half := FORMATS.get(op.result.type.element.text):
+            return self.round_to(value, half)
         return self.out.cast("fpext", value, self.element(op.result.type))
 
     def arith_truncf(self, op: Op, value: Operand) -> Operand:

@@ -21,14 +21,15 @@ def convert_number(x: Number, dtype: str) -> Number:
     if x.dtype == dtype:
         return x
     if x.dtype in NARROW_FLOATS:
-        return convert_number(x.apply("arith.extf", dtype="f32"), dtype)
+        is_to_half = kind == "float" and x.bits < bits == 16
+        return convert_number(x.apply("arith.extf", dtype=dtype if is_to_half else "f32"), dtype)
     if kind == "pred":
         return x.ne(0)
     if x.kind == kind == "float":
         return x.apply("arith.extf" if bits > x.bits else "arith.truncf", dtype=dtype)
     if kind == "float":
         cast = "arith.sitofp" if x.kind == "signed" else "arith.uitofp"
-        return convert_number(x.apply(cast, dtype="f32" if dtype in NARROW_FLOATS else dtype), dtype)
+        return convert_number(x.apply(cast, dtype="f32" if bits == 8 else dtype), dtype)
     if x.kind != "float":
         return wrapped(x.resized(dtype), dtype)
     saturated = x.apply("arith.fptosi_sat" if kind == "signed" else "arith.fptoui_sat", dtype=dtype)

@@ -71,7 +71,8 @@ def _shifted(shift: Callable[[Number, Number], Number], x: Number, amount: Numbe
 
 def _shift_right_arithmetic(x: Number, amount: Number) -> Number:
     signed = wrapped(x.reinterpreted(f"s{x.bits}"), f"s{x.bits}")
-    return (signed >> to_bits(amount).min(x.bits - 1)).reinterpreted(x.dtype)
+    is_short = amount.constant is not None and 0 <= amount.constant < x.bits
+    return (signed >> (amount if is_short else to_bits(amount).min(x.bits - 1))).reinterpreted(x.dtype)
 
 
 def _high_half_of_product(x: Number, y: Number) -> Number:

@@ -83,6 +83,8 @@ class Kernel:
             "blocks": self.blocks,
             "threads": self.threads,
         }
+        if resident := getattr(self.schedules[0], "resident_blocks", 0):
+            function.attrs["resident_blocks"] = resident
         return function
 
     def _check_shared_memory(self, used: int) -> None:

@@ -224,9 +224,17 @@ def branch_all(condition: Number, then: Side, otherwise: Side, lanes: int) -> li
 
 
 def loop(
-    end: Number, initial: Sequence[Element], step: Callable[[Number, list[Element]], Sequence[Element]], lanes: int = 1
+    end: Number,
+    initial: Sequence[Element],
+    step: Callable[[Number, list[Element]], Sequence[Element]],
+    lanes: int = 1,
+    *,
+    rolled: bool = False,
 ) -> list[Element]:
-    """Calls `step(counter, elements)` for each counter below `end`. The elements have that many lanes."""
+    """Calls `step(counter, elements)` for each counter below `end`. The elements have that many lanes.
+
+    A loop whose one turn is already sized to the registers should be `rolled`: ptxas will then not unroll it.
+    """
     builder = end.builder
 
     def values(elements: Sequence[Element]) -> list[Value]:
@@ -237,5 +245,6 @@ def loop(
     body = builder.region(
         [INDEX, *types], lambda counter, *carried: values(step(end.holding(counter), elements_like(initial, carried)))
     )
-    op = builder.add("scf.for", [end.like(0).value, end.value, end.like(1).value, *start], types, [body])
+    attrs = {"rolled": True} if rolled else {}
+    op = builder.add("scf.for", [end.like(0).value, end.value, end.like(1).value, *start], types, [body], **attrs)
     return elements_like(initial, op.results)

@@ -66,6 +66,10 @@ def repeats(op: Instruction, position: int) -> int:
     return 1 if reduction_of(op) else fan_in(op)
 
 
+def is_slow(op: Instruction) -> bool:
+    return op.opcode in _SLOW_OPS
+
+
 def weight(op: Instruction) -> int:
     """What it adds to a kernel's code, and at least what it can add to its arguments."""
     if op.opcode in _SLOW_OPS and op.shape.kind in INEXACT:
