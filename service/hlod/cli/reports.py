@@ -8,10 +8,10 @@ import typer
 
 import hlod
 from hlod._executable import spelled
+from hlod.cli.problems import problem_section
 from hlod.cli.tables import print_table
 from hlod.cli.tensor_files import named_results
 from hlod_schemas.executables import PeakBuffer, TensorType
-from hlod_schemas.plans import ConvolutionProblem, Plan
 from hlod_schemas.tensors import DTYPE_NAMES, Array, Tensor
 
 _MOST_TYPES = 8
@@ -36,10 +36,11 @@ def print_executable(executable: hlod.Executable) -> None:
         ("name", executable.name): facts.items(),
         ("parameter", "type"): [(str(n), spelled(each)) for n, each in enumerate(executable.parameters)],
         ("result", "type"): [(str(n), spelled(each)) for n, each in enumerate(executable.results)],
+        ("estimate, not measured", "count", "bytes moved", "operations", "ms"): _estimate_rows(executable),
         ("kernel", "registers", "shared bytes", "spilled bytes"): [
             (each.name, each.registers, each.shared_bytes, each.spill_bytes) for each in executable.kernels
         ],
-        ("convolution", "x", "w", "y"): [_convolution(each) for each in executable.convolutions],
+        **problem_section(executable.problems or executable.convolutions),
         _peak_headings(executable): [_peak_row(each) for each in executable.peak.largest] if executable.peak else [],
         ("warning",): [(each.message,) for each in executable.warnings],
         ("cache key", "value"): sorted(executable.key.items()),
@@ -47,6 +48,14 @@ def print_executable(executable: hlod.Executable) -> None:
     for number, (headings, rows) in enumerate(section for section in sections.items() if section[1]):
         typer.echo(nl=number > 0)
         print_table(headings, rows)
+
+
+def _estimate_rows(executable: hlod.Executable) -> list[tuple[object, ...]]:
+    """Gives the totals, and then each step. An executable from a release that made no estimates has no rows."""
+    if not (estimate := executable.estimate):
+        return []
+    steps = [(step.name, step.count, step.bytes_moved, step.flops, step.ms) for step in estimate.by_step]
+    return [("all steps", estimate.steps, estimate.bytes_moved, estimate.flops, estimate.ms), *steps]
 
 
 def _peak_headings(executable: hlod.Executable) -> tuple[str, ...]:
@@ -97,18 +106,6 @@ def result_as_json(executable: hlod.Executable, result: hlod.Result, *, with_ten
     if with_tensors and result.replica_outputs:
         answer["replica_outputs"] = [encoded(outputs) for outputs in result.replica_outputs]
     return answer
-
-
-def print_plans(plans: Iterable[Plan]) -> None:
-    rows = ((*_convolution(plan.problem), plan.device, plan.engine, plan.time_ms, plan.key) for plan in plans)
-    print_table(("convolution", "x", "w", "y", "device", "engine", "ms", "key"), rows)
-
-
-def _convolution(problem: ConvolutionProblem) -> tuple[str, ...]:
-    tensors = (TensorType(dtype=each.dtype, shape=each.dims) for each in (problem.x, problem.w, problem.y))
-    extras = [name for name in ("bias", "side_input") if getattr(problem, name)]
-    kind = "+".join([problem.kind, *extras, problem.activation]).removesuffix("+none")
-    return kind + ",tf32" * problem.tf32, *map(spelled, tensors)
 
 
 def _counted(count: int, noun: str) -> str:
