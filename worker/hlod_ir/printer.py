@@ -76,6 +76,7 @@ class _Printer:
         for otherwise in op.regions[1:]:
             self.lines[-1] += " else {"
             self.close(otherwise, indent)
+        self.lines[-1] += self.attrs(op, ())
 
     def generic(self, op: Op, head: str, indent: str) -> None:
         self.lines.append(f'{head}"{op.name}"({self.values(op.operands)})')

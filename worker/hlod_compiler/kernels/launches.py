@@ -13,7 +13,7 @@ from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.regions import KernelSource, is_kernel, read_kernel
 from hlod_compiler.lowering.value_types import memref_of, shape_of_type
-from hlod_compiler.passes.fusion.in_place import updated_count, updater_of
+from hlod_compiler.passes.fusion.in_place import updated_values
 from hlod_compiler.passes.fusion.spaces import is_relabelling
 from hlod_compiler.passes.kernel_form import to_kernel_form
 from hlod_ir.attributes import Symbol
@@ -68,10 +68,9 @@ class _Launcher:
             source = source._replace(outputs=[*source.outputs, *(op.result for op in ops)])
         if len(source.outputs) == 1 and (plain := _copy_or_fill(source, location)) is not None:
             return plain
-        if updater := updater_of(body):
-            for operand, output in zip(updater.operands[: updated_count(updater)], source.outputs, strict=True):
-                before = Computation(body.name, body.parameters, operand)
-                ops += self.lower(KernelSource(before, source.inputs, [output]), location)
+        for number, operand in updated_values(body, source.parts).items():
+            before = Computation(body.name, body.parameters, operand)
+            ops += self.lower(KernelSource(before, source.inputs, [source.outputs[number]]), location)
         for kernel in self.kernels_for(source, location):
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
             attrs |= {"dynamic_shared_memory_size": kernel.shared_bytes} if kernel.shared_bytes else {}

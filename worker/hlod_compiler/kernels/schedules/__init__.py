@@ -33,11 +33,15 @@ def launches_by_name(machine: Machine, name: str, computation: Computation, conf
 
 
 def launches_for_parts(machine: Machine, parts: Sequence[Results], config: Config | None) -> list[Launch]:
-    """The one launch that computes a fusion's parts. The config is for the largest part, which comes first."""
-    pieces = [piece for part in parts for piece in _by_space([result for result in part if result[0].shape.size])]
+    """The one launch that computes a fusion's parts. The config is for the largest part, and updates come last."""
+    updates = [part[0] for part in parts if len(parts) > len(part) == 1 and part[0][0].opcode == "dynamic-update-slice"]
+    computed = [[result for result in part if result[0].shape.size and result not in updates] for part in parts]
+    pieces = [piece for part in computed for piece in _by_space(part)]
     pieces.sort(key=lambda piece: -(piece[0].result_sizes[0] if piece[0] else piece[1][0][0].shape.size))
-    machine = machine._replace(shares_block=len(pieces) > 1)
-    first, *others = (_schedule_of(machine, *piece) for piece in pieces)
+    machine = machine._replace(shares_block=len(pieces) + len(updates) > 1)
+    first, *others = [_schedule_of(machine, *piece) for piece in pieces] + [
+        partial(Update, machine, op, output=output) for op, output in updates
+    ]
     return [(first(config), *(other(None) for other in others))]
 
 

@@ -62,8 +62,8 @@ class Update:
 
     name = "update"
 
-    def __init__(self, machine: Machine, op: Instruction, config: Config | None = None) -> None:
-        self.machine, self.op, self.update = machine, op, op.operands[1]
+    def __init__(self, machine: Machine, op: Instruction, config: Config | None = None, output: int = 0) -> None:
+        self.machine, self.op, self.update, self.output = machine, op, op.operands[1], output
         self.size, self.extent = self.update.shape.size, math.gcd(run_length([self.update]), *self.update.dims[-1:])
         self.config = config or Config(machine.threads, machine.lanes([self.update], self.size, self.extent))
         self.threads, self.blocks = self.config.threads, ceil_div(self.size // self.config.lanes, self.config.threads)
@@ -78,4 +78,5 @@ class Update:
             position = item * lanes + lane(lanes)
             starts = window_starts(thread.emitter, self.op, self.op.operands[2:], self.update.dims)
             at = [start + x for start, x in zip(starts, coordinates(position, self.update.dims), strict=True)]
-            thread.outputs[0].store(position_of(at, self.op.dims), thread.emitter.element(self.update, position))
+            element = thread.emitter.element(self.update, position)
+            thread.outputs[self.output].store(position_of(at, self.op.dims), element)

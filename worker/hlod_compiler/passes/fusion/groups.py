@@ -4,7 +4,7 @@ Work is sorted into waves. Whatever a group reads from outside comes from an ear
 can be merged without making a cycle.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from hlod_compiler.passes.fusion.spaces import Space, domain_of
 from hlod_targets import Target
 
 _MOST_PARTS = 16
+_WHOLE_ARRAYS = ("parameter", "get-tuple-element", "dynamic-update-slice")  # unlike views, which have other readers
 _LARGE_BYTES = 4 << 20
 _MOST_LARGE_RESULTS = 5  # a kernel's results are all live at once; an optimiser's step has up to five
 
@@ -36,6 +37,9 @@ class Group:
 
     @property
     def traffic(self) -> int:
+        root = self.clusters[0].root
+        if root.opcode == "dynamic-update-slice":
+            return 2 * root.operands[1].shape.nbytes
         return _bytes({op: None for cluster in self.clusters for op in (cluster.root, *cluster.reads)})
 
 
@@ -54,7 +58,15 @@ def find_kernels(
     waves: dict[int, list[Group]] = defaultdict(list)
     for group in dict.fromkeys(groups.values()):
         waves[group.wave].append(group)
-    return [kernel for wave in waves.values() for kernel in _side_by_side(wave, small_bytes(target))]
+    sociable = _updates_of_private_arrays(order, computation.root)
+    return [kernel for wave in waves.values() for kernel in _side_by_side(wave, small_bytes(target), sociable)]
+
+
+def _updates_of_private_arrays(order: Sequence[Instruction], root: Instruction) -> set[Instruction]:
+    """Gives the updates of windows that may share a kernel: no other part can be reading the array that they change."""
+    updates = [op for op in order if op.opcode == "dynamic-update-slice"]
+    reads = Counter([root, *(operand for op in order for operand in op.operands)]) if updates else Counter()
+    return {op for op in updates if reads[op.operands[0]] == 1 and op.operands[0].opcode in _WHOLE_ARRAYS}
 
 
 def _follow_producers(
@@ -134,13 +146,13 @@ def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups
         groups[cluster.root] = first
 
 
-def _side_by_side(wave: list[Group], most_bytes: int) -> list[list[Group]]:
+def _side_by_side(wave: list[Group], most_bytes: int, sociable: Container[Instruction]) -> list[list[Group]]:
     """Groups too small to be worth a launch each take a range of one kernel's blocks."""
     alone: list[list[Group]] = []
     shared: list[list[Group]] = []
     # In this order, waves that are alike make kernels that are equal, and those compile once.
     for group in sorted(wave, key=lambda group: (group.weight, group.size)):
-        if group.updates_in_place or group.traffic > most_bytes:
+        if (group.updates_in_place and group.clusters[0].root not in sociable) or group.traffic > most_bytes:
             alone.append([group])
         elif shared and len(shared[-1]) < _MOST_PARTS and sum(g.weight for g in [*shared[-1], group]) <= MOST_WEIGHT:
             shared[-1].append(group)

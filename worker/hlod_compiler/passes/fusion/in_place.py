@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTWISE
@@ -24,6 +25,18 @@ def updater_of(computation: Computation) -> Instruction | None:
     return root if updated_count(root) else None
 
 
+def updated_values(computation: Computation, parts: Sequence[int]) -> dict[int, Instruction]:
+    """Gives, for each result that is an update, the value that its buffer must hold before the kernel starts.
+
+    Among several independent parts, any that is a lone dynamic-update-slice counts.
+    """
+    if updater := updater_of(computation):
+        return dict(enumerate(updater.operands[: updated_count(updater)]))
+    results, firsts = results_of(computation), accumulate(parts, initial=0)
+    lone = [first for first, count in zip(firsts, parts, strict=False) if count == 1]
+    return {n: results[n].operands[0] for n in lone if results[n].opcode == "dynamic-update-slice"}
+
+
 def updated_count(op: Instruction) -> int:
     """How many of its first operands it changes into its results."""
     if op.opcode == "sort":
@@ -35,10 +48,9 @@ def updated_operands(op: Instruction) -> dict[int, int]:
     """The operand that each result should share a buffer with. Where it does not, the operand is copied first."""
     if op.opcode == "fusion":
         body: Computation = op.attrs["calls"]
-        if not (updater := updater_of(body)):
+        if not (updated := updated_values(body, op.attrs["parts"]).items()):
             return {}
         reads = [operand for inner in body.instructions() for operand in inner.operands]
-        updated = enumerate(updater.operands[: updated_count(updater)])
         pairs = {n: x.attrs["number"] for n, x in updated if x.opcode == "parameter" and reads.count(x) == 1}
     else:
         pairs = {n: n for n in range(updated_count(op))}
