@@ -100,7 +100,7 @@ def from_f8(out: Writer, codes: Operand, narrow: Format, half: Format) -> Operan
     value = out.binary("fmul", out.cast("bitcast", unscaled, HALVES[half]), 2.0 ** (half.bias - _E4M3.bias))
     # The code for NaN has become 480. Only that overflows here, and infinity times zero is NaN again.
     overflowed = out.binary("fmul", value, 1.125 * 2.0 ** (half.bias - 8))
-    return out.as_integer(out.intrinsic("fma", overflowed, 0, value))
+    return out.as_integer(out.binary("fadd contract", out.binary("fmul contract", overflowed, 0), value))
 
 
 def _interleaved(out: Writer, low: Operand, high: Operand) -> Operand:

@@ -17,7 +17,7 @@ from hlod_compiler.lowering.library_ops.gemm import GEMMS, read_gemm
 from hlod_compiler.lowering.library_ops.records import has_record, read_library_op
 from hlod_compiler.lowering.to_tfrt import Program
 from hlod_compiler.options import Options
-from hlod_compiler.passes.fusion.in_place import updater_of
+from hlod_compiler.passes.fusion.in_place import updated_values, updater_of
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.dialects import FORMS, operands_of, tfrt
 
@@ -74,11 +74,15 @@ class _Walk:
 
     def _launch(self, op: Op, runs: int) -> Step:
         name = op.attrs["kernel"].name
-        body = self._kernels[name].computation
+        kernel = self._kernels[name]
+        body = kernel.computation
         if name not in self._costs:
             updater = updater_of(body)
             sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
-            self._costs[name] = kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
+            in_place = bool(updated_values(body, self._fusions[body].parts))
+            self._costs[name] = kernel_cost(
+                body, self._target, in_place=in_place, tensor_cores=kernel.uses_tensor_cores, sort_steps=sort_steps
+            )
         return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], self._fusions[body])
 
     def _calls(self, op: Op) -> list[Step]:

@@ -62,6 +62,10 @@ class Kernel:
         needed: int = max(getattr(schedule, "shared_bytes", 0) for schedule in self.schedules)
         return needed if needed > _MOST_STATIC_SHARED_BYTES and not self.machine.is_host else 0
 
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return any(getattr(schedule, "tensor_cores", False) for schedule in self.schedules)
+
     def function(self) -> Op:
         arguments = [*self.inputs, *self.outputs]
         builder, faults = Builder([flat_memref(argument.shape) for argument in arguments], self.shared_bytes), Faults()

@@ -39,10 +39,9 @@ def launches_for_parts(machine: Machine, parts: Sequence[Results], config: Confi
     pieces = [piece for part in computed for piece in _by_space(part)]
     pieces.sort(key=lambda piece: -(piece[0].result_sizes[0] if piece[0] else piece[1][0][0].shape.size))
     machine = machine._replace(shares_block=len(pieces) + len(updates) > 1)
-    first, *others = [_schedule_of(machine, *piece) for piece in pieces] + [
-        partial(Update, machine, op, output=output) for op, output in updates
-    ]
-    return [(first(config), *(other(None) for other in others))]
+    makers = [_schedule_of(machine, *piece) for piece in pieces]
+    makers += [partial(Update, machine, op, output=output) for op, output in updates if op.operands[1].shape.size]
+    return [(makers[0](config), *(other(None) for other in makers[1:]))] if makers else []
 
 
 def launches_for_update(machine: Machine, op: Instruction, config: Config | None) -> list[Launch]:

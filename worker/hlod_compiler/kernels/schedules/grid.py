@@ -56,7 +56,11 @@ class Thread:
 
 
 class Schedule(Protocol):
-    """One that may use over 48 KiB of shared memory also has `shared_bytes`, its total, which the launch asks for."""
+    """One that may use over 48 KiB of shared memory also has `shared_bytes`, its total, which the launch asks for.
+
+    One whose dots run on them has `tensor_cores`. One that has `resident_blocks` tells ptxas to budget the registers
+    for that many blocks on a multiprocessor.
+    """
 
     name: str
     config: Config

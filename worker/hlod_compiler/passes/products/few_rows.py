@@ -77,8 +77,9 @@ def _suits(op: Instruction) -> bool:
 def _prepare_dots(computation: Computation) -> None:
     users = computation.users()
     for dot in filter(has_few_rows, computation.instructions()):
+        has_siblings = sum(user.opcode == "dot" for user in users[Product.of(dot).x.array]) > 1
         _skip_widening(dot)
-        if dot is not computation.root:
+        if dot is not computation.root and not has_siblings:
             _split_by_columns(dot, users[dot])
 
 

@@ -49,7 +49,9 @@ class Statistics:
             lambda block: reduction.emit(dataclasses.replace(thread, outputs=buffers, block=block)),
         )
         thread.barrier()
-        return dataclasses.replace(thread, emitter=_Reader(thread.emitter, dict(zip(self.values, buffers, strict=True))))
+        return dataclasses.replace(
+            thread, emitter=_Reader(thread.emitter, dict(zip(self.values, buffers, strict=True)))
+        )
 
 
 class _Reader(Emitter):
