@@ -204,7 +204,7 @@ def test_every_candidate_gives_the_same_answer():
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_weights_are_read_once_in_vectors_and_no_banks_conflict(transposed):
-    args = whole(16, 256), whole(*((2048, 256) if transposed else (256, 2048)), dtype=np.int8)
+    args = whole(16, 256), whole(*((2816, 256) if transposed else (256, 2048)), dtype=np.int8)
     device = device_named("emulator")
     bundle = compile_bundle(hlo_of(lambda x, w: widened(x, w.T if transposed else w), *args), device.target)
     with device.counting_traffic() as counted:
