@@ -12,18 +12,8 @@ import hlod_compiler
 from hlod_compiler import Options
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import Executable
+from tests.products.programs import BF16, F16, F32, expected_of, launches, packed, whole
 from tests.support import assert_same, compile_bundle, device_named, hlo_of, lower, normal, run
-
-BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-
-
-def whole(*shape, dtype=BF16, low=-3, high=4, seed=0):
-    """Sums of products of these are exact in f32, in any order."""
-    return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
-
-
-def packed(*shape, dtype=np.uint8):
-    return whole(*shape, dtype=dtype, low=0, high=np.iinfo(dtype).max + 1)
 
 
 def widened(x, w):
@@ -104,16 +94,6 @@ EXACT = {
     "a gate in one matrix": (gate_in_one_matrix, whole(2, 256), whole(256, 288, dtype=np.int8)),
     "a bias and a residual": (lambda x, w, b: x + (x @ w + b), whole(7, 384), whole(384, 384), whole(384)),
 }
-
-
-def expected_of(function, *args):
-    """Each op runs by itself, so that XLA keeps every rounding."""
-    return [np.asarray(x) for x in jax.tree.leaves(function(*map(jnp.asarray, args)))]
-
-
-def launches(text):
-    program = lower(text, "gpu").partition("gpu.module")[0]
-    return [name or "gemm" for name in re.findall(r"launch_func @(\w+)_\w{12} |lmhlo_gpu\.gemm", program)]
 
 
 @pytest.mark.parametrize("name", EXACT)

@@ -18,9 +18,9 @@ def arithmetic(op: Instruction, count: int, target: Target, matrix_share: float,
     """
     if op.opcode in ELEMENTWISE:
         operations = instructions = count
-    elif op.opcode == "dot" and matrix_share:
+    elif op.opcode in ("dot", "ragged-dot") and matrix_share:
         rate = matrix_rate(target, op.operands[0].dtype, tf32="highest" not in op.attrs["operand_precision"])
-        operations = 2 * count * fan_in(op)
+        operations = 2 * count * fan_in(op) // _groups_that_share_a_sum(op)
         return operations, operations / (matrix_share * rate)
     elif op.opcode in ("dot", "convolution"):
         operations, instructions = 2 * count * fan_in(op), _TAP * count * fan_in(op)
@@ -39,6 +39,11 @@ def arithmetic(op: Instruction, count: int, target: Target, matrix_share: float,
     else:
         return 0, 0.0
     return operations, 2 * instructions / scalar_rate(target, op.operands[0].dtype)  # a rate counts an FMA as two
+
+
+def _groups_that_share_a_sum(op: Instruction) -> int:
+    is_ragged_sum = op.opcode == "ragged-dot" and op.attrs["lhs_ragged_dims"][0] in op.attrs["lhs_contracting_dims"]
+    return op.dims[0] if is_ragged_sum else 1
 
 
 def _size(callee: Computation) -> int:

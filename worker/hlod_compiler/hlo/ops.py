@@ -159,7 +159,7 @@ OPS = {
     **_define("expanded", "call", ANY, control.call, None, required="to_apply"),
     **_define("expanded", "fusion", ANY, control.call, None, required="kind calls", parts=(), schedule=""),
     **_define("expanded", "map", SOME, elementwise.elementwise_map, required="to_apply", dimensions=()),
-    **_define("expanded", "ragged-dot", 3, reductions.ragged_dot, required="lhs_ragged_dims",
+    **_define("own kernel", "ragged-dot", 3, reductions.ragged_dot, required="lhs_ragged_dims",
               rhs_group_dims=(), **_DOT),
     **_define("expanded", "topk", 1, reductions.topk, BITS + FLOAT, required="k", largest=True, is_stable=True),
     **_define("expanded", "scan", SOME, reductions.scan, required="dimensions num_carries to_apply",

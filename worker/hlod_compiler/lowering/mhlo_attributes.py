@@ -19,6 +19,7 @@ NAMES = {
     **{opcode: opcode.replace("-", "_") for opcode in (*sorted(ELEMENTAL), "scatter", "select-and-scatter", "sort")},
     "broadcast": "broadcast_in_dim",
     "dot": "dot_general",
+    "ragged-dot": "ragged_dot",
 }
 OPCODES = {name: opcode for opcode, name in NAMES.items()}
 
@@ -164,6 +165,12 @@ def _unchanged(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
 
+_DOT_FIELDS = {
+    "lhs_batching_dimensions": "lhs_batch_dims",
+    "rhs_batching_dimensions": "rhs_batch_dims",
+    "lhs_contracting_dimensions": "lhs_contracting_dims",
+    "rhs_contracting_dimensions": "rhs_contracting_dims",
+}
 _CODECS: dict[str, Sequence[_Codec]] = {
     "compare": [_DIRECTION, _TOTAL_ORDER],
     "reduce-precision": [_i32("exponent_bits"), _i32("mantissa_bits")],
@@ -207,14 +214,14 @@ _CODECS: dict[str, Sequence[_Codec]] = {
     ],
     "select-and-scatter": [_window(size="window_dimensions", stride="window_strides", lists_even_padding=True)],
     "sort": [_DIMENSION, _same("is_stable")],
-    "dot": [
+    "dot": [_struct("dot_dimension_numbers", "mhlo.dot", **_DOT_FIELDS), _PRECISIONS],
+    "ragged-dot": [
         _struct(
-            "dot_dimension_numbers",
-            "mhlo.dot",
-            lhs_batching_dimensions="lhs_batch_dims",
-            rhs_batching_dimensions="rhs_batch_dims",
-            lhs_contracting_dimensions="lhs_contracting_dims",
-            rhs_contracting_dimensions="rhs_contracting_dims",
+            "ragged_dot_dimension_numbers",
+            "mhlo.ragged_dot",
+            **_DOT_FIELDS,
+            lhs_ragged_dimensions="lhs_ragged_dims",
+            rhs_group_dimensions="rhs_group_dims",
         ),
         _PRECISIONS,
     ],

@@ -4,7 +4,7 @@ from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Modu
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.elided_constants import pass_elided_constants
-from hlod_compiler.passes.expand import batch_norm, collectives, empty, forms, linalg, rng, scans, sorts
+from hlod_compiler.passes.expand import batch_norm, collectives, empty, forms, linalg, ragged, rng, scans, sorts
 from hlod_compiler.passes.expand.dynamic_shapes import make_static
 from hlod_compiler.passes.expand.given_layouts import spell_out_layouts
 from hlod_compiler.passes.expand.scalars import scalarized
@@ -49,7 +49,7 @@ def _has_dynamic_shapes(computation: Computation) -> bool:
 
 class _Expander:
     def __init__(self, module: Module, options: Options, limits: Limits) -> None:
-        self.expansion = by_opcode(*_EXPANSIONS, collectives.rules(module.replicas))
+        self.expansion = by_opcode(*_EXPANSIONS, collectives.rules(module.replicas), ragged.rules(options))
         self.keep_layouts, self.limits = not options.optimize, limits
         self.combiners: dict[Computation, Computation] = {}
         self.faults = Faults()

@@ -57,5 +57,6 @@ FORMS = {
     "mhlo.reduce_window": _generic(DILATED_WINDOW, regions=1),
     "mhlo.select_and_scatter": _generic(WINDOW, regions=2),
     "mhlo.dot_general": _generic(DOT),
+    "mhlo.ragged_dot": _generic({"ragged_dot_dimension_numbers": Struct, "precision_config?": list}),
     "mhlo.convolution": Form("(%lhs:tensor, %rhs:tensor) <window><attrs> : <signature>", None, CONVOLUTION),
 }

@@ -9,12 +9,13 @@ from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
 from hlod_compiler.kernels.schedules.loop import Loop, Update
 from hlod_compiler.kernels.schedules.products.few_rows import FewRows
+from hlod_compiler.kernels.schedules.products.ragged import Ragged
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
 from hlod_compiler.kernels.schedules.scatter import Scatter
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
 from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of, transposition_of
-from hlod_compiler.passes.products.matrices import FEW_ROWS
+from hlod_compiler.passes.products.matrices import FEW_ROWS, RAGGED
 from hlod_ir.diagnostics import require
 
 Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; each takes a range of the blocks
@@ -24,6 +25,7 @@ _MOST_CANDIDATES = 10
 _NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
     "attention": attention_schedules,
     FEW_ROWS: lambda *given: [FewRows(*given)],
+    RAGGED: lambda *given: [Ragged(*given)],
 }
 
 

@@ -4,14 +4,11 @@ import json
 import math
 
 from hlod_compiler.hlo import build
-from hlod_compiler.hlo.attributes import DotDimensions, WindowDimension
+from hlod_compiler.hlo.attributes import WindowDimension
 from hlod_compiler.hlo.backend_config import solve_options
 from hlod_compiler.hlo.custom_calls import CHOLESKY, GEMM_EPILOGUE, TRIANGULAR_SOLVE
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, over_groups
-from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, other_dimensions, tuple_of
-from hlod_compiler.passes.expand.combiners import combiner
-from hlod_compiler.passes.expand.cumulative import Cumulation
+from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, tuple_of
 from hlod_compiler.passes.rewrite import Rule
 
 
@@ -86,34 +83,10 @@ def _permutation(op: Instruction) -> Instruction:
     return build.reshape(build.element(places, 0), op.dims)
 
 
-def _ragged_dot(op: Instruction) -> Instruction:
-    """A dense dot, over a copy of the left operand for each group, in which the other groups' rows are zero."""
-    (lhs, rhs, sizes), numbers, (ragged,) = op.operands, dot_dimensions(op), op.attrs["lhs_ragged_dims"]
-    rank, dims = lhs.shape.rank, lhs.dims + sizes.dims
-
-    def dot(lhs: Instruction, numbers: DotDimensions) -> Instruction:
-        shape = Shape(op.dtype, dot_result(lhs.dims, rhs.dims, numbers))
-        named = {f"{name}_dims": value for name, value in numbers._asdict().items()}
-        return build.op("dot", lhs, rhs, shape=shape, operand_precision=op.attrs["operand_precision"], **named)
-
-    if ragged in numbers.lhs_batch:
-        return dot(lhs, numbers)
-    sizes, row = build.convert(sizes, "s64"), build.iota("s64", dims, ragged)
-    (ends,) = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], 0, reverse=False).of([sizes])
-    first, end = (build.broadcast(x, dims, [rank]) for x in (build.op("subtract", ends, sizes), ends))
-    in_group = build.op("and", build.compare(row, "GE", first), build.compare(row, "LT", end))
-    copies = build.apply("select", in_group, build.broadcast(lhs, dims, range(rank)), 0)
-    if ragged not in numbers.lhs_contracting:
-        return dot(copies, over_groups(numbers, rank, op.attrs["rhs_group_dims"]))
-    group = rank - len(numbers.lhs_contracting)
-    return build.transpose(dot(copies, numbers), (group, *other_dimensions(op.shape.rank, [group])))
-
-
 RULES: dict[str, Rule] = {
     "cholesky triangular-solve": _in_f32,
     "cholesky": _cholesky,
     "cu_lu_pivots_to_permutation": _permutation,
     TRIANGULAR_SOLVE: _triangular_solve_call,
     GEMM_EPILOGUE: _activation_without_bias,
-    "ragged-dot": _ragged_dot,
 }

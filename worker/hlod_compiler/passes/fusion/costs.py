@@ -50,7 +50,7 @@ def fan_in(op: Instruction) -> int:
     """How many elements of an operand go into one of the result."""
     if op.opcode == "reduce":
         return math.prod(pick(op.operands[0].dims, op.attrs["dimensions"]))
-    if op.opcode == "dot":
+    if op.opcode in ("dot", "ragged-dot"):
         return math.prod(pick(op.operands[0].dims, op.attrs["lhs_contracting_dims"]))
     if op.opcode == "convolution":
         return op.operands[1].shape.size // max(op.operands[1].dims[op.attrs["dim_labels"].kernel.index("o")], 1)

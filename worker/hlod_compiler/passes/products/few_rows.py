@@ -22,7 +22,7 @@ from hlod_targets import Target
 
 _MOST_ROWS, _MOST_ROWS_WITHOUT_TENSOR_CORES, _MOST_ROWS_OF_PLAIN_F32 = 32, 16, 4
 _MOST_SIBLINGS = 4
-_LEAST_DEPTH, _LEAST_COLUMNS = 64, 16
+_LEAST_DEPTH, _LEAST_PLAIN_DEPTH, _LEAST_COLUMNS = 64, 256, 16
 _LEAST_WEIGHTS, _LEAST_PLAIN_WEIGHTS = 1 << 15, 1 << 17  # elements; a smaller product is not worth compiling a kernel
 _LONGEST_DEPTH, _COLUMNS_FOR_ANY_DEPTH = 1 << 14, 2048  # blocks do not split the depth, so the columns must fill a GPU
 _MOST_RECOMPUTED = 1 << 16  # elements of x that a multiprocessor computes in about the time of one more launch
@@ -70,7 +70,7 @@ def _suits(op: Instruction) -> bool:
     on_tensor_cores = product.factor_type in ("bf16", "f16")
     if weights.dtype != product.factor_type or is_per_element(view_of(weights).source):
         return on_tensor_cores or rows <= _MOST_ROWS_WITHOUT_TENSOR_CORES
-    is_large = batch == 1 and depth * columns >= _LEAST_PLAIN_WEIGHTS
+    is_large = batch == 1 and depth >= _LEAST_PLAIN_DEPTH and depth * columns >= _LEAST_PLAIN_WEIGHTS
     return is_large and weights.dims[-1] % 2 == 0 and (on_tensor_cores or rows <= _MOST_ROWS_OF_PLAIN_F32)
 
 

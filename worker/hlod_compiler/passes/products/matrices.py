@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
-from hlod_compiler.hlo.shapes import pick
+from hlod_compiler.hlo.shapes import other_dimensions, pick
 from hlod_compiler.hlo.strided import Grouping, dot_groupings
 
-FEW_ROWS = "few-rows"  # the name of the schedule
+FEW_ROWS, RAGGED = "few-rows", "ragged-product"  # the names of the schedules
 
+_LONGEST_RAGGED = 1 << 29  # so that sums of a few row numbers fit in 32 bits
 _EIGHT_BITS = frozenset(("pred", "s2", "u2", "s4", "u4", "s8", "u8", "f8e4m3fn", "f8e5m2"))
 _EXACT_IN = {half: _EIGHT_BITS | {half} for half in ("bf16", "f16")}
 
@@ -68,6 +69,62 @@ class Product(NamedTuple):
         """Whether the result lies column by column, as it does when the weights are the left operand."""
         _, rows, columns = self.result.grouping
         return self.sizes[1] > 1 and columns < rows
+
+
+class RaggedProduct(NamedTuple):
+    """A ragged-dot whose groups are runs of the left operand's rows, or of the dimension that is summed over."""
+
+    lhs: Matrices
+    rhs: Matrices
+    result: Matrices
+    is_ragged_sum: bool  # if so, each group has a matrix of the result, and otherwise one of the right operand
+
+    @classmethod
+    def of(cls, op: Instruction) -> "RaggedProduct | None":
+        """Gives None for the forms that JAX's ragged_dot and its gradient never have, and for empty arrays."""
+        (lhs, rhs, _), numbers = op.operands, dot_dimensions(op)
+        ragged, grouped = op.attrs["lhs_ragged_dims"], op.attrs["rhs_group_dims"]
+        rows = other_dimensions(lhs.shape.rank, numbers.lhs_contracting)
+        columns = other_dimensions(rhs.shape.rank, numbers.rhs_contracting, grouped)
+        is_usual = not numbers.lhs_batch and ragged in (rows, numbers.lhs_contracting)
+        if not is_usual or not all(x.shape.size for x in op.operands) or lhs.dims[ragged[0]] >= _LONGEST_RAGGED:
+            return None
+        is_sum, dimensions = ragged != rows, tuple(range(op.shape.rank))
+        first_column = is_sum + len(rows)
+        return cls(
+            Matrices(lhs, ((), rows, numbers.lhs_contracting)),
+            Matrices(rhs, (grouped, numbers.rhs_contracting, columns)),
+            Matrices(op, (dimensions[:is_sum], dimensions[is_sum:first_column], dimensions[first_column:])),
+            is_sum,
+        )
+
+    @property
+    def sizes(self) -> Instruction:
+        return self.result.array.operands[2]
+
+    @property
+    def groups(self) -> int:
+        return self.sizes.shape.size
+
+    @property
+    def length(self) -> int:
+        """The size of the ragged dimension."""
+        return self.lhs.sizes[1 + self.is_ragged_sum]
+
+    @property
+    def grouped(self) -> Matrices:
+        """The array that has a matrix for each group."""
+        return self.result if self.is_ragged_sum else self.rhs
+
+    @property
+    def half(self) -> str | None:
+        """The type in which the tensor cores can multiply the operands, if there is one."""
+        is_summed_in_f32 = self.result.array.shape.kind == "float" and self.result.array.dtype != "f64"
+        return half_holding(self.lhs.array.dtype, self.rhs.array.dtype) if is_summed_in_f32 else None
+
+    def most_tiles(self, tile: int, more_groups: int = 0) -> int:
+        """Says how many tiles can be needed to cover the ragged dimension, if none may span two groups."""
+        return min((self.length + (self.groups + more_groups) * (tile - 1)) // tile, self.length)
 
 
 def half_holding(*dtypes: str) -> str | None:

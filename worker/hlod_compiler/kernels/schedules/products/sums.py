@@ -1,6 +1,6 @@
 """The sums that a warp keeps of a product of few rows: on the tensor cores for halves, and one by one otherwise.
 
-A thread's place in its warp is 4 * side + member. The four members of a side have the same columns, and share the depth.
+A thread's place in its warp is 4 * side + member. A side's four members have the same columns, and share the depth.
 """
 
 from collections.abc import Iterator, Sequence
@@ -91,7 +91,7 @@ class ScalarSums:
         ]
 
     def totals(self, thread: Thread, sums: Sequence[Number]) -> Iterator[tuple[Index, Number, list[Number]]]:
-        team, columns = Team(thread, min(MEMBERS, thread.block_size), abreast=1), len(sums) // self.rows
+        team, columns = Team(thread, min(MEMBERS, thread.block_size), 1), len(sums) // self.rows
         totals = numbers_in(team.combined(list(sums), _added))
         for row in range(self.rows):
             yield ZERO + row, is_zero(thread.builder, team.member), totals[row * columns : (row + 1) * columns]
