@@ -76,8 +76,9 @@ def triangular_solve_cost(target: Target, a: Shape, b: Shape) -> Cost:
 
 def record_cost(target: Target, invocation: Invocation, arrays: Sequence[Shape]) -> Cost:
     """Gives the cost of a library call whose record counts its operations."""
-    flops = invocation.operations
-    return step_cost(target, _nbytes(arrays), flops, flops / scalar_rate(target, invocation.dtype))
+    flops, dtype = invocation.operations, invocation.dtype
+    rate = matrix_rate(target, dtype, tf32=False) if invocation.call.on_tensor_cores else scalar_rate(target, dtype)
+    return step_cost(target, _nbytes(arrays), flops, flops / rate)
 
 
 def call_cost(target: Target, name: str, arrays: Sequence[Shape]) -> Cost:

@@ -12,7 +12,7 @@ from hlod_compiler.passes.attention.operands import absorb_operands
 from hlod_compiler.passes.fusion import fuse
 from hlod_compiler.passes.layouts import assign_layouts
 from hlod_compiler.passes.library_calls import pad_library_calls, use_libraries
-from hlod_compiler.passes.products import fuse_products
+from hlod_compiler.passes.products import rewrite_products
 from hlod_compiler.passes.simplify import simplify
 from hlod_ir.diagnostics import InvalidModule
 
@@ -28,7 +28,7 @@ PASSES = {
     "expand": Pass(normalize.expand_ops),
     "simplify": Pass(lambda module, *_: simplify(module), is_optional=True),
     "attention": Pass(lambda module, options, _: fuse_attention(module, options), is_optional=True),
-    "products": Pass(lambda module, options, _: fuse_products(module, options), is_optional=True),
+    "products": Pass(lambda module, options, _: rewrite_products(module, options), is_optional=True),
     "library-calls": Pass(lambda module, options, _: use_libraries(module, options)),
     "pad-products": Pass(lambda module, options, _: pad_library_calls(module, options), is_optional=True),
     "layouts": Pass(lambda module, options, _: assign_layouts(module, options)),

@@ -1,8 +1,9 @@
-"""The table of library calls. Each is a custom call that JAX writes for a GPU, and its names are LAPACK's.
+"""The table of library calls. Most are custom calls that JAX writes for a GPU, and their names are LAPACK's.
 
 The counts of operations are the leading terms for LAPACK's algorithms. Those of iterative routines are typical ones.
 """
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 from hlod_ir.library.record import COMPLEX, COMPLEX_TYPES, REAL, REAL_TYPES, SAME, Array, LibraryCall
@@ -118,6 +119,33 @@ EIG_REAL = _general_eigenproblem("cuhybrid_eig_real", (Array("wr", ("n",)), Arra
 EIG_COMPLEX = _general_eigenproblem("cuhybrid_eig_comp", (_EIGENVALUES,), COMPLEX, COMPLEX_TYPES)
 GEEV = _general_eigenproblem("cusolver_geev_ffi", (_SQUARE, _EIGENVALUES), SAME, REAL_TYPES + COMPLEX_TYPES)
 
-LIBRARY_CALLS = {
-    call.target: call for call in (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ, GTSV2, SYTRD, EIG_REAL, EIG_COMPLEX, GEEV)
-}
+# The compiler writes these two itself. cuBLASLt multiplies bytes only with the depth of both operands contiguous.
+F8_TYPES, F8_RESULTS = ("f8e4m3fn", "f8e5m2"), ("bf16", "f16", "f32")
+MATMUL_ALIGNMENT = 16
+_ALIGNED = {"m and k to be positive multiples of 16": lambda p: p.m * p.k > 0 and not (p.m | p.k) % MATMUL_ALIGNMENT}
+S8_MATMUL = LibraryCall(
+    "hlod_s8_matmul",
+    "cuBLASLt: the transpose of a, times b",
+    operands=(Array("a", ("k", "m")), Array("b", ("k", "n"))),
+    results=(Array("d", ("m", "n"), "s32"),),
+    dtypes=("s8",),
+    checks=_ALIGNED,
+    operations=lambda p: 2 * p.m * p.n * p.k,
+    may_wait=False,
+    on_tensor_cores=True,
+)
+_SCALES = (Array(name, dtype="f32", is_batched=False) for name in ("a_scale", "b_scale"))
+F8_MATMUL = replace(
+    S8_MATMUL,
+    target="hlod_f8_matmul",
+    runs_as="cuBLASLt: the transpose of a, times b and both scales",
+    operands=(Array("a", ("k", "m")), Array("b", ("k", "n"), "b_type"), *_SCALES),
+    results=(Array("d", ("m", "n"), "d_type"),),
+    dtypes=F8_TYPES,
+    attributes={"b_type": 0, "d_type": 0},
+    type_choices={"b_type": F8_TYPES, "d_type": F8_RESULTS},
+    checks=_ALIGNED | {"a or b to be f8e4m3fn": lambda p: "f8e4m3fn" in (p.dtype, F8_TYPES[p.b_type])},
+)
+
+_SOLVERS = (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ, GTSV2, SYTRD, EIG_REAL, EIG_COMPLEX, GEEV)
+LIBRARY_CALLS = {call.target: call for call in (*_SOLVERS, S8_MATMUL, F8_MATMUL)}

@@ -14,7 +14,7 @@ _RELATED_TYPES = {REAL: {"c64": "f32", "c128": "f64"}, COMPLEX: {"f32": "c64", "
 REAL_TYPES, COMPLEX_TYPES = ("f32", "f64"), ("c64", "c128")
 _LARGEST_SIZE = (1 << 31) - 1  # the libraries take sizes as 32-bit integers
 
-# A record's functions get the call's sizes and attributes as fields of one object: `lambda p: p.m * p.n`.
+# A record's functions get the call's `dtype`, sizes and attributes as fields of one object: `lambda p: p.m * p.n`.
 Formula = Callable[[SimpleNamespace], Any]
 
 
@@ -23,8 +23,9 @@ class Array(NamedTuple):
 
     name: str  # under which a device's implementation receives it
     dims: tuple[str, ...] = ()  # the names of the sizes that follow the batch dimensions; at most two
-    dtype: str = SAME
+    dtype: str = SAME  # or one of the record's `type_choices`
     written_if: str | None = None  # an attribute. Where it is false, this result is zeros and the device gets None
+    is_batched: bool = True  # an operand that is not has no batch dimensions, and serves every member
 
 
 class ArrayType(NamedTuple):
@@ -55,6 +56,9 @@ class LibraryCall:
     # If the call can be restated on the transposes of its matrices, this gives the sizes and attributes that change.
     # It then takes row-major matrices too.
     transposed: Formula | None = None
+    type_choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by the attribute that picks one of them
+    may_wait: bool = True  # for the device, which keeps the call out of a CUDA graph
+    on_tensor_cores: bool = False
 
     @property
     def arrays(self) -> tuple[Array, ...]:
@@ -98,7 +102,7 @@ class Invocation:
         self.call, self.dtype, self.batch, self.count = call, dtype, tuple(batch), math.prod(batch)
         self.parameters = {**call.attributes, **parameters}
         self._check_parameters()
-        self._values = SimpleNamespace(**self.parameters)
+        self._values = SimpleNamespace(dtype=dtype, **self.parameters)
         for words, holds in call.checks.items():
             found = ", ".join(f"{name} = {value}" for name, value in sorted(self.parameters.items()))
             require(holds(self._values), f"{call.target} needs {words}, but has {found}")
@@ -125,7 +129,9 @@ class Invocation:
     def type_of(self, array: Array) -> ArrayType:
         related = array.dtype == SAME or array.dtype in _RELATED_TYPES
         dtype = _RELATED_TYPES.get(array.dtype, {}).get(self.dtype, self.dtype) if related else array.dtype
-        return ArrayType(dtype, self.batch + self.dims_of(array))
+        if dtype in self.call.type_choices:
+            dtype = self.call.type_choices[dtype][self.parameters[dtype]]
+        return ArrayType(dtype, self.batch * array.is_batched + self.dims_of(array))
 
     def transposed(self) -> "Invocation":
         """Returns the same call on the transposes of its matrices, which is how a library sees row-major ones."""
@@ -140,5 +146,7 @@ class Invocation:
         if {name: type(value) for name, value in self.parameters.items()} != kinds:
             wanted = ", ".join(f"{name}: {kind.__name__}" for name, kind in kinds.items())
             raise Fault(f"{call.target} takes the parameters ({wanted})")
+        for name, dtypes in call.type_choices.items():
+            require(0 <= self.parameters[name] < len(dtypes), f"{name} must count from 0 in {', '.join(dtypes)}")
         for size in (self.count, *(self.parameters[name] for name in sizes)):
             require(0 <= size <= _LARGEST_SIZE, f"the size {size} is out of the libraries' range, 0 to 2^31 - 1")

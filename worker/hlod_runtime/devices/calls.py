@@ -96,6 +96,7 @@ class Gemm:
     algorithm: int = -1
     bias: Matrices | None = None  # one column
     activation: str = "none"  # none, relu or gelu; only with a bias
+    operand_scales: tuple[Matrices, ...] = ()  # of a and b, where they hold f8: one f32 each, on the device
 
     @property
     def k(self) -> int:

@@ -32,7 +32,9 @@ def bind_invocation(
         ld, dtype = (leading_dims or {}).get(array.name, max(rows, 1)), invocation.type_of(array).dtype
         stride = ld * columns if rows else 0
         # Making this checks that the matrices lie inside the buffer.
-        arrays[array.name] = Matrices(buffer, dtype, rows, columns, ld, stride, invocation.count)
+        arrays[array.name] = Matrices(
+            buffer, dtype, rows, columns, ld, stride, invocation.count if array.is_batched else 1
+        )
     if 0 in invocation.result_types[0].dims:  # a library may refuse empty matrices, and there is nothing to compute
         for array in call.arrays[len(call.operands) :]:
             if (result := arrays[array.name]) and not result.empty:
@@ -41,8 +43,7 @@ def bind_invocation(
     implementation = binder.device.library_call(call.target)
     if implementation is None:
         raise DeviceUnavailable(f"{binder.device.name} has no implementation of {call.target}")
-    # A library may wait for the device, so the call is not merged with other work.
-    binder.enqueue(implementation(**arrays, **invocation.attributes), step_name, mergeable=False)
+    binder.enqueue(implementation(**arrays, **invocation.attributes), step_name, mergeable=not call.may_wait)
 
 
 def _call(binder: Binder, op: Fields) -> None:

@@ -11,7 +11,7 @@ from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, other_dimensions
 from hlod_compiler.options import Options
 from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.expand.cumulative import Cumulation
-from hlod_compiler.passes.products.matrices import Matrices, RaggedProduct
+from hlod_compiler.passes.products.matrices import RaggedProduct
 from hlod_compiler.passes.rewrite import Rule
 from hlod_targets import Target
 
@@ -49,8 +49,8 @@ def _best_tile(product: RaggedProduct, target: Target) -> int | None:
 def _in_tiles(product: RaggedProduct, tile: int) -> Instruction:
     """Each turn multiplies up to `tile` rows of one group. The turns that the sizes leave over have no rows."""
     op = product.result.array
-    lhs = _stacked(product.lhs.transposed() if product.is_ragged_sum else product.lhs)
-    rhs, zero = _stacked(product.rhs), build.constant("s32", 0)
+    lhs = (product.lhs.transposed() if product.is_ragged_sum else product.lhs).stacked()
+    rhs, zero = product.rhs.stacked(), build.constant("s32", 0)
     dtype = "f32" if product.is_ragged_sum and op.dtype in NARROW_FLOATS else op.dtype
 
     def window(x: Instruction, matrix: Instruction, row: Instruction, rows: int) -> Instruction:
@@ -120,10 +120,6 @@ def _bounds(sizes: Instruction) -> tuple[Instruction, Instruction]:
 
 def _between(x: Instruction, first: Instruction, end: Instruction) -> Instruction:
     return build.op("and", build.compare(x, "GE", first), build.compare(x, "LT", end))
-
-
-def _stacked(matrices: Matrices) -> Instruction:
-    return build.reshape(build.transpose(matrices.array, sum(matrices.grouping, ())), matrices.sizes)
 
 
 def _dot(op: Instruction, lhs: Instruction, rhs: Instruction, numbers: DotDimensions, dtype: str) -> Instruction:

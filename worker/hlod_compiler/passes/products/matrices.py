@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
 from hlod_compiler.hlo.shapes import other_dimensions, pick
@@ -29,6 +30,16 @@ class Matrices(NamedTuple):
         batch, rows, columns = self.grouping
         return Matrices(self.array, (batch, columns, rows))
 
+    def stacked(self) -> Instruction:
+        """Gives new ops that make the array one of three dimensions."""
+        return build.reshape(build.transpose(self.array, sum(self.grouping, ())), self.sizes)
+
+
+def matrices_of(dot: Instruction) -> list[Matrices]:
+    """Gives a dot's left operand, its right operand and its result."""
+    groupings = dot_groupings(dot_dimensions(dot), *(x.shape.rank for x in dot.operands))
+    return list(map(Matrices, (*dot.operands, dot), groupings))
+
 
 class Product(NamedTuple):
     """A dot as x[rows, depth] @ weights[depth, columns], where the weights are the larger operand on either side."""
@@ -39,8 +50,7 @@ class Product(NamedTuple):
 
     @classmethod
     def of(cls, dot: Instruction) -> "Product":
-        groupings = dot_groupings(dot_dimensions(dot), *(x.shape.rank for x in dot.operands))
-        lhs, rhs, result = map(Matrices, (*dot.operands, dot), groupings)
+        lhs, rhs, result = matrices_of(dot)
         if lhs.array.shape.size <= rhs.array.shape.size:
             return cls(lhs, rhs, result)
         return cls(rhs.transposed(), lhs.transposed(), result.transposed())

@@ -1,4 +1,4 @@
-"""cuBLAS, and cuBLASLt for a gemm with an epilogue or with a plan."""
+"""cuBLAS, and cuBLASLt for a gemm with an epilogue, with a plan or of bytes."""
 
 import logging
 from collections.abc import Callable
@@ -46,6 +46,15 @@ class CudaBlas:
         if call.activation == "gelu" and call.c.dtype == "f64":  # which Matmul leaves out
             return one_by_one([product, self._double_gelu.in_place(call.c)])
         return product
+
+    def gemm_of_bytes(self, call: Gemm) -> Action:
+        """Only cuBLASLt has f8. Where it offers nothing for s8, cuBLAS is asked."""
+        matmul = Matmul(self.lt_handle, call)
+        if best := matmul.suggestions(1):
+            return matmul.bind(best[0], self._workspace, self._stream)
+        if call.a.dtype == "s8":
+            return self._untuned(call)
+        raise DeviceUnavailable(f"cuBLASLt has no f8 gemm of {call.c.rows} x {call.c.columns} x {call.k} on this card")
 
     def trsm(self, call: Trsm) -> Action:
         a, b, routine = call.a, call.b, f"{LAPACK_PREFIXES[call.b.dtype]}trsm"

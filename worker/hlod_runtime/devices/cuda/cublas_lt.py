@@ -133,9 +133,11 @@ def _operation(call: Gemm) -> Handle:
     if call.bias:
         activation = "none" if (call.activation, call.c.dtype) == ("gelu", "f64") else call.activation
         settings |= {"EPILOGUE": np.uint32(_EPILOGUES[activation]), "BIAS_POINTER": np.uint64(call.bias.buffer.address)}
+    for name, scale in zip("AB", call.operand_scales, strict=False):
+        settings[f"{name}_SCALE_POINTER"] = np.uint64(scale.buffer.address)
     created = cublasLt.matmul_desc_create(compute_type(call), DATA_TYPES[_scale_type(call)])
     return _configured(
-        Handle(created, cublasLt.matmul_desc_destroy, needs=call.bias),
+        Handle(created, cublasLt.matmul_desc_destroy, needs=(call.bias, call.operand_scales)),
         cublasLt.matmul_desc_set_attribute,
         cublasLt.MatmulDescAttribute,
         **settings,

@@ -21,7 +21,7 @@ class Libraries:
     """Holds one device's handles. A library is loaded only when a call first needs it."""
 
     def __init__(self, device: Device, stream: Handle, blas: CudaBlas) -> None:
-        self.device, self.stream, self._blas = device, stream, blas
+        self.device, self.stream, self.blas = device, stream, blas
         self._handles: dict[ModuleType, Handle] = {}
 
     def handle(self, bindings: ModuleType) -> Handle:
@@ -34,7 +34,7 @@ class Libraries:
 
     @cached_property
     def batched(self) -> BatchedSolver:
-        return BatchedSolver(self.device, self.stream, self.handle(cusolverDn), self._blas)
+        return BatchedSolver(self.device, self.stream, self.handle(cusolverDn), self.blas)
 
     @cached_property
     def unread_info(self) -> Buffer:

@@ -11,7 +11,7 @@ from nvmath.bindings import cusolver, cusolverDn, cusparse
 
 from hlod_ir.library import calls
 from hlod_runtime.devices.base import ALIGNMENT, Device
-from hlod_runtime.devices.calls import Action, Matrices, Svd
+from hlod_runtime.devices.calls import Action, Gemm, Matrices, Svd
 from hlod_runtime.devices.cuda import memsets
 from hlod_runtime.devices.cuda.batched_solver import routine_for
 from hlod_runtime.devices.cuda.blas import fill_mode
@@ -123,6 +123,16 @@ def _eig(libraries: Libraries, **arguments: Any) -> Action:
     return eig(libraries.device, **arguments)
 
 
+def _s8_matmul(libraries: Libraries, a: Matrices, b: Matrices, d: Matrices) -> Action:
+    return libraries.blas.gemm_of_bytes(Gemm(a, b, d, "T", "N", 1, 0, "32I"))
+
+
+def _f8_matmul(
+    libraries: Libraries, a: Matrices, b: Matrices, a_scale: Matrices, b_scale: Matrices, d: Matrices, **_: int
+) -> Action:
+    return libraries.blas.gemm_of_bytes(Gemm(a, b, d, "T", "N", 1, 0, "32F", operand_scales=(a_scale, b_scale)))
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.POTRF.target: _potrf,
     calls.GETRF.target: _getrf,
@@ -132,5 +142,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.GESVDJ.target: _gesvdj,
     calls.GTSV2.target: _gtsv2,
     calls.SYTRD.target: _sytrd,
+    calls.S8_MATMUL.target: _s8_matmul,
+    calls.F8_MATMUL.target: _f8_matmul,
     **dict.fromkeys((calls.EIG_REAL.target, calls.EIG_COMPLEX.target, calls.GEEV.target), _eig),
 }

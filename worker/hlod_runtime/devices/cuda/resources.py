@@ -11,7 +11,9 @@ from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Action, Buffer, Matrices
 from hlod_runtime.dtypes import DTYPES
 
-DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "c64": 4, "c128": 5, "bf16": 14}  # cudaDataType
+# These are the values of cudaDataType.
+DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "s8": 3, "c64": 4, "c128": 5, "s32": 10, "bf16": 14}
+DATA_TYPES |= {"f8e4m3fn": 28, "f8e5m2": 29}
 
 
 class Handle:

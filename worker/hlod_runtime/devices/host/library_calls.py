@@ -9,7 +9,7 @@ from hlod_ir.library import calls
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Action, Buffer, Matrices
 from hlod_runtime.devices.eigenvalues import eig
-from hlod_runtime.devices.host import fortran
+from hlod_runtime.devices.host import blas, fortran
 from hlod_runtime.devices.host.memory import allocate, array_of, stack_of
 from hlod_runtime.dtypes import DTYPES
 
@@ -99,6 +99,26 @@ def _gesvdj(
     return run
 
 
+def _matmul_of_bytes(device: Device, a: Matrices, b: Matrices, d: Matrices, **rest: Matrices | int) -> Action:
+    """BLAS multiplies copies in f64, where sums of products of s8 are exact. They then wrap as s32 does."""
+    given, scales = (
+        [stack_of(each) for each in (a, b, d)],
+        [stack_of(x) for x in rest.values() if isinstance(x, Matrices)],
+    )
+    ends = np.cumsum([each.size for each in given])
+    pieces = np.split(array_of(device.workspace(8 * int(ends[-1])), "f64", (int(ends[-1]),)), ends[:-1])
+    left, right, total = (piece.reshape(each.mT.shape).mT for piece, each in zip(pieces, given, strict=True))
+    multiply = blas.matmul(left.mT, right, total)
+
+    def run() -> None:
+        left[:], right[:] = given[:2]
+        multiply()
+        with np.errstate(all="ignore"):
+            given[2][:] = total * scales[0] * scales[1] if scales else total.astype(np.int64)
+
+    return run
+
+
 IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.POTRF.target: _potrf,
     calls.GETRF.target: _getrf,
@@ -108,5 +128,6 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.GESVDJ.target: _gesvdj,
     calls.GTSV2.target: _gtsv2,
     calls.SYTRD.target: _sytrd,
+    **dict.fromkeys((calls.S8_MATMUL.target, calls.F8_MATMUL.target), _matmul_of_bytes),
     **dict.fromkeys((calls.EIG_REAL.target, calls.EIG_COMPLEX.target, calls.GEEV.target), eig),
 }
