@@ -71,7 +71,7 @@ def test_operands_that_lie_as_the_library_wants_are_not_copied():
     manifest = compile_bundle(
         hlo_of(lambda x, w, s: (dot(x, w.T, F32) * s).astype(BF16), x, w, scale), "sm_90"
     ).manifest
-    assert (manifest.kernels, manifest.library_calls, manifest.temp_bytes) == ([], 1, 0)
+    assert (manifest.kernels, manifest.library_calls, manifest.temp_bytes) == ((), 1, 0)
 
 
 @pytest.mark.parametrize("target, dtype", [("sm_80", E4M3), ("sm_90", E5M2)])
@@ -99,7 +99,8 @@ def test_a_call_that_the_library_would_refuse_is_refused_first(depth, config, co
       a = f8e5m2[{depth},16] parameter(0)
       b = f8e4m3fn[{depth},5] parameter(1)
       one = f32[] constant(1)
-      ROOT d = bf16[16,5] custom-call(a, b, one, one), custom_call_target="hlod_f8_matmul", backend_config={{{config} : i64}}
+      ROOT d = bf16[16,5] custom-call(a, b, one, one), custom_call_target="hlod_f8_matmul",
+        backend_config={{{config} : i64}}
     }}"""
     with pytest.raises(InvalidModule, match=complaint):
         lower(text, "hlo")

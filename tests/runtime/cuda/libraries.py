@@ -27,6 +27,8 @@ from tests.runtime.cuda.machine import (
 from tests.runtime.programs import CUDA_TYPES, exact
 
 TYPES = {int(CudaDataType[name]): dtype for dtype, name in CUDA_TYPES.items()}
+BYTE_TYPES = {"s8": "CUDA_R_8I", "f8e4m3fn": "CUDA_R_8F_E4M3", "f8e5m2": "CUDA_R_8F_E5M2"}
+TYPES |= {int(CudaDataType[name]): dtype for dtype, name in {**BYTE_TYPES, "s32": "CUDA_R_32I"}.items()}
 PREFIXES = {"s": ("f32", "f32"), "d": ("f64", "f64"), "c": ("c64", "f32"), "z": ("c128", "f64")}
 OPS = (lambda a: a, lambda a: a.T, lambda a: a.conj().T)
 WORKSPACE_LENGTH = 1234
@@ -190,6 +192,18 @@ def capability(c):
     on_host(c.buf, "u32")[0] = ALGORITHMS[config_at(c.algo)].alignment
 
 
+def check_matmul_of_bytes(c, operation, layouts, settings):
+    """Holds the call to the manual's conditions for its integer and its f8 kernels."""
+    a, b, addend, out = (TYPES[layout.type] for layout in layouts)
+    compute, scale = ("32I", "s32") if a == "s8" else ("32F", "f32")
+    assert (operation.compute_type, TYPES[operation.scale_type]) == (cublas.ComputeType[f"COMPUTE_{compute}"], scale)
+    assert (settings["TRANSA"], settings["TRANSB"]) == (cublas.Operation.T, cublas.Operation.N) and addend == out
+    assert (b, out) == ("s8", "s32") if a == "s8" else "f8e4m3fn" in (a, b) and out in ("bf16", "f16", "f32")
+    for name, layout in zip("abcd", layouts, strict=True):
+        size = DTYPES[TYPES[layout.type]].itemsize
+        assert getattr(c, name) % 16 == layout.ld * size % 16 == layout.rows * size % 16 == 0
+
+
 def matmul(c):
     operation, layouts = objects[c.compute_desc], layouts_of(c)
     needs = needs_of(c.algo, operation, layouts)
@@ -199,6 +213,8 @@ def matmul(c):
     alpha, beta = (on_host(scale, TYPES[operation.scale_type])[0] for scale in (c.alpha, c.beta))
     (count,) = {layout.attributes.get(cublasLt.MatrixLayoutAttribute.BATCH_COUNT, 1) for layout in layouts}
     algorithms_run.append(config_at(c.algo))
+    if TYPES[layouts[0].type] in BYTE_TYPES:
+        check_matmul_of_bytes(c, operation, layouts, settings)
 
     def operand(name, layout, number):
         stride = layout.attributes.get(cublasLt.MatrixLayoutAttribute.STRIDED_BATCH_OFFSET, 0)
@@ -209,6 +225,8 @@ def matmul(c):
         for number in range(count):
             a, b, addend, out = map(operand, "abcd", layouts, [number] * 4)
             total = alpha * OPS[settings["TRANSA"]](exact(a)) @ OPS[settings["TRANSB"]](exact(b))
+            for pointer in filter(None, map(settings.get, ("A_SCALE_POINTER", "B_SCALE_POINTER"))):
+                total *= on_device(pointer, "f32", 1)[0]
             total += beta * exact(addend) if beta else 0
             if "EPILOGUE" in settings:
                 bias = on_device(settings["BIAS_POINTER"], TYPES[layouts[3].type], len(out))

@@ -73,7 +73,8 @@ def _in_tiles(product: RaggedProduct, tile: int) -> Instruction:
             return build.apply("select", inside, x, others)
 
         if product.is_ragged_sum:
-            term = dot(*(own_rows(window(x, zero, top, tile), 0) for x in (lhs, rhs)), 1)
+            left, right = (own_rows(window(x, zero, top, tile), 0) for x in (lhs, rhs))
+            term = dot(left, right, 1)
             at, update = (group, zero), build.op("add", window(result, group, zero, result.dims[1]), term)
         else:
             rows = dot(window(lhs, zero, top, tile), window(rhs, group, zero, rhs.dims[1]), 2)

@@ -60,7 +60,7 @@ class FewRows:
         for panels in self.panels:
             with when(lies_in(builder, block, panels.blocks)):
                 own = dataclasses.replace(thread, block=opaque(builder, block, panels.blocks, known=True))
-                panels.emit(own, shared_arrays(builder, [*shapes, panels.shared])[-1])
+                panels.compute(own, shared_arrays(builder, [*shapes, panels.shared])[-1])
             block -= panels.blocks
 
     def _tiles(self) -> list[int]:

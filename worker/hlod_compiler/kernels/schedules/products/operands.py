@@ -91,13 +91,13 @@ class Runs(NamedTuple):
         span = min(stride * most_lanes, self.length)
         return [
             (start + lane(span // stride) * stride + offset, range(first + offset, first + piece + span, stride))
-            for first, start in zip(range(0, self.count, self.length), self.starts, strict=True)
+            for first, start in zip(range(0, self.size, self.length), self.starts, strict=True)
             for piece in range(0, self.length, span)
             for offset in range(piece, piece + stride)
         ]
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return len(self.starts) * self.length
 
 
@@ -123,4 +123,4 @@ class Operand(NamedTuple):
                 vector = where(depth.exist[row_places[0] // depth.length], convert_number(vector, self.dtype), 0)
                 for n, place in enumerate((j, k) for j in column_places for k in row_places):
                     found[place] = vector.holding(builder.lane(vector.value, n))
-        return [[found[j, k] for k in range(depth.count)] for j in range(across.count)]
+        return [[found[j, k] for k in range(depth.size)] for j in range(across.size)]

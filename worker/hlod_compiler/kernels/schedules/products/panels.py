@@ -31,7 +31,7 @@ class Panels:
         self.blocks = part.batch * self.across
         self.shared = Shape(part.sums.dtype, (len(part.products) * self.warps * part.rows * (self.tile + _PADDING),))
 
-    def emit(self, thread: Thread, shared: Buffer) -> None:
+    def compute(self, thread: Thread, shared: Buffer) -> None:
         part, builder = self.part, thread.builder
         matrix, panel = divmod(thread.block, self.across)
         warp, place = divmod(thread.number, self.sides * self.members)
