@@ -8,6 +8,9 @@ from jax import lax
 from tests.support import assert_same, hlo_of, run
 
 
+WIDE = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
 def unpackings(u):
     s, words = lax.bitcast_convert_type(u, jnp.int8), u.astype(jnp.uint32) * 0x01010101
     whole = [u, s, u.astype(jnp.uint4), s.astype(jnp.int4), s.astype(jnp.int2), s.astype(jnp.int32)]
@@ -23,10 +26,10 @@ def unpackings(u):
     return [*whole, *fields, *offset, *wrapping]
 
 
-@pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
-def test_every_integer(half):
+@pytest.mark.parametrize("dtype", WIDE)
+def test_every_integer(dtype):
     def widened(u):
-        return [x.astype(half) for x in unpackings(u)]
+        return [x.astype(dtype) for x in unpackings(u)]
 
     u = np.tile(np.arange(256, dtype=np.uint8), 512)  # enough for the kernel to take vectors
     assert_same(run(hlo_of(widened, u), [u], "emulator"), [np.asarray(x) for x in widened(u)], rtol=0, atol=0)
@@ -35,7 +38,7 @@ def test_every_integer(half):
 @pytest.mark.parametrize("narrow", [jnp.float8_e4m3fn, jnp.float8_e5m2])
 def test_every_f8(narrow):
     codes = np.arange(256, dtype=np.uint8).view(narrow)
-    for got in run(hlo_of(lambda x: (x.astype(jnp.bfloat16), x.astype(jnp.float16)), codes), [codes], "emulator"):
+    for got in run(hlo_of(lambda x: [x.astype(each) for each in WIDE], codes), [codes], "emulator"):
         wide, wanted = got.astype(np.float32), codes.astype(np.float32)
         np.testing.assert_array_equal(wide, wanted)
         np.testing.assert_array_equal(np.signbit(wide[wide == 0]), np.signbit(wanted[wanted == 0]))

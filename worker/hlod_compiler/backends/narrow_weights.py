@@ -89,11 +89,11 @@ def from_integers(out: Writer, source: Operand, field: Field, half: Format) -> O
     return out.as_integer(out.binary("fadd", low, out.binary("fsub", high, 2 * unit)))
 
 
-def from_f8(out: Writer, codes: Operand, narrow: Format, half: Format) -> Operand | None:
-    """Gives None for e5m2 to bf16, whose infinities would need more than a product."""
+def from_f8(out: Writer, codes: Operand, narrow: Format, half: Format) -> Operand:
+    """An e5m2 is the top byte of an f16, and can only become that. An e4m3 is moved into place and scaled."""
     zeros, lanes = constant(0, "i8", codes.lanes), codes.lanes
     if narrow is _E5M2:
-        return _interleaved(out, zeros, codes) if half is F16 else None
+        return _interleaved(out, zeros, codes)
     bits, shift = _interleaved(out, codes, codes), half.fraction - _E4M3.fraction
     moved = out.cast("bitcast", out.binary("shl", _as_words(out, bits), shift), "i16", lanes)
     unscaled = out.binary("or", out.binary("and", moved, 0x7F << shift), out.binary("and", bits, 0x8000))

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from hlod_compiler.backends import libdevice, machine, narrow_weights
-from hlod_compiler.backends.narrow_floats import FORMATS, Format
+from hlod_compiler.backends.narrow_floats import F16, FORMATS, Format
 from hlod_compiler.backends.translator import WIDEST_ACCESS, Address, Arithmetic, Memory, Translator
 from hlod_compiler.backends.writer import Operand, constant
 from hlod_ir.core import Op, Value
@@ -149,15 +149,24 @@ class NvptxTranslator(Translator):
         return super().round_to(value, narrow)
 
     def arith_sitofp(self, op: Op, value: Operand) -> Operand:
-        half = _half_in_pairs(op)
-        if half and (field := narrow_weights.field_of(op.operands[0], signed=op.name == "arith.sitofp")):
-            return narrow_weights.from_integers(self.out, self.values[field.source], field, half)
-        return super().arith_sitofp(op, value)
+        field = _is_in_pairs(op) and narrow_weights.field_of(op.operands[0], signed=op.name == "arith.sitofp")
+        if not field:
+            return super().arith_sitofp(op, value)
+        half = FORMATS.get(op.result.type.element.text, F16)
+        return self._as_result(op, narrow_weights.from_integers(self.out, self.values[field.source], field, half), half)
 
     def arith_extf(self, op: Op, value: Operand) -> Operand:
-        half = _half_in_pairs(op)
-        paired = half and narrow_weights.from_f8(self.out, value, FORMATS[op.operands[0].type.element.text], half)
-        return paired or super().arith_extf(op, value)
+        narrow = FORMATS.get(op.operands[0].type.element.text)
+        if not narrow or narrow.bits != 8 or not _is_in_pairs(op):
+            return super().arith_extf(op, value)
+        half = F16 if narrow.bias == F16.bias else FORMATS.get(op.result.type.element.text, F16)
+        return self._as_result(op, narrow_weights.from_f8(self.out, value, narrow, half), half)
+
+    def _as_result(self, op: Op, codes: Operand, half: Format) -> Operand:
+        wanted = FORMATS.get(op.result.type.element.text)
+        if wanted is half:
+            return codes
+        return self.round_to(self.widen(codes, half), wanted) if wanted else self.widen(codes, half)
 
     def narrow_arithmetic(self, compute: Arithmetic, codes: Sequence[Operand], narrow: Format) -> Operand:
         """One instruction does two lanes, and nothing is converted."""
@@ -169,10 +178,9 @@ class NvptxTranslator(Translator):
         self.atomic("fadd", address, self.out.cast("bitcast", value, _NATIVE_FLOATS[narrow]))
 
 
-def _half_in_pairs(op: Op) -> Format | None:
-    """Gives the format of an op's result, if that is a vector of whole pairs of bf16 or f16."""
-    half = FORMATS.get(op.result.type.element.text)
-    return half if half in _NATIVE_FLOATS and op.result.type.size % 2 == 0 else None
+def _is_in_pairs(op: Op) -> bool:
+    """Says whether a conversion gives a vector of whole pairs of bf16, f16 or f32."""
+    return op.result.type.size % 2 == 0 and op.result.type.element.text in ("bf16", "f16", "f32")
 
 
 def dynamic_shared_bytes(text: str) -> int:

@@ -20,7 +20,8 @@ from hlod_compiler.passes.products.matrices import FEW_ROWS, Product, half_holdi
 from hlod_compiler.passes.products.neighbours import Neighbours, Test, is_per_element
 from hlod_targets import Target
 
-_MOST_ROWS, _MOST_ROWS_WITHOUT_TENSOR_CORES, _MOST_ROWS_OF_PLAIN_F32 = 32, 16, 4
+_MOST_ROWS, _MOST_SCALAR_ROWS = 32, 16  # with the tensor cores and without
+_MOST_FREE_ROWS = 4  # whose scalar arithmetic hides behind the loads
 _MOST_SIBLINGS = 4
 _LEAST_DEPTH, _LEAST_PLAIN_DEPTH, _LEAST_COLUMNS = 64, 256, 16
 _LEAST_WEIGHTS, _LEAST_PLAIN_WEIGHTS = 1 << 15, 1 << 17  # elements; a smaller product is not worth compiling a kernel
@@ -62,16 +63,26 @@ def fuse_few_rows(computation: Computation, target: Target) -> None:
 
 
 def _suits(op: Instruction) -> bool:
-    """cuBLAS keeps the products whose weights it can read as they lie, where it is likely to be the faster."""
+    """A library keeps the products whose weights it can read as they lie, where it is likely to be the faster."""
     if not has_few_rows(op):
         return False
     product = Product.of(op)
-    (batch, rows, depth, columns), weights = product.sizes, product.weights.array
-    on_tensor_cores = product.factor_type in ("bf16", "f16")
-    if weights.dtype != product.factor_type or is_per_element(view_of(weights).source):
-        return on_tensor_cores or rows <= _MOST_ROWS_WITHOUT_TENSOR_CORES
+    (batch, rows, depth, columns), on_tensor_cores = product.sizes, product.factor_type in ("bf16", "f16")
+    if not _suits_a_library(product):
+        return on_tensor_cores or rows <= _MOST_SCALAR_ROWS
     is_large = batch == 1 and depth >= _LEAST_PLAIN_DEPTH and depth * columns >= _LEAST_PLAIN_WEIGHTS
-    return is_large and weights.dims[-1] % 2 == 0 and (on_tensor_cores or rows <= _MOST_ROWS_OF_PLAIN_F32)
+    has_vectors = product.weights.array.dims[-1] % 2 == 0
+    return is_large and has_vectors and (on_tensor_cores or rows <= _MOST_FREE_ROWS)
+
+
+def _suits_a_library(product: Product) -> bool:
+    source, strided = view_of(product.weights.array)
+    if is_per_element(source):
+        return False
+    if product.factor_type != "s32":
+        return source.dtype == product.factor_type
+    stack = strided.matrices(product.weights.grouping)
+    return source.dtype == product.x.array.dtype == "s8" and stack is not None and stack.is_contiguous(1)
 
 
 def _prepare_dots(computation: Computation) -> None:
@@ -141,8 +152,18 @@ def _gather(
     addends = [x for op in epilogue if op not in dots for x in op.operands]
     inside |= neighbours.producers(weights, inside, is_per_element, lambda op: neighbours.costs.is_cheap(op))
     inside |= neighbours.producers(addends, inside, is_per_element)
-    takes = _in_a_norm(group[0]) if _recomputed(group, target) <= _MOST_RECOMPUTED else is_relabelling
-    return roots, inside | neighbours.producers([group[0].x.array], inside, takes)
+    x = group[0].x.array
+    prologue = neighbours.producers([x], inside, _in_a_norm(group[0]))
+    if _recomputed(group, target) * _times_the_bytes(prologue, x) > _MOST_RECOMPUTED:
+        prologue = neighbours.producers([x], inside, is_relabelling)
+    return roots, inside | prologue
+
+
+def _times_the_bytes(prologue: set[Instruction], x: Instruction) -> int:
+    """Says how many times the bytes of x it takes to compute x."""
+    reads = {operand for op in prologue for operand in op.operands} - prologue
+    nbytes = sum(op.shape.nbytes * min(op.shape.size, x.shape.size) // max(op.shape.size, 1) for op in reads)
+    return max(nbytes // x.shape.nbytes, 1)
 
 
 def _recomputed(group: Sequence[Product], target: Target) -> int:

@@ -19,7 +19,7 @@ from hlod_targets import Target
 _SMALL_INTEGERS = ("s8", "s4", "u4", "s2", "u2")
 _NARROW = (*_SMALL_INTEGERS, *F8_TYPES)
 _HOLD_THEM_ALL = ("bf16", "f16", "f32", "s16", "s32")
-_LEAST_SIZE, _LEAST_WORK = 17, 1 << 20
+_LEAST_SIZE, _LEAST_WORK = 5, 1 << 20
 _LONGEST_DEPTH = (1 << 17) - MATMUL_ALIGNMENT  # a longer sum of products of s8 could overflow
 _LONGEST_CHAIN = 8
 

@@ -1,6 +1,6 @@
 """Products of few rows, whose time is that of reading the weights once.
 
-Take `bf16[16,4096] @ convert(s8[4096,14336])`. A block of 16 warps takes a panel of 128 columns, so there are 112
+Take `bf16[8,4096] @ convert(s8[4096,14336])`. A block of 16 warps takes a panel of 128 columns, so there are 112
 blocks. In a warp, 8 sides stand abreast with 16 columns each, and so read 128 neighbouring bytes of a row of weights.
 The 4 members of a side take 8 rows each, which makes a chunk of 32, and the warps take the 128 chunks in turn. A thread
 loads its 8 vectors straight into registers, has the emitter convert them, and pairs them up as fragments for `mma`.
@@ -14,6 +14,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from hlod_compiler.hlo.graph import Computation
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES
 from hlod_compiler.kernels.buffers import shared_arrays, shared_bytes_of
 from hlod_compiler.kernels.numbers import when
 from hlod_compiler.kernels.positions import lies_in, opaque
@@ -25,10 +26,9 @@ from hlod_compiler.kernels.schedules.products.statistics import Statistics
 from hlod_compiler.kernels.schedules.products.sums import MEMBERS, SIDES
 from hlod_compiler.passes.fusion.in_place import results_of
 
-_THREADS = 512
 _WIDEST_TILE = 128
 _MOST_SUMS = 64  # registers of a thread
-_BYTES_IN_FLIGHT = 128  # for a thread. On an H100, blocks with 64 KiB in flight were the fastest
+_BYTES_IN_FLIGHT = 64 << 10  # for a block, which was the fastest on an H100
 _MOST_WEIGHTS_A_TURN = 256
 _SECTOR_BYTES = 32
 
@@ -70,7 +70,11 @@ class FewRows:
         tiles = [SIDES * max(part.sums.least_columns for part in self.parts)]
         while tiles[-1] < _WIDEST_TILE and all(_registers(part, 2 * tiles[-1]) <= _MOST_SUMS for part in self.parts):
             tiles.append(2 * tiles[-1])
-        return [tile for tile in tiles if tile == tiles[0] or all(_can_load(part, tile) for part in self.parts)]
+        return [
+            tile
+            for tile in tiles
+            if tile == tiles[0] or all(_can_load(part, tile, 1, _most_threads(part, tile)) for part in self.parts)
+        ]
 
     def _best_tile(self) -> int:
         """A wide panel reads long rows and shares x among more columns, but there must be enough panels."""
@@ -88,9 +92,10 @@ class FewRows:
         """Gives the config with the most loads in flight that the depth, the registers and shared memory allow."""
         if self.machine.is_host:
             return Config(1, tile=tile)
-        unroll = min(_most_unrolled(part, tile) for part in self.parts)
+        threads = min(_most_threads(part, tile) for part in self.parts)
+        unroll = min(_most_unrolled(part, tile, threads) for part in self.parts)
         chunks = min(ceil_div(part.depth, unroll * part.least_height * MEMBERS) for part in self.parts)
-        config = Config(min(_THREADS, WARP * power_of_two_below(chunks)), unroll=unroll, tile=tile)
+        config = Config(min(threads, WARP * power_of_two_below(chunks)), unroll=unroll, tile=tile)
         while self._shared_bytes(config) > self.machine.target.shared_bytes and config.threads > WARP:
             config = config._replace(threads=config.threads // 2)
         return config
@@ -104,24 +109,31 @@ def _registers(part: Part, tile: int) -> int:
     return len(part.products) * part.sums.count(tile // SIDES) * part.sums.lanes
 
 
-def _weights_a_turn(part: Part, tile: int) -> int:
-    return tile // SIDES * part.least_height
+def _most_threads(part: Part, tile: int) -> int:
+    """Half as many threads have twice the registers each."""
+    is_heavy = _registers(part, tile) > _MOST_SUMS // 2 or _bytes_of_x(part) > _BYTES_IN_FLIGHT // 1024
+    return 256 if is_heavy else 512
 
 
-def _can_load(part: Part, tile: int) -> bool:
-    weights = _weights_a_turn(part, tile)
-    return weights * part.bytes_each <= _BYTES_IN_FLIGHT and weights * len(part.products) <= _MOST_WEIGHTS_A_TURN
+def _bytes_of_x(part: Part) -> int:
+    """Gives what a thread holds of x in a turn that is not unrolled."""
+    return part.sums.count(1) * part.least_height * ELEMENT_TYPES[part.x[0].dtype].nbytes
 
 
-def _most_unrolled(part: Part, tile: int) -> int:
-    """A chunk stays short enough to divide the depth and to leave one for each warp. x needs registers too."""
-    weights, x = _weights_a_turn(part, tile), part.sums.count(1) * part.least_height * (2 // part.sums.lanes)
-    unroll = 1
-    while (
-        2 * unroll * max(weights * part.bytes_each, 2 * x) <= _BYTES_IN_FLIGHT
-        and 2 * unroll * weights * len(part.products) <= _MOST_WEIGHTS_A_TURN
-        and part.depth % (chunk := 2 * unroll * part.least_height * MEMBERS) == 0
-        and part.depth // chunk >= _THREADS // WARP
-    ):
-        unroll *= 2
-    return unroll
+def _can_load(part: Part, tile: int, unroll: int, threads: int) -> bool:
+    weights = tile // SIDES * part.least_height * unroll
+    is_short = weights * len(part.products) <= _MOST_WEIGHTS_A_TURN
+    return is_short and weights * part.bytes_each * threads <= _BYTES_IN_FLIGHT
+
+
+def _most_unrolled(part: Part, tile: int, threads: int) -> int:
+    """A chunk stays short enough to divide the depth, and to leave one for each warp."""
+
+    def allows(unroll: int) -> bool:
+        chunks, rest = divmod(part.depth, unroll * part.least_height * MEMBERS)
+        has_room = (
+            _can_load(part, tile, unroll, threads) and unroll * _bytes_of_x(part) * threads <= _BYTES_IN_FLIGHT // 2
+        )
+        return has_room and not rest and chunks >= threads // WARP
+
+    return max([1, *filter(allows, (2, 4, 8))])
