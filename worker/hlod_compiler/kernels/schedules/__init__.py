@@ -8,11 +8,14 @@ from hlod_compiler.kernels.schedules.attention import attention_schedules
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
 from hlod_compiler.kernels.schedules.loop import Loop, Update
+from hlod_compiler.kernels.schedules.products.few_rows import FewRows
+from hlod_compiler.kernels.schedules.products.ragged import Ragged
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
 from hlod_compiler.kernels.schedules.scatter import Scatter
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
 from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of, transposition_of
+from hlod_compiler.passes.products.matrices import FEW_ROWS, RAGGED
 from hlod_ir.diagnostics import require
 
 Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; each takes a range of the blocks
@@ -21,6 +24,8 @@ _MOST_CANDIDATES = 10
 # The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
 _NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
     "attention": attention_schedules,
+    FEW_ROWS: lambda *given: [FewRows(*given)],
+    RAGGED: lambda *given: [Ragged(*given)],
 }
 
 
@@ -30,12 +35,15 @@ def launches_by_name(machine: Machine, name: str, computation: Computation, conf
 
 
 def launches_for_parts(machine: Machine, parts: Sequence[Results], config: Config | None) -> list[Launch]:
-    """The one launch that computes a fusion's parts. The config is for the largest part, which comes first."""
-    pieces = [piece for part in parts for piece in _by_space([result for result in part if result[0].shape.size])]
+    """The one launch that computes a fusion's parts. The config is for the largest part, and updates come last."""
+    updates = [part[0] for part in parts if len(parts) > len(part) == 1 and part[0][0].opcode == "dynamic-update-slice"]
+    computed = [[result for result in part if result[0].shape.size and result not in updates] for part in parts]
+    pieces = [piece for part in computed for piece in _by_space(part)]
     pieces.sort(key=lambda piece: -(piece[0].result_sizes[0] if piece[0] else piece[1][0][0].shape.size))
-    machine = machine._replace(shares_block=len(pieces) > 1)
-    first, *others = (_schedule_of(machine, *piece) for piece in pieces)
-    return [(first(config), *(other(None) for other in others))]
+    machine = machine._replace(shares_block=len(pieces) + len(updates) > 1)
+    makers = [_schedule_of(machine, *piece) for piece in pieces]
+    makers += [partial(Update, machine, op, output=output) for op, output in updates if op.operands[1].shape.size]
+    return [(makers[0](config), *(other(None) for other in makers[1:]))] if makers else []
 
 
 def launches_for_update(machine: Machine, op: Instruction, config: Config | None) -> list[Launch]:

@@ -50,7 +50,7 @@ def fan_in(op: Instruction) -> int:
     """How many elements of an operand go into one of the result."""
     if op.opcode == "reduce":
         return math.prod(pick(op.operands[0].dims, op.attrs["dimensions"]))
-    if op.opcode == "dot":
+    if op.opcode in ("dot", "ragged-dot"):
         return math.prod(pick(op.operands[0].dims, op.attrs["lhs_contracting_dims"]))
     if op.opcode == "convolution":
         return op.operands[1].shape.size // max(op.operands[1].dims[op.attrs["dim_labels"].kernel.index("o")], 1)
@@ -64,6 +64,10 @@ def repeats(op: Instruction, position: int) -> int:
     if op.opcode in ("gather", "scatter") and position == len(op.operands) // 2:
         return math.prod(op.operands[position].dims[op.attrs["index_vector_dim"] :][:1])
     return 1 if reduction_of(op) else fan_in(op)
+
+
+def is_slow(op: Instruction) -> bool:
+    return op.opcode in _SLOW_OPS
 
 
 def weight(op: Instruction) -> int:
