@@ -63,12 +63,12 @@ class _Launcher:
         body, ops = source.computation, []
         if not any(output.type.size for output in source.outputs):
             return []
-        if added := to_kernel_form(body):
+        if added := to_kernel_form(body, source.schedule):
             ops += [Op("memref.alloc", (), [memref_of(shape)], location=location) for shape in added]
             source = source._replace(outputs=[*source.outputs, *(op.result for op in ops)])
         if len(source.outputs) == 1 and (plain := _copy_or_fill(source, location)) is not None:
             return plain
-        if updater := updater_of(body):
+        if not source.schedule and (updater := updater_of(body)):
             for operand, output in zip(updater.operands[: updated_count(updater)], source.outputs, strict=True):
                 before = Computation(body.name, body.parameters, operand)
                 ops += self.lower(KernelSource(before, source.inputs, [output]), location)

@@ -11,6 +11,7 @@ from hlod_compiler.passes.fusion import fuse
 from hlod_compiler.passes.layouts import assign_layouts
 from hlod_compiler.passes.library_calls import pad_library_calls, use_libraries
 from hlod_compiler.passes.simplify import simplify
+from hlod_compiler.passes.sorting import plan_sorts
 from hlod_ir.diagnostics import InvalidModule
 
 
@@ -26,6 +27,7 @@ PASSES = {
     "simplify": Pass(lambda module, *_: simplify(module), is_optional=True),
     "library-calls": Pass(lambda module, options, _: use_libraries(module, options)),
     "pad-products": Pass(lambda module, options, _: pad_library_calls(module, options), is_optional=True),
+    "sorts": Pass(lambda module, options, _: plan_sorts(module, options)),
     "layouts": Pass(lambda module, options, _: assign_layouts(module, options)),
     # The transposes that one library call and the next have asked for often cancel.
     "simplify-again": Pass(lambda module, *_: simplify(module), is_optional=True),

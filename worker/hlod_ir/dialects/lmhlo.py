@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from hlod_ir.attributes import Dense, Enum, Struct
-from hlod_ir.dialects.mhlo import CONVOLUTION, DILATED_WINDOW, DOT, ELEMENTWISE, MOVEMENT, SCATTER, WINDOW
+from hlod_ir.dialects.mhlo import CONVOLUTION, DILATED_WINDOW, DOT, ELEMENTWISE, MOVEMENT, SCATTER, SORT, WINDOW
 from hlod_ir.forms import Form
 from hlod_ir.types import Type, opaque
 
@@ -55,7 +55,7 @@ FORMS = {
     "lmhlo.reduce": _op("inputs* init_values* outputs!*", {"dimensions": Dense}, regions=1),
     "lmhlo.scatter": _op("operands* indices updates* outputs!*", SCATTER, regions=1),
     "lmhlo.select_and_scatter": _op("operand source init_value output!", WINDOW, regions=2),
-    "lmhlo.sort": _op("operands* outputs!*", {"dimension": int, "is_stable?": bool}, regions=1),
+    "lmhlo.sort": _op("operands* outputs!*", SORT, regions=1),
     "lmhlo.while": _op("condition!", {"trip_count?": int}, regions=2),
     "lmhlo.case": _op("index", regions=None),
     "lmhlo.custom_call": _op(

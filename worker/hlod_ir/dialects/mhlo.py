@@ -41,6 +41,7 @@ CONVOLUTION = {
     "precision_config?": list,
 }
 SCATTER = {"scatter_dimension_numbers": Struct, "indices_are_sorted?": bool, "unique_indices?": bool}
+SORT = {"dimension": int, "is_stable?": bool}
 
 
 def _generic(attrs: dict[str, Any] | None = None, regions: int = 0) -> Form:
@@ -53,6 +54,7 @@ FORMS = {
     "mhlo.constant": Form("<value> : <result>", None, {"value": Dense}),
     "mhlo.return": Form("%values*:tensor", generic=True),
     "mhlo.scatter": _generic(SCATTER, regions=1),
+    "mhlo.sort": _generic(SORT, regions=1),
     "mhlo.reduce": _generic({"dimensions": Dense}, regions=1),
     "mhlo.reduce_window": _generic(DILATED_WINDOW, regions=1),
     "mhlo.select_and_scatter": _generic(WINDOW, regions=2),

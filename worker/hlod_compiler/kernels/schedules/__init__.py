@@ -7,18 +7,22 @@ from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
 from hlod_compiler.kernels.schedules.loop import Loop, Update
+from hlod_compiler.kernels.schedules.merge_sort import merge_sort
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
 from hlod_compiler.kernels.schedules.scatter import Scatter
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
 from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of, transposition_of
+from hlod_compiler.passes.sorting.merging import MERGE_SORT
 from hlod_ir.diagnostics import require
 
 Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; each takes a range of the blocks
 _MOST_CANDIDATES = 10
 
 # The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
-_NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {}
+_NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
+    MERGE_SORT: merge_sort,
+}
 
 
 def launches_by_name(machine: Machine, name: str, computation: Computation, config: Config | None) -> list[Launch]:

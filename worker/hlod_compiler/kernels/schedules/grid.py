@@ -39,9 +39,13 @@ class Thread:
         with when(lies_in(self.builder, item, count)):
             yield opaque(self.builder, item, count, known=True)
 
-    def share(self, count: int, body: Callable[[Index], None]) -> None:
-        """Deals `count` items, a multiple of the block's size, to the threads of the block."""
-        repeat(self.builder, count // self.block_size, lambda turn: body(turn * self.block_size + self.number))
+    def share(self, count: int, body: Callable[[Index], None], unrolled: int = 1) -> None:
+        """Deals `count` items, a multiple of the block's size, to the threads of the block.
+
+        Up to `unrolled` turns are written out, which lets their loads be in flight together.
+        """
+        turns = count // self.block_size
+        repeat(self.builder, turns, lambda turn: body(turn * self.block_size + self.number), unrolled)
 
     def barrier(self) -> None:
         if self.block_size > 1:

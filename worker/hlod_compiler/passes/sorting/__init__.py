@@ -1,0 +1,42 @@
+"""Decides how each sort is done: by selecting, by merging, or by a sorting network. docs/sorting.md has the rules."""
+
+from collections import defaultdict
+from functools import partial
+
+from hlod_compiler.hlo import build
+from hlod_compiler.hlo.graph import Computation, Instruction, Module
+from hlod_compiler.options import Options
+from hlod_compiler.passes.rewrite import rewrite
+from hlod_compiler.passes.sorting.keys import keys_of
+from hlod_compiler.passes.sorting.merging import merge_sort
+from hlod_compiler.passes.sorting.selection import Users, select_sliced_end
+from hlod_compiler.passes.sorting.ties import without_ties
+
+
+def plan_sorts(module: Module, options: Options) -> None:
+    for computation in module.sequences():
+        if sorts := [op for op in computation.instructions() if op.opcode == "sort"]:
+            users = _users(computation)
+            for sort in sorts if options.optimize else ():
+                if keys := keys_of(sort.attrs["to_apply"]):
+                    select_sliced_end(sort, keys, users)
+            computation.schedule = None
+            rewrite(computation, partial(_planned, options, _users(computation)))
+
+
+def _users(computation: Computation) -> Users:
+    """The root counts as read by a tuple."""
+    users = defaultdict(list, computation.users())
+    users[computation.root].append(build.make_tuple([computation.root]))
+    return users
+
+
+def _planned(options: Options, users: Users, op: Instruction) -> Instruction | None:
+    if op.opcode != "sort" or not users[op]:  # one that nothing reads has been made here, for the network
+        return None
+    is_taken_apart = all(user.opcode == "get-tuple-element" for user in users[op])
+    wanted = {user.attrs["index"] for user in users[op]} if is_taken_apart else range(len(op.operands))
+    keys = keys_of(op.attrs["to_apply"]) if options.optimize else None
+    if keys and (merged := merge_sort(op, keys, wanted, options.machine)):
+        return merged
+    return build.assemble(op.shape, build.leaves(without_ties(op))) if op.attrs["is_stable"] else None
