@@ -7,6 +7,7 @@ import numpy as np
 
 import hlod_compiler
 from hlod_compiler import Options
+from hlod_compiler.stages import STAGES
 from hlod_runtime import Executable, open_device
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -38,6 +39,23 @@ def hlo_of(function, *args, **jit_options):
 
     traced = jax.jit(function, keep_unused=True, **jit_options).trace(*args)
     return traced.lower(lowering_platforms=("cuda",)).as_text("hlo")
+
+
+def launched(text, target="sm_90"):
+    """The first schedule of each launch. No kernel's code is written."""
+    compilation = hlod_compiler.prepare(text, Options(target)).compilation
+    compilation.code.emit = lambda kernels: None
+    for stage in ("hlo", "lmhlo", "gpu"):
+        STAGES[stage].run(compilation)
+    kernels = {kernel.name: kernel for kernel in compilation.kernels}
+    launches = [op for op in compilation.mlir.walk() if op.name == "gpu.launch_func"]
+    return [kernels[op.attrs["kernel"].name].schedules[0] for op in launches]
+
+
+def spec(*shape, dtype=np.float32):
+    import jax
+
+    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def assert_same(actual, expected, rtol=1e-5, atol=1e-5):

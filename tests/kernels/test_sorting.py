@@ -9,7 +9,7 @@ from jax import lax
 import hlod_compiler
 from hlod_compiler import Options
 from hlod_ir.diagnostics import InvalidModule
-from tests.support import hlo_of, lower, normal, run
+from tests.support import hlo_of, launched, lower, normal, run, spec
 
 bf16 = jnp.bfloat16
 
@@ -29,21 +29,6 @@ def same_bits_as_jax(function, *args, device):
     for got, wanted in zip(run(hlo_of(function, *args), args, device), map(np.asarray, expected), strict=True):
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
         np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), wanted.view(f"u{got.itemsize}"))
-
-
-def launched(text, target="sm_90"):
-    """The schedule of each launch."""
-    prepared = hlod_compiler.prepare(text, Options(target))
-    prepared.compilation.code.emit = lambda kernels: None
-    for stage in ("hlo", "lmhlo", "gpu"):
-        hlod_compiler.stages.STAGES[stage].run(prepared.compilation)
-    kernels = {kernel.name: kernel for kernel in prepared.compilation.kernels}
-    launches = [op for op in prepared.compilation.mlir.walk() if op.name == "gpu.launch_func"]
-    return [kernels[op.attrs["kernel"].name].schedules[0] for op in launches]
-
-
-def spec(*shape, dtype=np.float32):
-    return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def sort_by(comparator, shape):

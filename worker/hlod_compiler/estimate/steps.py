@@ -1,14 +1,16 @@
 """The steps of a function after the gpu stage: each launch, copy, fill and library call, with how often it runs."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlod_compiler.estimate import libraries
 from hlod_compiler.estimate.cost import Cost, loop_runs, step_cost
 from hlod_compiler.estimate.kernels import kernel_cost
+from hlod_compiler.estimate.sorts import steps_by_kernel
+from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import Kernel
+from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.lowering.fields import allows_tf32, integers, shape_of
 from hlod_compiler.lowering.library_ops.convolution import CONVOLUTIONS, read_convolution
 from hlod_compiler.lowering.library_ops.gemm import GEMMS, read_gemm
@@ -19,6 +21,7 @@ from hlod_compiler.passes.fusion.in_place import updater_of
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.dialects import FORMS, operands_of, tfrt
 
+_LAUNCH = "gpu.launch_func"
 # The ops that go over one array, and how many times each moves its bytes.
 _PASSES = {"tfrt_gpu.mem.copy": 2, "tfrt_gpu.mem.set": 1, "tfrt_gpu.blas.scal": 2}
 
@@ -30,27 +33,33 @@ class Step(NamedTuple):
     cost: Cost  # of one run
     source: Op  # of the gpu stage
     call: Op  # of the tfrt_gpu program
-    kernel: Kernel | None = None
+    fusion: Fusion | None = None  # that a launch computes
 
 
-def steps_of(function: Op, kernels: Sequence[Kernel], program: Program, options: Options) -> list[Step]:
-    """Gives the steps of a function in their order. `kernels` are those that it launches, and `program` its lowering.
+def steps_of(
+    function: Op, fusions: Sequence[Fusion], kernels: Sequence[Kernel], program: Program, options: Options
+) -> list[Step]:
+    """Gives the steps of a function in their order, from what the stages gpu and tfrt_gpu made of it.
 
     A loop whose trip count is unknown counts once, and of several branches only the slowest counts.
     """
-    return list(_Walk(function, kernels, program, options).region(function.body, 1))
+    return list(_Walk(fusions, kernels, program, options).region(function.body, 1))
 
 
 class _Walk:
-    def __init__(self, function: Op, kernels: Sequence[Kernel], program: Program, options: Options) -> None:
+    def __init__(
+        self, fusions: Sequence[Fusion], kernels: Sequence[Kernel], program: Program, options: Options
+    ) -> None:
         self._kernels = {kernel.name: kernel for kernel in kernels}
         self._program, self._target, self._precision = program, options.machine, options.precision
-        self._launches = _launches_of_each(function, self._kernels)
+        self._fusions = {fusion.computation: fusion for fusion in fusions}
         self._costs: dict[str, Cost] = {}
+        self._sorts: dict[Computation, dict[str, int]] = {}
+        self._known_calls: dict[Hashable, list[Step]] = {}
 
     def region(self, region: Region, runs: int) -> Iterator[Step]:
         for op in region.ops if runs else ():
-            if op.name == "gpu.launch_func":
+            if op.name == _LAUNCH:
                 yield self._launch(op, runs)
             elif op.name == "lmhlo.while" and "trip_count" in op.attrs:  # the host counts, and skips the condition
                 yield from self.region(op.regions[1], loop_runs(runs, op.attrs["trip_count"]))
@@ -60,17 +69,31 @@ class _Walk:
             elif op.name == "lmhlo.case":
                 branches = [list(self.region(branch, runs)) for branch in op.regions]
                 yield from max(branches, key=lambda steps: sum(step.runs * step.cost.seconds for step in steps))
-            else:
-                yield from (self._call(op, call, runs) for call in self._program.lowered[op] if _is_work(call))
+            elif self._program.lowered[op]:
+                yield from (step._replace(runs=runs) for step in self._calls(op))
 
     def _launch(self, op: Op, runs: int) -> Step:
-        kernel = self._kernels[name := op.attrs["kernel"].name]
+        name = op.attrs["kernel"].name
+        body = self._kernels[name].computation
         if name not in self._costs:
-            body = kernel.computation
-            self._costs[name] = kernel_cost(
-                body, self._target, in_place=updater_of(body) is not None, launches=self._launches.get(name, 1)
-            )
-        return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], kernel)
+            updater = updater_of(body)
+            sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
+            self._costs[name] = kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
+        return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], self._fusions[body])
+
+    def _calls(self, op: Op) -> list[Step]:
+        """A network has hundreds of products of a few shapes, so equal ops share the steps of the first of them."""
+        calls = [call for call in self._program.lowered[op] if _is_work(call)]
+        key = op.name, repr(op.attrs), *(x.type for x in op.operands), *(call.name for call in calls)
+        if key not in self._known_calls:
+            self._known_calls[key] = [self._call(op, call, 1) for call in calls]
+        return self._known_calls[key]
+
+    def _sort_steps(self, sort: Instruction, body: Computation) -> dict[str, int]:
+        launched = (self._kernels[op.attrs["kernel"].name] for op in self._program.lowered if op.name == _LAUNCH)
+        if body not in self._sorts:
+            self._sorts[body] = steps_by_kernel(sort, [kernel for kernel in launched if kernel.computation is body])
+        return self._sorts[body]
 
     def _call(self, op: Op, call: Op, runs: int) -> Step:
         """A library op can become several calls, such as a copy of the operand that a routine then overwrites."""
@@ -101,20 +124,11 @@ class _Walk:
         return self._precision != "highest" and allows_tf32(op)
 
 
-def _launches_of_each(function: Op, kernels: dict[str, Kernel]) -> dict[str, int]:
-    """Gives, for each kernel of a sort, how many launches in all that sort takes."""
-    sorts = {name: kernel.computation for name, kernel in kernels.items() if kernel.opcode == "sort"}
-    launches = (op for op in function.walk() if op.name == "gpu.launch_func") if sorts else ()
-    counts = Counter(name for op in launches if (name := op.attrs["kernel"].name) in sorts)
-    siblings = {name: [counts[other] for other in sorts if sorts[other] is body] for name, body in sorts.items()}
-    # Its first kernel is launched once, so the least count is how many times the function has the sort.
-    return {name: sum(each) // max(min(each), 1) for name, each in siblings.items()}
-
-
 def _is_work(call: Op) -> bool:
     """Says whether an op of the program puts work on the stream."""
-    takes_stream = any(operand.type is tfrt.STREAM for operand in call.operands)
-    return takes_stream and call.result.type is tfrt.CHAIN and call.name != "tfrt_gpu.stream.synchronize"
+    if call.result.type is not tfrt.CHAIN or call.name == "tfrt_gpu.stream.synchronize":
+        return False
+    return any(operand.type is tfrt.STREAM for operand in call.operands)
 
 
 def _arrays(op: Op) -> tuple[list[Shape], list[Shape]]:

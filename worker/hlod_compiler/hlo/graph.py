@@ -86,11 +86,10 @@ class Computation:
     parameters: list[Instruction]
     root: Instruction
     effects: list[Instruction] = field(default_factory=list)  # in the order in which they must happen
-    schedule: list[Instruction] | None = None
 
     def instructions(self) -> list[Instruction]:
         """Operands before their users."""
-        return self.schedule or postorder([*self.parameters, *self.effects, self.root])
+        return postorder([*self.parameters, *self.effects, self.root])
 
     @property
     def lone_opcode(self) -> str | None:
@@ -170,3 +169,13 @@ def postorder(roots: Iterable[Instruction], known: Container[Instruction] = ()) 
             if finished := stack.pop()[0]:
                 order.append(finished)
     return order
+
+
+def has_cycle(computation: Computation) -> bool:
+    """Whether an instruction needs its own result, as it may after a pass has merged several into one."""
+    earlier: set[Instruction] = set()
+    for instruction in computation.instructions():
+        if not earlier.issuperset(instruction.operands):
+            return True
+        earlier.add(instruction)
+    return False

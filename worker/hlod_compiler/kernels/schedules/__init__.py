@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.kernels.schedules.attention import attention_schedules
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
 from hlod_compiler.kernels.schedules.loop import Loop, Update
 from hlod_compiler.kernels.schedules.merge_sort import merge_sort
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
+from hlod_compiler.kernels.schedules.scan import TeamScan
 from hlod_compiler.kernels.schedules.scatter import Scatter
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
-from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of, transposition_of
+from hlod_compiler.passes.fusion.spaces import Reduction, Scan, reduction_of, scan_of, transposition_of
 from hlod_compiler.passes.sorting.merging import MERGE_SORT
 from hlod_ir.diagnostics import require
 
@@ -22,6 +24,7 @@ _MOST_CANDIDATES = 10
 # The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
 _NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
     MERGE_SORT: merge_sort,
+    "attention": attention_schedules,
 }
 
 
@@ -54,12 +57,12 @@ def candidates(launches: Sequence[Launch]) -> list[Config]:
     return list(dict.fromkeys([schedule.config, *schedule.alternatives()]))[:_MOST_CANDIDATES]
 
 
-def _by_space(results: Results) -> list[tuple[Reduction | None, Results]]:
+def _by_space(results: Results) -> list[tuple[Reduction | Scan | None, Results]]:
     """A part of one of our own fusions stays whole. One written by hand may have results of any sizes."""
-    pieces: list[tuple[Reduction | None, Results]] = []
+    pieces: list[tuple[Reduction | Scan | None, Results]] = []
     while results:
         size = results[0][0].shape.size
-        spaces = map(reduction_of, postorder([op for op, _ in results]))
+        spaces = (reduction_of(op) or scan_of(op) for op in postorder([op for op, _ in results]))
         space = next((space for space in spaces if space and size in space.result_sizes), None)
         sizes = space.result_sizes if space else (size,)
         pieces.append((space, [result for result in results if result[0].shape.size in sizes]))
@@ -68,10 +71,12 @@ def _by_space(results: Results) -> list[tuple[Reduction | None, Results]]:
 
 
 def _schedule_of(
-    machine: Machine, reduction: Reduction | None, results: Results
+    machine: Machine, teamwork: Reduction | Scan | None, results: Results
 ) -> Callable[[Config | None], Schedule]:
-    if reduction:
-        return partial(TeamReduction, machine, reduction, results)
+    if isinstance(teamwork, Scan):
+        return partial(TeamScan, machine, teamwork, results)
+    if teamwork:
+        return partial(TeamReduction, machine, teamwork, results)
     spaces = {op: space for op in first_reorderings([op for op, _ in results]) if (space := transposition_of(op))}
     if space := next(iter(spaces.values()), None):
         return partial(TiledTranspose, machine, space, [op for op in spaces if spaces[op] == space], results)

@@ -1,4 +1,4 @@
-"""`map`, `scan`, and the `reduce-window` that is a scan: on whole arrays where that is right, else as a loop."""
+"""`map` and `scan`: on whole arrays where that is right, else as a loop."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,12 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape, other_dimensions
 from hlod_compiler.passes.expand.combiners import MONOIDS, can_lift, combiner, identity, lift
-from hlod_compiler.passes.expand.cumulative import LONGEST_WINDOW, Cumulation, window_of
+from hlod_compiler.passes.expand.cumulative import Cumulation
 from hlod_compiler.passes.inline import flattened
 from hlod_compiler.passes.rewrite import Rule
 from hlod_ir.diagnostics import require
 
 _LARGEST_REPEATED_BODY = 200  # instructions; a parallel scan has a copy of its body for each doubling
-
-
-def _long_window(op: Instruction) -> Instruction | None:
-    count, dims = len(op.operands) // 2, op.operands[0].dims
-    for d, reverse in (
-        (d, reverse) for d, size in enumerate(dims) if size > LONGEST_WINDOW for reverse in (False, True)
-    ):
-        if op.attrs["window"] == window_of(dims, d, reverse):
-            totals = Cumulation(op.attrs["to_apply"], op.operands[count:], d, reverse).of(op.operands[:count])
-            return build.assemble(op.shape, totals)
-    return None
 
 
 def _map(op: Instruction) -> Instruction:
@@ -135,4 +124,4 @@ def _scan(op: Instruction) -> Instruction:
     return build.assemble(op.shape, _Scan(op).results())
 
 
-RULES: dict[str, Rule] = {"reduce-window": _long_window, "map": _map, "scan": _scan}
+RULES: dict[str, Rule] = {"map": _map, "scan": _scan}

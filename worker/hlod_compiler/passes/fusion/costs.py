@@ -9,7 +9,7 @@ from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL, ELEMENTWISE, INEXACT, OPS
 from hlod_compiler.hlo.shapes import pick
 from hlod_compiler.passes.fusion.in_place import updated_count
-from hlod_compiler.passes.fusion.spaces import reduction_of
+from hlod_compiler.passes.fusion.spaces import reduction_of, scan_of
 from hlod_targets import Target
 
 _SMALL_ON_THE_HOST = 4 << 20  # bytes; a call costs nothing there, but each kernel has to be compiled
@@ -43,7 +43,7 @@ def is_fusible(op: Instruction) -> bool:
 
 def ends_a_kernel(op: Instruction) -> bool:
     """Whether one thread cannot, or should not, compute one element of it."""
-    return op.shape.is_tuple or bool(updated_count(op) or reduction_of(op))
+    return op.shape.is_tuple or bool(updated_count(op) or reduction_of(op) or scan_of(op))
 
 
 def fan_in(op: Instruction) -> int:
@@ -54,7 +54,7 @@ def fan_in(op: Instruction) -> int:
         return math.prod(pick(op.operands[0].dims, op.attrs["lhs_contracting_dims"]))
     if op.opcode == "convolution":
         return op.operands[1].shape.size // max(op.operands[1].dims[op.attrs["dim_labels"].kernel.index("o")], 1)
-    return math.prod([part.size for part in op.attrs["window"]]) if "window" in op.attrs else 1
+    return math.prod([part.size for part in op.attrs["window"]]) if "window" in op.attrs and not scan_of(op) else 1
 
 
 def repeats(op: Instruction, position: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.passes.fusion.spaces import Reduction, broadcast_space, keeps_order, reduction_of
+from hlod_compiler.passes.fusion.spaces import Reduction, broadcast_space, keeps_order, reduction_of, scan_of
 
 
 def results_of(computation: Computation) -> Sequence[Instruction]:
@@ -87,7 +87,7 @@ def _read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
     simple &= all(x.shape.size in (rows.result_sizes if rows else [size]) and not x.shape.is_tuple for x in results)
     shuffled: set[Instruction] = set()
     for op in reversed(order):
-        if op in shuffled or (op.operands and not keeps_order(op) and not _follows_rows(op, rows)):
+        if op in shuffled or (op.operands and not (keeps_order(op) or scan_of(op) or _follows_rows(op, rows))):
             shuffled.update(op.operands)
     parameters = [op for op in order if op.opcode == "parameter"]
     return {op.attrs["number"]: simple and op not in shuffled and op.shape.size == size for op in parameters}

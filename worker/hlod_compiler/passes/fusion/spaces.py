@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
+from hlod_compiler.passes.expand.cumulative import window_of
 
 FEW_TO_REDUCE = 4  # one thread combines this many faster than a team could
+FEW_TO_SCAN = 16  # up to here, each element adds up all that come before it
 NARROWEST_TILE = 16
 
 
@@ -56,7 +58,22 @@ class Transposition(NamedTuple):
         return (math.prod(self.sizes),)
 
 
-Space = Reduction | Transposition
+class Scan(NamedTuple):
+    """An array seen as three dimensions, with running totals along the middle one."""
+
+    sizes: tuple[int, int, int]
+    reverse: bool
+
+    @property
+    def along_rows(self) -> bool:
+        return self.sizes[2] == 1
+
+    @property
+    def result_sizes(self) -> tuple[int, ...]:
+        return (math.prod(self.sizes),)
+
+
+Space = Reduction | Transposition | Scan
 
 
 def reduction_of(op: Instruction) -> Reduction | None:
@@ -65,6 +82,17 @@ def reduction_of(op: Instruction) -> Reduction | None:
         return None
     space = Reduction.of(op.operands[0].dims, op.attrs["dimensions"])
     return space if space.reduced > FEW_TO_REDUCE else None
+
+
+def scan_of(op: Instruction) -> Scan | None:
+    """The space of a reduce-window that gives running totals, if threads should work on them together."""
+    if op.opcode != "reduce-window" or not op.operands[0].shape.size:
+        return None
+    dims, window = op.operands[0].dims, op.attrs["window"]
+    d = next((d for d, part in enumerate(window) if part.size > FEW_TO_SCAN), None)
+    if d is None or window != window_of(dims, d, reverse=window[d].high > 0):
+        return None
+    return Scan((math.prod(dims[:d]), dims[d], math.prod(dims[d + 1 :])), window[d].high > 0)
 
 
 def transposition_of(op: Instruction) -> Transposition | None:

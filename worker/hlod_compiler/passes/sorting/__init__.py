@@ -20,7 +20,6 @@ def plan_sorts(module: Module, options: Options) -> None:
             for sort in sorts if options.optimize else ():
                 if keys := keys_of(sort.attrs["to_apply"]):
                     select_sliced_end(sort, keys, users)
-            computation.schedule = None
             rewrite(computation, partial(_planned, options, _users(computation)))
 
 

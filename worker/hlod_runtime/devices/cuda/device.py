@@ -19,6 +19,7 @@ from hlod_runtime.devices.cuda import collectives, cudnn, memsets
 from hlod_runtime.devices.cuda.blas import CudaBlas
 from hlod_runtime.devices.cuda.convolution import CudaConvolutions
 from hlod_runtime.devices.cuda.fft import CudaFftPlan
+from hlod_runtime.devices.cuda.gemm import CudaGemms
 from hlod_runtime.devices.cuda.graphs import Graph
 from hlod_runtime.devices.cuda.libraries import Libraries
 from hlod_runtime.devices.cuda.library_calls import IMPLEMENTATIONS
@@ -54,11 +55,13 @@ class CudaDevice(Device):
                 oldest = gpu_targets()[0].name
                 raise DeviceUnavailable(f"{self.name} is sm_{gpu.capability}, and the oldest target is {oldest}")
             self.target = self.targets[-1]
-            self.plan_device = f"{gpu.model} (sm_{gpu.capability}), {cudnn.version_name()}"
+            self.hardware = f"{gpu.model} (sm_{gpu.capability})"
+            self.plan_device = f"{self.hardware}, {cudnn.version_name()}"
+            self.cache_bytes = runtime.getDeviceProperties(ordinal)["l2CacheSize"]
             self.stream = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
         self.blas = CudaBlas(self, self.stream)
         self._libraries = Libraries(self, self.stream, self.blas)
-        self.convolutions = CudaConvolutions(self.stream)
+        self.convolutions, self.gemms = CudaConvolutions(self.stream), CudaGemms(self.blas, self.hardware)
 
     @contextmanager
     def in_use(self, budget: Budget | None = None) -> Iterator[None]:

@@ -9,13 +9,12 @@ import math
 
 import numpy as np
 
-from hlod_runtime.devices.convolution import Convolution, Tensor
+from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.dtypes import DTYPES
-from hlod_runtime.plans.sample import sample_of
+from hlod_runtime.plans.convolution_sample import sample_of
+from hlod_runtime.plans.trial_data import TOLERANCES
 from hlod_runtime.tensors import Array, Bytes
 
-# Of an element's size plus the typical size. They leave room for Winograd's and the FFT's rounding.
-_TOLERANCES = {"f64": 1e-9, "f32": 5e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2}
 _FACTORS = {"y": ("w", "x"), "x": ("w", "y"), "w": ("y", "x")}  # of each written tensor; the sparse one is first
 _PRODUCTS = 1 << 18  # in the whole sample's sums
 _BLOCK = 1 << 14  # elements
@@ -28,7 +27,7 @@ class Pattern:
     are alike.
     """
 
-    def __init__(self, tensor: Tensor, generator: np.random.Generator, step: int = 1) -> None:
+    def __init__(self, tensor: TensorLayout, generator: np.random.Generator, step: int = 1) -> None:
         self.tensor, self.step = tensor, _coprime(step, tensor.size)
         count = min(_coprime(max(_BLOCK // self.step, 5), tensor.size), -(-tensor.size // self.step))
         self._values = generator.uniform(-0.25, 0.25, count).astype(DTYPES[tensor.dtype]).astype(np.float64)
@@ -44,7 +43,9 @@ class Pattern:
         return np.asarray(self._values[offsets // self.step % self._values.size])
 
 
-class Trial:
+class Reference:
+    """Holds the inputs of a convolution, and its answer at a sample of its elements."""
+
     def __init__(self, convolution: Convolution) -> None:
         tensors, written = convolution.tensors, convolution.written
         generator, self._dtype = np.random.default_rng(0), DTYPES[tensors[written].dtype]
@@ -63,7 +64,7 @@ class Trial:
         if convolution.alpha2:
             answer += convolution.alpha2 * self.inputs["z"].at(offsets)
         multiplied_in = "tf32" if convolution.tf32 and convolution.x.dtype == "f32" else convolution.x.dtype
-        tolerance = max(_TOLERANCES[multiplied_in], _TOLERANCES[convolution.y.dtype])
+        tolerance = max(TOLERANCES[multiplied_in], TOLERANCES[convolution.y.dtype])
         self._allowed = tolerance * (abs(answer) + np.sqrt(np.mean(answer**2)))
         self._answer = np.maximum(answer, 0) if convolution.relu else answer
 
@@ -104,7 +105,7 @@ def _convolve(convolution: Convolution, inputs: dict[str, Pattern], offsets: Arr
     return np.bincount(element, sparse.at(nonzeros)[term] * dense.at(places) * inside, offsets.size).astype(np.float64)
 
 
-def _indices(tensor: Tensor, offsets: Array) -> list[Array]:
+def _indices(tensor: TensorLayout, offsets: Array) -> list[Array]:
     return [offsets // max(stride, 1) % size for size, stride in zip(tensor.dims, tensor.strides, strict=True)]
 
 

@@ -1,0 +1,116 @@
+"""Running totals along rows or columns, with their producers and their consumers, in one pass over the array.
+
+A team of threads owns a row, or a vector of columns, and walks along it with the total so far in its registers.
+
+Take the sums along the rows of `f32[4096,8192]`, with 4 lanes, a team of 32 and `unroll` 4. In each turn a member loads
+four vectors, 32 vectors apart. For each in turn it adds up its 4 lanes, and five shuffles tell it the total of the
+members before it and of the whole team. It adds the former to its lanes and writes them. A row takes 16 turns.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+
+from hlod_compiler.hlo.graph import Instruction, postorder
+from hlod_compiler.kernels.folds import inputs_and_initial
+from hlod_compiler.kernels.indices import Index, lane, position_of
+from hlod_compiler.kernels.numbers import Element, elements_like, map_values, numbers_in
+from hlod_compiler.kernels.positions import fold, lies_in, opaque
+from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
+from hlod_compiler.kernels.schedules.grid import Results, Thread, ceil_div, power_of_two_above
+from hlod_compiler.kernels.schedules.teams import Combine, Team
+from hlod_compiler.passes.fusion.spaces import Scan, scan_of
+
+_MOST_UNROLLED = 4
+_FEW_OPS = 32  # in a kernel whose turns are worth unrolling
+_THREADS_A_ROW = 8  # of a column scan, which then reads whole sectors
+
+
+class TeamScan:
+    def __init__(self, machine: Machine, space: Scan, results: Results, config: Config | None = None) -> None:
+        self.name = "row scan" if space.along_rows else "column scan"
+        self.machine, self.space, self.results, self.roots = machine, space, results, [op for op, _ in results]
+        self.ops = postorder(self.roots)
+        self.scans = [op for op in self.ops if scan_of(op) == space]
+        self.size, self.extent = space.result_sizes[0], space.sizes[1 if space.along_rows else 2]
+        self.config = config or self._best_guess(machine.lanes(self.roots, self.size, self.extent))
+        self.threads, lanes, self.team_size = self.config.threads, self.config.lanes, self.config.team
+        self.kept_lanes, self.scanned_lanes = (1, lanes) if space.along_rows else (lanes, 1)
+        self.teams, self.chunks = self._teams_and_chunks(lanes)
+        self.blocks = ceil_div(self.teams, self.threads // self.team_size)
+
+    def _teams_and_chunks(self, lanes: int) -> tuple[int, int]:
+        """Gives the number of teams, and of vectors that each has to scan."""
+        outer, length, inner = self.space.sizes
+        return (outer, length // lanes) if self.space.along_rows else (outer * inner // lanes, length)
+
+    def _best_guess(self, lanes: int) -> Config:
+        """Teams that fill the machine while they stay within warps need no barriers."""
+        machine, (teams, chunks) = self.machine, self._teams_and_chunks(lanes)
+        least = WARP if self.space.along_rows else 1
+        most = machine.threads // (1 if self.space.along_rows else min(_THREADS_A_ROW, power_of_two_above(teams)))
+        team = least if 4 * teams * least >= machine.target.resident_threads else most
+        return self._config(lanes, max(1, min(team, most, power_of_two_above(chunks))))
+
+    def _config(self, lanes: int, team: int) -> Config:
+        calls = sum(len(op.attrs["to_apply"].instructions()) for op in self.scans)
+        is_long = self._teams_and_chunks(lanes)[1] >= team * _MOST_UNROLLED
+        unrolls = is_long and len(self.ops) + 4 * calls <= _FEW_OPS and not self.machine.is_host
+        return Config(self.machine.threads, lanes, _MOST_UNROLLED if unrolls else 1, team)
+
+    def alternatives(self) -> Iterator[Config]:
+        for team in (WARP, 256, 64) if self.space.along_rows else (8, 32, 1):
+            if team <= min(self.machine.threads, self.chunks):
+                yield self._config(self.config.lanes, team)
+        if self.config.unroll > 1:
+            yield self.config._replace(unroll=2)
+        yield from map(self._best_guess, self.machine.lane_choices(self.roots, self.size, self.extent))
+
+    def emit(self, thread: Thread) -> None:
+        stride = 1 if self.space.along_rows else self.threads // self.team_size
+        builder, team, unroll = thread.builder, Team(thread, self.team_size, stride), self.config.unroll
+        kept = opaque(builder, team.number, self.teams) * self.kept_lanes + lane(self.kept_lanes)
+
+        def turn(number: Index, totals: list[Element]) -> list[Element]:
+            chunks = [(number * unroll + n) * self.team_size + team.member for n in range(unroll)]
+            positions = [self._position(kept, opaque(builder, chunk, self.chunks)) for chunk in chunks]
+            rest, after = iter(totals), []
+            for op in self.scans:
+                after += self._scan(team, op, positions, [next(rest) for _ in op.shape.leaves()])
+            for chunk, position in zip(chunks, positions, strict=True):
+                exists = lies_in(builder, chunk, self.chunks) & lies_in(builder, team.number, self.teams)
+                thread.write(self.results, position, exists)
+            return after
+
+        initial = [x for op in self.scans for x in inputs_and_initial(thread.emitter, op)[1]]
+        fold(builder, ceil_div(self.chunks, self.team_size * unroll), initial, turn, self.kept_lanes, unrolled=1)
+
+    def _position(self, kept: Index, chunk: Index) -> Index:
+        """Chunks count in the order of the scan, so those past the end come last and change no total that is used."""
+        chunk = chunk * -1 + (self.chunks - 1) if self.space.reverse else chunk
+        outer, inner = divmod(kept, self.space.sizes[2])
+        return position_of([outer, chunk * self.scanned_lanes + lane(self.scanned_lanes), inner], self.space.sizes)
+
+    def _scan(self, team: Team, op: Instruction, positions: Sequence[Index], total: list[Element]) -> list[Element]:
+        """Supplies the op's elements at these positions, and gives the total after them."""
+        emitter = team.thread.emitter
+
+        def combine(earlier: list[Element], later: list[Element]) -> list[Element]:
+            return emitter.call(op.attrs["to_apply"], later + earlier if self.space.reverse else earlier + later)
+
+        loaded = [[emitter.element(x, at) for x in inputs_and_initial(emitter, op)[0]] for at in positions]
+        for position, elements in zip(positions, loaded, strict=True):
+            running, mine = self._within_vector(team, elements, combine)
+            before, total = team.scanned(total, mine, combine)
+            emitter.remember(op, position, combine(before, running))
+        return total
+
+    def _within_vector(self, team: Team, vector: list[Element], combine: Combine) -> tuple[list[Element], list[Element]]:
+        """Gives the running totals over a vector's lanes, and the last of them."""
+        if self.scanned_lanes == 1:
+            return vector, vector
+        builder, step = team.builder, -1 if self.space.reverse else 1
+        lanes = [map_values(partial(builder.lane, position=n), vector) for n in range(self.scanned_lanes)]
+        totals = list(accumulate(lanes[::step], combine))
+        columns = zip(*map(numbers_in, totals[::step]), strict=True)
+        return elements_like(vector, [builder.from_lanes([x.value for x in column]) for column in columns]), totals[-1]
