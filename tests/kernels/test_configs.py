@@ -36,7 +36,14 @@ CASES = {
     "tiled transpose": (lambda x: x.T + 1, whole(200, 168)),
     "tiled transpose of halves": (lambda x: x.transpose(0, 2, 1), whole(3, 104, 136, dtype=np.float16)),
     "scatter": (lambda x, at, y: x.at[at].add(y), whole(20, 9), abs(whole(150, dtype=np.int32)), whole(150, 9)),
-    "sort": (lambda x: jnp.argsort(x), whole(2, 4500)),
+    "histogram": (lambda at, y: jnp.zeros(9).at[at].add(y), whole(9000, dtype=np.int32), whole(9000)),
+    "sort": (lambda x: jnp.argsort(x), whole(19, 200)),
+    "merge sort": (lambda x: jnp.sort(x), whole(9000)),
+    "merge sort in one tile": (lambda x: jnp.sort(x), whole(2, 1500)),
+    "row scan": (lambda x: jnp.cumsum(x, 1), whole(3, 4500)),
+    "column scan": (lambda x: lax.cummax(x, 1, reverse=True), whole(3, 150, 20)),
+    "short transpose": (lambda x: x.transpose(0, 2, 1), whole(2, 3, 11000, dtype=np.float16)),
+    "unaligned transpose": (lambda x: x.T, whole(257, 301, dtype=np.float16)),
     "row reduction beside a loop": (lambda x, y: (x.sum(1), y + 1), whole(9, 1280), whole(50)),
 }
 
@@ -84,7 +91,7 @@ def test_a_made_up_card_needs_only_its_record(monkeypatch):
     text = hlo_of(lambda x: (x.sum(0), jnp.sort(x)), x)
     usual, made_up = build(text, "sm_86"), build(text, small.name)
     defaults = [{kernel.problem["schedule"]: kernel.configs[0] for kernel in each.tunable} for each in (usual, made_up)]
-    assert defaults[1]["sort"]["tile"] < defaults[0]["sort"]["tile"]
+    assert defaults[1]["merge sort"]["tile"] < defaults[0]["merge sort"]["tile"]
     assert defaults[1]["column reduction"]["team"] < defaults[0]["column reduction"]["team"]
     emulator = type(device_named("emulator"))()
     assert_same(Executable(made_up.bundle, emulator).run([x]).outputs, [x.sum(0), np.sort(x)], rtol=0, atol=0)

@@ -45,7 +45,8 @@ def sort_by(comparator, shape):
     ENTRY main {{
         x = {keys} parameter(0)
         places = {places} iota(), iota_dimension={len(shape) - 1}
-        ROOT sorted = ({keys}, {places}) sort(x, places), dimensions={{{len(shape) - 1}}}, is_stable=true, to_apply=before
+        ROOT sorted = ({keys}, {places}) sort(x, places), dimensions={{{len(shape) - 1}}}, is_stable=true,
+            to_apply=before
     }}"""
 
 
@@ -132,7 +133,10 @@ SELECTIONS = {
     "in two rounds": (lambda x: lax.top_k(x, 130), awkward(200003)),
     "the front of a sort": (lambda x: (jnp.sort(x)[:, :7], jnp.argsort(x)[:, 2:9:3]), awkward(2, 5000)),
     "the back of a sort": (lambda x: (jnp.sort(x)[-30:], jnp.argsort(x)[::-1][1:30:2]), awkward(5000)),
-    "descending, down the columns": (lambda x: jnp.argsort(x, 0, descending=True)[:9], awkward(4500, 2, dtype=np.uint8)),
+    "descending, down the columns": (
+        lambda x: jnp.argsort(x, 0, descending=True)[:9],
+        awkward(4500, 2, dtype=np.uint8),
+    ),
     "two keys": (lambda x, y: [z[:6] for z in lax.sort((x > 0, y), num_keys=2)], normal(5000), awkward(5000)),
 }
 

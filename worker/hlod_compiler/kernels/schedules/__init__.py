@@ -7,13 +7,16 @@ from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.kernels.schedules.attention import attention_schedules
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
+from hlod_compiler.kernels.schedules.histogram import Histogram, is_histogram
 from hlod_compiler.kernels.schedules.loop import Loop, Update
 from hlod_compiler.kernels.schedules.merge_sort import merge_sort
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
 from hlod_compiler.kernels.schedules.scan import TeamScan
 from hlod_compiler.kernels.schedules.scatter import Scatter
+from hlod_compiler.kernels.schedules.short_transpose import ShortTranspose, planes_of
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
+from hlod_compiler.kernels.schedules.unaligned_transpose import UnalignedTranspose, is_unaligned
 from hlod_compiler.passes.fusion.spaces import Reduction, Scan, reduction_of, scan_of, transposition_of
 from hlod_compiler.passes.sorting.merging import MERGE_SORT
 from hlod_ir.diagnostics import require
@@ -46,8 +49,10 @@ def launches_for_update(machine: Machine, op: Instruction, config: Config | None
     """Those that an in-place op takes, one after the other."""
     if op.opcode == "sort":
         schedules = sort_launches(machine, op, config)
+    elif op.opcode == "scatter":
+        schedules = [(Histogram if is_histogram(machine, op) else Scatter)(machine, op, config)]
     else:
-        schedules = [Scatter(machine, op, config) if op.opcode == "scatter" else Update(machine, op, config)]
+        schedules = [Update(machine, op, config)]
     return [(schedule,) for schedule in schedules if schedule.blocks]
 
 
@@ -77,7 +82,14 @@ def _schedule_of(
         return partial(TeamScan, machine, teamwork, results)
     if teamwork:
         return partial(TeamReduction, machine, teamwork, results)
-    spaces = {op: space for op in first_reorderings([op for op, _ in results]) if (space := transposition_of(op))}
+    roots = [op for op, _ in results]
+    moves = first_reorderings(roots)
+    spaces = {op: space for op in moves if (space := transposition_of(op))}
     if space := next(iter(spaces.values()), None):
-        return partial(TiledTranspose, machine, space, [op for op in spaces if spaces[op] == space], results)
+        transposes = [op for op in spaces if spaces[op] == space]
+        if len(transposes) == 1 and is_unaligned(machine, space, roots):
+            return partial(UnalignedTranspose, machine, space, transposes[0], results)
+        return partial(TiledTranspose, machine, space, transposes, results)
+    if planes := next(filter(None, (planes_of(machine, op, roots) for op in moves)), None):
+        return partial(ShortTranspose, machine, planes, results)
     return partial(Loop, machine, results)

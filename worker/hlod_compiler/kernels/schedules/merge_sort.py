@@ -173,7 +173,9 @@ class MergeRuns(_Launch):
         given = [buffer for _, buffer in self.sort.outputs(thread, self.passes_to_come + 1)]
         first = start.apply("arith.remui", 2 * self.run)
         pair = start - first
-        runs = Runs.at(Arrays(thread, given, shared.comparator), row + pair, pair.like(self.run), self.sort.length - pair)
+        runs = Runs.at(
+            Arrays(thread, given, shared.comparator), row + pair, pair.like(self.run), self.sort.length - pair
+        )
         skipped, taken = self._ends(thread, runs, first, count, splits)
         left, right = runs.start + skipped, runs.start + runs.left + (first - skipped) - taken
 

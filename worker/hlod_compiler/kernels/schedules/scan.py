@@ -105,7 +105,9 @@ class TeamScan:
             emitter.remember(op, position, combine(before, running))
         return total
 
-    def _within_vector(self, team: Team, vector: list[Element], combine: Combine) -> tuple[list[Element], list[Element]]:
+    def _within_vector(
+        self, team: Team, vector: list[Element], combine: Combine
+    ) -> tuple[list[Element], list[Element]]:
         """Gives the running totals over a vector's lanes, and the last of them."""
         if self.scanned_lanes == 1:
             return vector, vector

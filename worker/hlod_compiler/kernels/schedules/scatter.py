@@ -7,7 +7,7 @@ it adds the element there. Two rows may have one number, so the addition is atom
 
 from collections.abc import Callable, Iterator
 
-from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, REAL_PART, other_dimensions
 from hlod_compiler.kernels.buffers import Buffer, stored_form
 from hlod_compiler.kernels.conversions import from_bits, to_bits
@@ -67,23 +67,17 @@ class Scatter:
                 self._update(thread, position)
 
     def _update(self, thread: Thread, position: Index) -> None:
-        target, fits = self._target(thread, position)
+        (target, fits), combine = self.target(thread, position), self.op.attrs["to_apply"]
         with when(fits):
             new = [thread.emitter.element(update, position) for update in self.updates]
+            if self.may_collide and not self.in_turn:
+                combine_atomically(thread, combine, thread.outputs[0], target, new[0])
+                return
+            results = thread.emitter.call(combine, [*[output.load(target) for output in thread.outputs], *new])
+            for output, element in zip(thread.outputs, results, strict=True):
+                output.store(target, element)
 
-            def combined(*old: Element) -> list[Element]:
-                return thread.emitter.call(self.op.attrs["to_apply"], [*old, *new])
-
-            if self.in_turn or not self.may_collide:
-                results = combined(*[output.load(target) for output in thread.outputs])
-                for output, element in zip(thread.outputs, results, strict=True):
-                    output.store(target, element)
-            elif self.atomic:
-                _atomic_update(thread.outputs[0], target, self.atomic, new[0])
-            else:
-                _compare_and_swap(thread.outputs[0], target, combined)
-
-    def _target(self, thread: Thread, position: Index) -> tuple[Index, Number]:
+    def target(self, thread: Thread, position: Index) -> tuple[Index, Number]:
         """Where an element goes, and whether the whole of its window lies in the operand."""
         attrs, update_dims = self.op.attrs, self.updates[0].dims
         at, axis, batching = coordinates(position, update_dims), attrs["index_vector_dim"], attrs["input_batching_dims"]
@@ -100,6 +94,13 @@ class Scatter:
             target[d] += clamped(start, room[d])
             fits &= is_below(start, room[d])
         return position_of(target, self.dims), fits
+
+
+def combine_atomically(thread: Thread, combine: Computation, output: Buffer, target: Index, new: Element) -> None:
+    if kind := _ATOMICS.get((combine.lone_opcode, new.dtype)):
+        _atomic_update(output, target, kind, new)
+    else:
+        _compare_and_swap(output, target, lambda old: thread.emitter.call(combine, [old, new]))
 
 
 def _atomic_update(output: Buffer, target: Index, kind: str, new: Element) -> None:

@@ -13,7 +13,9 @@ def _top(op: Instruction, comparator: Computation) -> Instruction:
     is_before = build.computation(
         comparator.name, shapes, lambda *pairs: comparator.cloned_onto(pairs[: len(comparator.parameters)])[0]
     )
-    ordered = build.op("sort", x, build.iota("s32", x.dims, last), dimensions=(last,), is_stable=True, to_apply=is_before)
+    ordered = build.op(
+        "sort", x, build.iota("s32", x.dims, last), dimensions=(last,), is_stable=True, to_apply=is_before
+    )
     return build.map_leaves(ordered, lambda result: build.slice_along(result, last, 0, k))
 
 

@@ -9,6 +9,7 @@ from hlod_compiler.passes.fusion.clusters import Cluster, find_clusters, is_view
 from hlod_compiler.passes.fusion.costs import is_fusible
 from hlod_compiler.passes.fusion.groups import Group, find_kernels
 from hlod_compiler.passes.fusion.outline import outline
+from hlod_compiler.passes.fusion.pool_gradients import select_then_collect
 from hlod_compiler.passes.fusion.reductions import accumulate_in_f32, combine_in_order, split_long_reduction
 from hlod_compiler.passes.fusion.scans import split_long_scan
 from hlod_compiler.passes.fusion.windows import pooling_as_reduce, select_then_scatter
@@ -37,7 +38,7 @@ def fuse(module: Module, options: Options) -> None:
 
 def _fused(computation: Computation, target: Target) -> Replacements:
     splits = {"reduce": partial(split_long_reduction, target), "reduce-window": partial(split_long_scan, target)}
-    rewrite(computation, by_opcode(_RESHAPINGS, splits))
+    rewrite(computation, by_opcode({"select-and-scatter": select_then_collect}, _RESHAPINGS, splits))
     order = computation.instructions()
     stored = {computation.root, *computation.effects}
     clusters = find_clusters(order, stored, target)

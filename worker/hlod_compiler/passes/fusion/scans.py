@@ -29,7 +29,9 @@ def split_long_scan(target: Target, op: Instruction) -> Instruction | None:
     (outer, length, inner), count, combine = space.sizes, len(op.operands) // 2, op.attrs["to_apply"]
     identities, piece = op.operands[count:], -(-length // pieces)
     dims = (outer, pieces, piece, inner)
-    whole = _padded([build.reshape(x, space.sizes) for x in op.operands[:count]], identities, 0, pieces * piece - length)
+    whole = _padded(
+        [build.reshape(x, space.sizes) for x in op.operands[:count]], identities, 0, pieces * piece - length
+    )
     cut = [build.reshape(x, dims) for x in whole]
     within = Cumulation(combine, identities, 2, space.reverse).of(cut)
     if combine.lone_opcode in MONOIDS:
@@ -49,7 +51,10 @@ def split_long_scan(target: Target, op: Instruction) -> Instruction | None:
 def _pieces(space: Scan, target: Target) -> int:
     """Gives the number of pieces for each row or column, and prefers one that divides their length."""
     outer, length, inner = space.sizes
-    enough, blocks = _BLOCKS_ON_THE_HOST if target.is_host else target.enough_blocks, outer * -(-inner // _COLUMNS_A_BLOCK)
+    enough, blocks = (
+        _BLOCKS_ON_THE_HOST if target.is_host else target.enough_blocks,
+        outer * -(-inner // _COLUMNS_A_BLOCK),
+    )
     wanted = min(16 * enough // blocks, length // (_SHORTEST_ROW if space.along_rows else _SHORTEST_COLUMN))
     if 2 * blocks >= enough:
         return 1

@@ -99,15 +99,20 @@ def transposition_of(op: Instruction) -> Transposition | None:
     """The space of a transpose that should go through tiles."""
     if op.opcode != "transpose" or not op.shape.size:
         return None
-    dims = op.operands[0].dims
-    ranks = {d: rank for rank, d in enumerate(d for d, size in enumerate(dims) if size != 1)}
-    moved = [d for d in op.attrs["dimensions"] if d in ranks]
-    runs = [[d for _, d in run] for _, run in groupby(enumerate(moved), lambda pair: ranks[pair[1]] - pair[0])]
-    before = sorted(runs)
-    sizes, order = tuple([math.prod([dims[d] for d in run]) for run in before]), tuple(map(before.index, runs))
-    if not runs or runs[-1] is before[-1] or min(sizes[-1], sizes[order[-1]]) < NARROWEST_TILE:
+    sizes, order = merged_dimensions(op)
+    if not order or order[-1] == len(order) - 1 or min(sizes[-1], sizes[order[-1]]) < NARROWEST_TILE:
         return None
     return Transposition(sizes, order)
+
+
+def merged_dimensions(transpose: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The operand's sizes and their new order, with the dimensions that stay side by side merged."""
+    dims = transpose.operands[0].dims
+    ranks = {d: rank for rank, d in enumerate(d for d, size in enumerate(dims) if size != 1)}
+    moved = [d for d in transpose.attrs["dimensions"] if d in ranks]
+    runs = [[d for _, d in run] for _, run in groupby(enumerate(moved), lambda pair: ranks[pair[1]] - pair[0])]
+    before = sorted(runs)
+    return tuple([math.prod([dims[d] for d in run]) for run in before]), tuple(map(before.index, runs))
 
 
 def is_relabelling(op: Instruction) -> bool:

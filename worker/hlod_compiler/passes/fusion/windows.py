@@ -26,17 +26,14 @@ def pooling_as_reduce(op: Instruction) -> Instruction | None:
 
 def select_then_scatter(op: Instruction) -> Instruction | None:
     """Each window is searched once, where `select-and-scatter`'s kernel would do so for each element under it."""
-    (x, source, initial), window, size = op.operands, op.attrs["window"], op.shape.size
+    (_, source, initial), window, size = op.operands, op.attrs["window"], op.shape.size
     if math.prod([part.size * -(-part.size // part.stride) for part in window]) <= _LONGEST_WALK:
         return None
     positions = build.reshape(build.iota("s32" if size < 1 << 31 else "s64", [size], 0), op.dims)
-    nowhere = build.constant(positions.dtype, -1)  # what a window over nothing but padding selects, and scatter drops
-    search = _selecting(op.attrs["select"], Shape(op.dtype), nowhere.shape)
-    selected = build.op("reduce-window", x, positions, initial, nowhere, window=window, to_apply=search)
     scattered = build.op(
         "scatter",
         build.broadcast(initial, [size]),
-        build.element(selected, 1),
+        selected_labels(op, positions),
         source,
         update_window_dims=(),
         inserted_window_dims=(0,),
@@ -45,6 +42,15 @@ def select_then_scatter(op: Instruction) -> Instruction | None:
         to_apply=op.attrs["scatter"],
     )
     return build.reshape(scattered, op.dims)
+
+
+def selected_labels(op: Instruction, labels: Instruction) -> Instruction:
+    """Gives the label of the element that each window of a `select-and-scatter` selects, or -1 if it has none."""
+    (x, _, initial), nowhere = op.operands, build.constant(labels.dtype, -1)
+    search = _selecting(op.attrs["select"], Shape(op.dtype), nowhere.shape)
+    return build.element(
+        build.op("reduce-window", x, labels, initial, nowhere, window=op.attrs["window"], to_apply=search), 1
+    )
 
 
 def _selecting(select: Computation, element: Shape, position: Shape) -> Computation:

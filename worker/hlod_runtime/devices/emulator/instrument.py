@@ -166,4 +166,5 @@ def _check(kernel: Instrumented, regions: dict[str, int], opcode: re.Match[str],
     arguments = f"ptr {place[1]}, i64 {access.region}, i64 {size}, i64 {access.align}, i64 {site}"
     if access.region < len(kernel.parameters):
         return f"  call void @emulator_global({arguments})"
-    return f"  call void @emulator_shared({arguments}, i64 {access.writes:d})"
+    is_plain_load = opcode[1] == "load"  # an atomic one counts as a write, since atomics do not race with each other
+    return f"  call void @emulator_shared({arguments}, i64 {not is_plain_load:d})"
