@@ -5,9 +5,9 @@ from functools import partial, reduce
 
 from hlod_compiler.kernels.buffers import shared_buffers
 from hlod_compiler.kernels.builder import lanes_of
-from hlod_compiler.kernels.indices import Index, coordinates, lane
+from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane
 from hlod_compiler.kernels.numbers import Element, choose, map_values, when, widest
-from hlod_compiler.kernels.positions import is_zero, lies_in
+from hlod_compiler.kernels.positions import fold, is_zero, lies_in
 from hlod_compiler.kernels.schedules.config import WARP
 from hlod_compiler.kernels.schedules.grid import Thread
 from hlod_ir.core import Value
@@ -37,6 +37,8 @@ class Team:
         if self.warps == 1:
             return mine
         readers = min(self.warps, self.in_a_warp)
+        if readers == 1 and len(mine) == 1:
+            return self._warp_by_warp(mine[0], combine)
         theirs = zip(*[self._from_other_warps(element, readers) for element in mine], strict=True)
         return self._butterfly(reduce(combine, map(list, theirs)), combine, readers)
 
@@ -62,8 +64,26 @@ class Team:
             before = choose(is_first, combine(before, theirs), before)
         return before, total
 
+    def _warp_by_warp(self, mine: Element, combine: Combine) -> list[Element]:
+        """Combines in a loop. Written out, all the warps' vectors would wait in registers until the total is used."""
+        of_warp = self._shared(mine)
+
+        def step(n: Index, so_far: list[Element]) -> list[Element]:
+            return combine(so_far, [of_warp(n + 1)])
+
+        total = fold(self.builder, self.warps - 1, [of_warp(ZERO)], step, widest([mine]), unrolled=1)
+        self.thread.barrier()
+        return total
+
     def _from_other_warps(self, mine: Element, readers: int) -> list[Element]:
         """This member's share of what each warp has. `readers` neighbouring members get all of it between them."""
+        of_warp = self._shared(mine)
+        theirs = [of_warp(self.member % readers + first) for first in range(0, self.warps, readers)]
+        self.thread.barrier()
+        return theirs
+
+    def _shared(self, mine: Element) -> Callable[[Index], Element]:
+        """Gives a way to load what any warp of the team has. A barrier must follow the loads."""
         lanes = widest([mine])
         (slots,) = shared_buffers(self.builder, [mine.dtype], self.stacks * self.warps * self.member_stride * lanes)
 
@@ -73,9 +93,7 @@ class Team:
         with when(is_zero(self.builder, self.member % self.in_a_warp)):
             slots.store(slot(self.member // self.in_a_warp), mine)
         self.thread.barrier()
-        theirs = [slots.load(slot(self.member % readers + first)) for first in range(0, self.warps, readers)]
-        self.thread.barrier()
-        return theirs
+        return lambda warp: slots.load(slot(warp))
 
     def _butterfly(self, mine: list[Element], combine: Combine, members: int) -> list[Element]:
         for step in range(members.bit_length() - 1):
