@@ -15,8 +15,11 @@ from benchmarks.corpus import ROOT, Program, Unavailable
 from benchmarks.disk_cache import cached
 from hlod_compiler.estimate import Step
 from hlod_compiler.estimate.cost import Cost
+from hlod_compiler.estimate.kernels import kernel_cost
+from hlod_compiler.passes.fusion.in_place import updater_of
 
 COMMIT = "e4e9967"
+_LATER_SCHEDULES = ("histogram", "short transpose", "unaligned transpose")
 
 
 class Lowered(NamedTuple):
@@ -29,7 +32,7 @@ def steps_then(program: Program) -> list[Step]:
     then = _lowered_then(program)
     steps, launches = [], defaultdict(list)
     for step in lowered(then.lmhlo, language="lmhlo").steps():
-        (launches[step.source.location.line] if step.fusion else steps).append(step)
+        (launches[step.source.location.line] if step.fusion else steps).append(_with_plain_schedule(step))
     for line, names in then.names.items():
         # A sort may take another number of launches today, and then each of its old ones takes an equal share.
         if len(today := launches[line]) != len(names):
@@ -37,6 +40,14 @@ def steps_then(program: Program) -> list[Step]:
             today = [step._replace(cost=Cost(seconds=share)) for step in today[:1]] * len(names)
         steps += [step._replace(name=name) for step, name in zip(today, names, strict=False)]
     return steps
+
+
+def _with_plain_schedule(step: Step) -> Step:
+    """That commit had no schedule for a histogram, or for a short or unaligned transpose."""
+    if not step.fusion or step.fusion.problem["schedule"] not in _LATER_SCHEDULES:
+        return step
+    body = step.fusion.computation
+    return step._replace(cost=kernel_cost(body, step.fusion.target, in_place=bool(updater_of(body))))
 
 
 def _lowered_then(program: Program) -> Lowered:

@@ -30,12 +30,16 @@ def kernel_cost(
     tensor_cores: bool = False,
     rate_share: float = TENSOR_CORE_SHARE,
     sort_steps: int = 1,
+    atomics: int | None = None,
+    in_vectors: bool = False,
 ) -> Cost:
     """Gives the cost of one launch of a kernel that computes `computation`.
 
     With `in_place`, a result that updates an array is written into that array, and only the updated part counts.
     With `tensor_cores`, its dots run on them, at `rate_share` of their rate.
     A sort runs `sort_steps` of its network's steps in this launch.
+    A scatter makes `atomics` updates of global memory, if it does not make one for each element.
+    With `in_vectors`, the kernel accesses even rows of an odd length as vectors.
     """
     results = results_of(computation)
     updates = list(dict.fromkeys(filter(None, map(update_behind, results)))) if in_place else []
@@ -47,8 +51,8 @@ def kernel_cost(
     work = [
         arithmetic(op, count, target, rate_share if tensor_cores else 0, sort_steps) for op, count in needed.items()
     ]
-    seconds = [sum(seconds for _, seconds in work), *(_contention(op, target) for op in updates)]
-    traffic = nbytes * _slowdown(list(needed), target)
+    seconds = [sum(seconds for _, seconds in work), *(_contention(op, atomics, target) for op in updates)]
+    traffic = nbytes if in_vectors else nbytes * _slowdown(list(needed), target)
     return step_cost(target, nbytes, sum(operations for operations, _ in work), max(seconds), traffic)
 
 
@@ -96,8 +100,8 @@ def _has_odd_rows(op: Instruction) -> bool:
     return bool(moved) and moved[-1] != max(moved) and any(dims[d] % 2 for d in (moved[-1], max(moved)))
 
 
-def _contention(op: Instruction, target: Target) -> float:
+def _contention(op: Instruction, atomics: int | None, target: Target) -> float:
     """Gives the least time that a scatter's atomic updates take, if they are spread evenly over the array."""
     if op.opcode != "scatter" or op.attrs["unique_indices"] or target.is_host:
         return 0.0
-    return _ATOMIC_SECONDS * op.operands[-1].shape.size / max(op.shape.nbytes / _LINE_BYTES, 1)
+    return _ATOMIC_SECONDS * (atomics or op.operands[-1].shape.size) / max(op.shape.nbytes / _LINE_BYTES, 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hlod_compiler.estimate import libraries
 from hlod_compiler.estimate.cost import Cost, loop_runs, step_cost
 from hlod_compiler.estimate.kernels import kernel_cost
+from hlod_compiler.estimate.schedules import cost_by_schedule
 from hlod_compiler.estimate.sorts import steps_by_kernel
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape
@@ -76,10 +77,13 @@ class _Walk:
         name = op.attrs["kernel"].name
         body = self._kernels[name].computation
         if name not in self._costs:
-            updater = updater_of(body)
-            sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
-            self._costs[name] = kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
+            self._costs[name] = cost_by_schedule(self._kernels[name], self._target) or self._cost_by_hlo(name, body)
         return Step(name, "", runs, self._costs[name], op, self._program.lowered[op][-1], self._fusions[body])
+
+    def _cost_by_hlo(self, name: str, body: Computation) -> Cost:
+        updater = updater_of(body)
+        sort_steps = self._sort_steps(updater, body)[name] if updater and updater.opcode == "sort" else 1
+        return kernel_cost(body, self._target, in_place=bool(updater), sort_steps=sort_steps)
 
     def _calls(self, op: Op) -> list[Step]:
         """A network has hundreds of products of a few shapes, so equal ops share the steps of the first of them."""

@@ -1,8 +1,13 @@
 """Says which layouts an op needs. A library call's come from its convention, and the other ops' are here."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
+from hlod_compiler.hlo.backend_config import flag
 from hlod_compiler.hlo.conventions import (
+    CHOLESKY,
+    Convention,
     Demand,
     convention_of,
     first_result,
@@ -12,6 +17,9 @@ from hlod_compiler.hlo.conventions import (
 )
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import Shape, tuple_of
+from hlod_compiler.hlo.strided import column_major, row_major
+from hlod_ir.library.calls import POTRF
+from hlod_targets import HOST
 
 
 def _split_or_joined(op: Instruction) -> Demand:
@@ -46,8 +54,16 @@ _DEMANDS: dict[str, Callable[[Instruction], Demand]] = {
 }
 
 
+def _with_lower_triangle(convention: Convention, op: Instruction) -> Convention:
+    """cuSOLVER factors a batch of upper triangles by mirroring them there and back, so it is given lower ones."""
+    is_lower = flag(op.attrs["backend_config"], "lower", op.attrs["custom_call_target"] == POTRF.target)
+    return replace(convention, orders=(column_major if is_lower else row_major,))
+
+
 def demand_of(op: Instruction, target: str) -> Demand | None:
     if convention := convention_of(op):
+        if convention == CHOLESKY and target != HOST and math.prod(op.operands[0].dims[:-2]) > 1:
+            convention = _with_lower_triangle(convention, op)
         return convention.demand(op, target)
     rule = _DEMANDS.get(op.attrs["custom_call_target"] if op.opcode == "custom-call" else op.opcode)
     return rule(op) if rule else None
