@@ -42,4 +42,4 @@ ENTRY main {
   wide = f32[64,512] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}, metadata={source_file="net.py" source_line=7}
   ROOT narrow = f32[64,8] dot(wide, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
 }
-"""  # noqa: E501
+"""

@@ -222,27 +222,27 @@ def dynamic_update_slice(program, x):
     return Value(build.op("dynamic-update-slice", x.op, update.op, *_starts(program, x)), max(x.bound, update.bound))
 
 
-def _monoid(program, x):
+def monoid(program, x):
     """An operand, a combiner and its identity."""
     opcode = program.random.choice(("and", "or") if x.op.dtype == "pred" else ("add", "add", "maximum", "minimum"))
     operand = program.summable(x) if opcode == "add" else x.op
     return operand, combiner(opcode, operand.dtype), build.constant(operand.dtype, identity(opcode, operand.dtype))
 
 
-def _finite(program, op):
+def finite(program, op):
     """The identities of maximum and minimum are infinite."""
     return Value(build.apply("clamp", -200, op, 200), 200) if op.shape.kind == "float" else Value(op, math.inf)
 
 
 def reduce(program, x):
-    operand, reducer, initial = _monoid(program, x)
+    operand, reducer, initial = monoid(program, x)
     dimensions = program.some(range(operand.shape.rank))
-    total = _finite(program, build.op("reduce", operand, initial, dimensions=dimensions, to_apply=reducer))
+    total = finite(program, build.op("reduce", operand, initial, dimensions=dimensions, to_apply=reducer))
     if program.chance(0.5):
         return total
     program.values.append(total)
     spread = build.broadcast(total.op, operand.dims, other_dimensions(operand.shape.rank, dimensions))
-    return _finite(program, build.op("xor" if operand.dtype == "pred" else "minimum", operand, spread))
+    return finite(program, build.op("xor" if operand.dtype == "pred" else "minimum", operand, spread))
 
 
 def _window_part(program, size, dilated=True):
@@ -252,7 +252,7 @@ def _window_part(program, size, dilated=True):
 
 
 def reduce_window(program, x):
-    operand, reducer, initial = _monoid(program, x)
+    operand, reducer, initial = monoid(program, x)
     if not operand.dims or not operand.shape.size:
         return None
     window = [WindowDimension()] * operand.shape.rank
@@ -262,7 +262,7 @@ def reduce_window(program, x):
         d = program.random.randrange(operand.shape.rank)
         running = WindowDimension(operand.dims[d], **{program.random.choice(("low", "high")): operand.dims[d] - 1})
         window = [running if at == d else WindowDimension() for at in range(operand.shape.rank)]
-    return _finite(program, build.op("reduce-window", operand, initial, window=tuple(window), to_apply=reducer))
+    return finite(program, build.op("reduce-window", operand, initial, window=tuple(window), to_apply=reducer))
 
 
 def dot(program, x):
@@ -323,7 +323,7 @@ def gather(program, x):
 def scatter(program, x):
     if not x.op.dims or not x.op.shape.size:
         return None
-    operand, reducer, _ = _monoid(program, x)
+    operand, reducer, _ = monoid(program, x)
     indexed, indices, _, dropped, windows = indexing = _indexing(program, operand)
     update = program.like(operand.dtype, _gather(operand, *indexing).dims)
     updates = update.op if operand.dtype == "pred" else program.small(update)

@@ -39,7 +39,7 @@ CASES = {
     "histogram": (lambda at, y: jnp.zeros(9).at[at].add(y), whole(9000, dtype=np.int32), whole(9000)),
     "sort": (lambda x: jnp.argsort(x), whole(19, 200)),
     "merge sort": (lambda x: jnp.sort(x), whole(9000)),
-    "merge sort in one tile": (lambda x: jnp.sort(x), whole(2, 1500)),
+    "radix sort": (lambda x: jnp.sort(x), whole(66000, dtype=np.int8)),
     "row scan": (lambda x: jnp.cumsum(x, 1), whole(3, 4500)),
     "column scan": (lambda x: lax.cummax(x, 1, reverse=True), whole(3, 150, 20)),
     "short transpose": (lambda x: x.transpose(0, 2, 1), whole(2, 3, 11000, dtype=np.float16)),

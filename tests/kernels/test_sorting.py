@@ -69,6 +69,19 @@ def test_a_merge_sort_agrees_with_jax(device, name):
 
 
 @pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (jnp.sort, awkward(270001) * abs(normal(270001)).round(1)),
+        (lambda x: jnp.argsort(x, descending=True), awkward(2, 66000, dtype=np.int8)),
+        (lambda x: lax.sort((x, x.astype(jnp.complex64)), num_keys=1), awkward(131072, dtype=np.uint16)),
+    ],
+)
+def test_a_radix_sort_agrees_with_jax(function, x):
+    assert "radix sort" in [schedule.name for schedule in launched(hlo_of(function, x))]
+    same_bits_as_jax(function, x, device="emulator")
+
+
+@pytest.mark.parametrize(
     ("comparator", "key", "schedule"),
     [
         ("ROOT c = pred[] compare(b, a), direction=LE", lambda x: -x, "merge sort"),
@@ -101,7 +114,7 @@ def test_nans_lose_no_element_where_the_comparator_does_not_order_them(device):
 
 
 @pytest.mark.parametrize("length", [1 << 24, 1 << 30])
-@pytest.mark.parametrize("function", [jnp.sort, jnp.argsort])
+@pytest.mark.parametrize("function", [jnp.sort, jnp.argsort, lambda x: lax.sort((x, -x), num_keys=2)])
 def test_a_long_sort_takes_at_most_20_launches(function, length):
     assert len(launched(hlo_of(function, spec(length)))) <= 20
 

@@ -10,6 +10,7 @@ from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorde
 from hlod_compiler.kernels.schedules.histogram import Histogram, is_histogram
 from hlod_compiler.kernels.schedules.loop import Loop, Update
 from hlod_compiler.kernels.schedules.merge_sort import merge_sort
+from hlod_compiler.kernels.schedules.radix_sort import radix_sort
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
 from hlod_compiler.kernels.schedules.scan import TeamScan
 from hlod_compiler.kernels.schedules.scatter import Scatter
@@ -18,7 +19,7 @@ from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
 from hlod_compiler.kernels.schedules.unaligned_transpose import UnalignedTranspose, is_unaligned
 from hlod_compiler.passes.fusion.spaces import Reduction, Scan, reduction_of, scan_of, transposition_of
-from hlod_compiler.passes.sorting.merging import MERGE_SORT
+from hlod_compiler.passes.sorting.fusions import MERGE_SORT, RADIX_SORT
 from hlod_ir.diagnostics import require
 
 Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; each takes a range of the blocks
@@ -27,6 +28,7 @@ _MOST_CANDIDATES = 10
 # The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
 _NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
     MERGE_SORT: merge_sort,
+    RADIX_SORT: radix_sort,
     "attention": attention_schedules,
 }
 

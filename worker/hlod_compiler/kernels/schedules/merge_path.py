@@ -6,36 +6,13 @@ finds how many, so each thread can start at any place in the result without wait
 Nothing here leaves the runs, whatever the comparator answers.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hlod_compiler.hlo.graph import Computation
-from hlod_compiler.kernels.buffers import Buffer
-from hlod_compiler.kernels.indices import ZERO, variable
+from hlod_compiler.kernels.indices import ZERO
 from hlod_compiler.kernels.numbers import Element, Number, branch, choose, loop, numbers_in, where
 from hlod_compiler.kernels.positions import number_of
-from hlod_compiler.kernels.schedules.grid import Thread
-from hlod_compiler.kernels.schedules.teams import Team
-
-
-@dataclass(frozen=True)
-class Arrays:
-    """The operands of a sort in one kind of memory. An element of the sort has a value in each."""
-
-    thread: Thread
-    buffers: Sequence[Buffer]
-    comparator: Computation
-
-    def load(self, at: Number) -> list[Element]:
-        return [buffer.load(variable(at.value, buffer.shape.size)) for buffer in self.buffers]
-
-    def store(self, at: Number, element: Sequence[Element]) -> None:
-        for buffer, value in zip(self.buffers, element, strict=True):
-            buffer.store(variable(at.value, buffer.shape.size), value)
-
-    def is_before(self, a: Sequence[Element], b: Sequence[Element]) -> Number:
-        pairs = [value for pair in zip(a, b, strict=True) for value in pair]
-        return numbers_in(self.thread.emitter.call(self.comparator, pairs))[0]
+from hlod_compiler.kernels.schedules.sort_arrays import Arrays
+from hlod_compiler.kernels.schedules.teams import Team, add
 
 
 @dataclass(frozen=True)
@@ -72,7 +49,7 @@ class Runs:
             (taken,) = numbers_in([branch(probe < high, lambda: is_taken(probe), lambda: (probe < high).like(0), 1)])
             if not team:
                 return [where(taken, probe + 1, low), where(taken, high, probe)]
-            (passed,) = numbers_in(team.combined([taken.resized("s32")], _add))
+            (passed,) = numbers_in(team.combined([taken.resized("s32")], add))
             low += passed.resized("index") * (gap + 1)
             return [low, high.min(low + gap)]
 
@@ -99,7 +76,3 @@ class Runs:
 def rounds_to_search(length: int, ways: int) -> int:
     """Gives the rounds that `Runs.split` needs for runs of this length."""
     return 1 + rounds_to_search(length // ways, ways) if length else 0
-
-
-def _add(a: list[Element], b: list[Element]) -> list[Element]:
-    return [numbers_in(a)[0] + numbers_in(b)[0]]

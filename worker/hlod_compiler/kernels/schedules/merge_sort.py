@@ -1,18 +1,18 @@
 """A stable merge sort of rows. One launch sorts tiles in shared memory, and each later one doubles the sorted runs.
 
-Take `f32[16777216]`, with 512 threads of 17 elements each. In the first launch a thread puts its 17 in order, by
+Take `f32[200000]`, with 512 threads of 17 elements each. In the first launch a thread puts its 17 in order, by
 counting for each how many others go before it. Nine levels of merges then make a run of 8,704. At each level a thread
 finds where its 17 results start, and merges them into the other half of shared memory. The count is odd so that
 neighbouring threads store to different banks.
 
-The 1,928 runs take 11 more launches, which go back and forth between the result and a second buffer. In these, a block
+The 23 runs take 5 more launches, which go back and forth between the result and a second buffer. In these, a block
 finds which parts of two runs make its tile of the result, loads them, and merges them as above.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from hlod_compiler.hlo.graph import Computation, Instruction
+from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels.buffers import Buffer, shared_arrays, shared_bytes_of
 from hlod_compiler.kernels.indices import ZERO, Index, variable
@@ -20,10 +20,11 @@ from hlod_compiler.kernels.numbers import Element, Number, loop, numbers_in, whe
 from hlod_compiler.kernels.positions import is_zero, lies_in, number_of
 from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
 from hlod_compiler.kernels.schedules.grid import Schedule, Thread, ceil_div, power_of_two_above
-from hlod_compiler.kernels.schedules.merge_path import Arrays, Runs, rounds_to_search
+from hlod_compiler.kernels.schedules.merge_path import Runs, rounds_to_search
+from hlod_compiler.kernels.schedules.sort_arrays import Arrays, sort_behind
 from hlod_compiler.kernels.schedules.teams import Team
 from hlod_compiler.passes.fusion.in_place import results_of
-from hlod_compiler.passes.sorting.merging import WIDEST_ELEMENT, element_bytes, tile_capacity
+from hlod_compiler.passes.sorting.fusions import MERGE_SORT, tile_capacity
 from hlod_ir.diagnostics import require
 
 _MOST_ITEMS, _FEW_ITEMS = 17, 7  # of one thread
@@ -39,9 +40,7 @@ class _Sort:
     """What the launches share. A config's `unroll` is the number of elements that a thread merges."""
 
     def __init__(self, machine: Machine, computation: Computation, config: Config | None) -> None:
-        results, self.machine = results_of(computation), machine
-        self.op = _sort_behind(results)
-        self.results = [result.attrs.get("index", 0) for result in results]
+        self.machine, (self.op, self.results) = machine, sort_behind(MERGE_SORT, results_of(computation))
         self.length, self.size = self.op.operands[0].dims[-1], self.op.operands[0].shape.size
         self.capacity = tile_capacity(self.op.operands, machine.target)
         self.has_second_buffer = self.results == [*range(len(self.op.operands))] * 2
@@ -67,14 +66,6 @@ class _Sort:
         """Gives the buffers that a launch writes, each with the number of its operand."""
         pairs, count = list(zip(self.results, thread.outputs, strict=True)), len(self.op.operands)
         return pairs[passes_to_come % 2 * count :][:count] if self.has_second_buffer else pairs
-
-
-def _sort_behind(results: Sequence[Instruction]) -> Instruction:
-    op, *others = {x.operands[0] if x.opcode == "get-tuple-element" else x for x in results}
-    require(op.opcode == "sort" and not others, "the results of a merge sort must be those of one sort")
-    require(op.attrs["dimensions"] == (op.operands[0].shape.rank - 1,), "a merge sort sorts the last dimension")
-    require(element_bytes(op.operands) <= WIDEST_ELEMENT, f"a merge sort moves at most {WIDEST_ELEMENT} bytes a place")
-    return op
 
 
 class _Launch:

@@ -5,6 +5,8 @@ A team of threads owns a row, or a vector of columns, and walks along it with th
 Take the sums along the rows of `f32[4096,8192]`, with 4 lanes, a team of 32 and `unroll` 4. In each turn a member loads
 four vectors, 32 vectors apart. For each in turn it adds up its 4 lanes, and five shuffles tell it the total of the
 members before it and of the whole team. It adds the former to its lanes and writes them. A row takes 16 turns.
+
+Down a column, a member takes four neighbouring rows and adds those up, so that the team meets only once in a turn.
 """
 
 from collections.abc import Iterator, Sequence
@@ -67,12 +69,16 @@ class TeamScan:
         yield from map(self._best_guess, self.machine.lane_choices(self.roots, self.size, self.extent))
 
     def emit(self, thread: Thread) -> None:
-        stride = 1 if self.space.along_rows else self.threads // self.team_size
+        along_rows = self.space.along_rows
+        stride = 1 if along_rows else self.threads // self.team_size
         builder, team, unroll = thread.builder, Team(thread, self.team_size, stride), self.config.unroll
         kept = opaque(builder, team.number, self.teams) * self.kept_lanes + lane(self.kept_lanes)
 
         def turn(number: Index, totals: list[Element]) -> list[Element]:
-            chunks = [(number * unroll + n) * self.team_size + team.member for n in range(unroll)]
+            offsets = [
+                n * self.team_size + team.member if along_rows else team.member * unroll + n for n in range(unroll)
+            ]
+            chunks = [number * unroll * self.team_size + offset for offset in offsets]
             positions = [self._position(kept, opaque(builder, chunk, self.chunks)) for chunk in chunks]
             rest, after = iter(totals), []
             for op in self.scans:
@@ -99,20 +105,23 @@ class TeamScan:
             return emitter.call(op.attrs["to_apply"], later + earlier if self.space.reverse else earlier + later)
 
         loaded = [[emitter.element(x, at) for x in inputs_and_initial(emitter, op)[0]] for at in positions]
-        for position, elements in zip(positions, loaded, strict=True):
-            running, mine = self._within_vector(team, elements, combine)
+        together = 1 if self.space.along_rows else len(positions)
+        for first in range(0, len(positions), together):
+            running, mine = self._own_totals(team, loaded[first:][:together], combine)
             before, total = team.scanned(total, mine, combine)
-            emitter.remember(op, position, combine(before, running))
+            for position, elements in zip(positions[first:], running, strict=False):
+                emitter.remember(op, position, combine(before, elements))
         return total
 
-    def _within_vector(
-        self, team: Team, vector: list[Element], combine: Combine
-    ) -> tuple[list[Element], list[Element]]:
-        """Gives the running totals over a vector's lanes, and the last of them."""
+    def _own_totals(
+        self, team: Team, vectors: Sequence[list[Element]], combine: Combine
+    ) -> tuple[list[list[Element]], list[Element]]:
+        """Gives the running totals over a member's vectors, or along the lanes of its one vector, and the last total."""
         if self.scanned_lanes == 1:
-            return vector, vector
-        builder, step = team.builder, -1 if self.space.reverse else 1
+            totals = list(accumulate(vectors, combine))
+            return totals, totals[-1]
+        builder, (vector,), step = team.builder, vectors, -1 if self.space.reverse else 1
         lanes = [map_values(partial(builder.lane, position=n), vector) for n in range(self.scanned_lanes)]
         totals = list(accumulate(lanes[::step], combine))
-        columns = zip(*map(numbers_in, totals[::step]), strict=True)
-        return elements_like(vector, [builder.from_lanes([x.value for x in column]) for column in columns]), totals[-1]
+        by_operand = zip(*map(numbers_in, totals[::step]), strict=True)
+        return [elements_like(vector, [builder.from_lanes([x.value for x in each]) for each in by_operand])], totals[-1]

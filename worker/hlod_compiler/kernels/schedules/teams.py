@@ -6,7 +6,7 @@ from functools import partial, reduce
 from hlod_compiler.kernels.buffers import shared_buffers
 from hlod_compiler.kernels.builder import lanes_of
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane
-from hlod_compiler.kernels.numbers import Element, choose, map_values, when, widest
+from hlod_compiler.kernels.numbers import Element, choose, map_values, numbers_in, when, widest
 from hlod_compiler.kernels.positions import fold, is_zero, lies_in
 from hlod_compiler.kernels.schedules.config import WARP
 from hlod_compiler.kernels.schedules.grid import Thread
@@ -14,6 +14,10 @@ from hlod_ir.core import Value
 from hlod_ir.types import I32
 
 Combine = Callable[[list[Element], list[Element]], list[Element]]
+
+
+def add(left: list[Element], right: list[Element]) -> list[Element]:
+    return [a + b for a, b in zip(numbers_in(left), numbers_in(right), strict=True)]
 
 
 class Team:

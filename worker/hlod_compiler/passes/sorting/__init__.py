@@ -1,4 +1,4 @@
-"""Decides how each sort is done: by selecting, by merging, or by a sorting network. docs/sorting.md has the rules."""
+"""Decides how each sort is done: as a selection, a merge sort, a radix sort or a network. See docs/sorting.md."""
 
 from collections import defaultdict
 from functools import partial
@@ -7,8 +7,8 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.options import Options
 from hlod_compiler.passes.rewrite import rewrite
+from hlod_compiler.passes.sorting.fusions import as_fusion
 from hlod_compiler.passes.sorting.keys import keys_of
-from hlod_compiler.passes.sorting.merging import merge_sort
 from hlod_compiler.passes.sorting.selection import Users, select_sliced_end
 from hlod_compiler.passes.sorting.ties import without_ties
 
@@ -36,6 +36,6 @@ def _planned(options: Options, users: Users, op: Instruction) -> Instruction | N
     is_taken_apart = all(user.opcode == "get-tuple-element" for user in users[op])
     wanted = {user.attrs["index"] for user in users[op]} if is_taken_apart else range(len(op.operands))
     keys = keys_of(op.attrs["to_apply"]) if options.optimize else None
-    if keys and (merged := merge_sort(op, keys, wanted, options.machine)):
-        return merged
+    if keys and (fused := as_fusion(op, keys, wanted, options.machine)):
+        return fused
     return build.assemble(op.shape, build.leaves(without_ties(op))) if op.attrs["is_stable"] else None

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.hlo.ops import INEXACT
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
 from hlod_compiler.passes.expand.combiners import extremes, is_pointwise
 from hlod_compiler.passes.simplify.constants import splat_value
@@ -47,12 +48,15 @@ class Key(NamedTuple):
                 copies[op] = op.copy([copies[x] for x in op.operands], Shape(op.dtype, tuple(dims)))
         return copies[self.value]
 
-    def as_integers(self, operands: Sequence[Instruction]) -> Instruction:
-        """Gives an array of integers that ascend in this key's order."""
-        x = self.applied_to(operands, operands[0].dims)
+    def integral(self) -> "Key":
+        """Gives a key that has the same order, and whose values are integers that ascend."""
+        x = self.value
         if x.shape.kind == "float":
             x = _in_total_order(x if self.total else _canonical(x))
-        return build.op("not", x) if self.descending else x
+        return Key(build.op("not", x) if self.descending else x)
+
+    def as_integers(self, operands: Sequence[Instruction]) -> Instruction:
+        return self.integral().applied_to(operands, operands[0].dims)
 
 
 def keys_of(comparator: Computation) -> list[Key] | None:
@@ -129,12 +133,20 @@ class _Reader:
             return None
         x, y = op.operands
         is_mirrored = self.forms[x] == self.forms[y] and [self.sides[x], self.sides[y]] in ([{0}, {1}], [{1}, {0}])
-        if not is_mirrored or x.shape.kind == "complex":
+        if not is_mirrored or x.shape.kind == "complex" or _may_contract(x):
             return None
         descending = op.attrs["direction"].startswith("G") == (self.sides[x] == {0})
         total = x.shape.kind == "float" and op.attrs["order"] == "TOTAL"
         plain = _before_canonical(x) if total else None
         return Key(plain, descending) if plain else Key(x, descending, total)
+
+
+def _may_contract(value: Instruction) -> bool:
+    """A product and a sum may become one FMA in one place and not in another, and then a key has two values."""
+    inexact = [op for op in postorder([value]) if op.shape.kind in INEXACT]
+    opcodes = {op.opcode for op in inexact}
+    has_complex_arithmetic = any(op.shape.kind == "complex" and op.operands for op in inexact)
+    return has_complex_arithmetic or ("multiply" in opcodes and not opcodes.isdisjoint(("add", "subtract")))
 
 
 def _choices(op: Instruction) -> list[tuple[Instruction, Instruction, str, Instruction]]:
