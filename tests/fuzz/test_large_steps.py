@@ -100,10 +100,10 @@ def transpose(program):
 
 
 def pool_gradient(program):
+    """The windows have no padding, which XLA:CPU would let them select."""
+
     def part():
-        size = program.random.randint(1, 4)
-        low, high = (program.random.randint(0, size - 1) for _ in range(2))
-        return WindowDimension(size, program.random.randint(1, 4), low, high)
+        return WindowDimension(program.random.randint(1, 4), program.random.randint(1, 4))
 
     sizes = program.shuffled([(61, part()), (70, part()), (16, WindowDimension())])
     x, window = program.small(array(program, *(size for size, _ in sizes)), "f32"), tuple(part for _, part in sizes)

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from hlod_runtime import Executable
-from tests.support import agrees_with_jax, compile_bundle, device_named, hlo_of, launched, lower
+from tests.support import agrees_with_jax, compile_bundle, device_named, hlo_of, launched, lower, run
 
 bf16 = jnp.bfloat16
 
@@ -83,3 +83,18 @@ def test_a_pool_searches_each_window_once_for_its_gradient(device, window, strid
     cotangent = whole(*jax.eval_shape(pool, x).shape)
     assert "select-and-scatter" not in lower(hlo_of(gradient, x, cotangent), "hlo")
     agrees_with_jax(gradient, x, cotangent, device=device, rtol=0, atol=0)
+
+
+def test_a_pool_gradient_with_padding_agrees_with_the_plain_kernel(device):
+    text = """HloModule m
+    ge { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=GE }
+    add { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = s32[] add(a, b) }
+    ENTRY main {
+        x = s32[260,256] parameter(0)
+        source = s32[132,85] parameter(1)
+        five = s32[] constant(5)
+        ROOT y = s32[260,256] select-and-scatter(x, source, five), select=ge, scatter=add,
+            window={size=3x4 stride=2x3 pad=4_1x-2_2}
+    }"""
+    inputs = whole(260, 256, dtype=np.int32, high=2), whole(132, 85, dtype=np.int32)
+    np.testing.assert_array_equal(run(text, inputs, device), run(text, inputs, "host", optimize=False))

@@ -37,11 +37,8 @@ from hlod_compiler.passes.sorting.fusions import FEWEST_RADIX_ITEMS, RADIX, RADI
 from hlod_compiler.passes.sorting.keys import keys_of
 from hlod_ir.diagnostics import Fault, require
 
-_ITEMS = (
-    17,
-    11,
-    FEWEST_RADIX_ITEMS,
-)  # of one thread, for elements of up to 4, 8 and 16 bytes. Odd, to spread the banks
+# A thread's items, for elements of up to 4, 8 and 16 bytes. Odd numbers avoid bank conflicts.
+_ITEMS = (17, 11, FEWEST_RADIX_ITEMS)
 _WORDS = 8  # that hold a thread's 16 counters: the low half of word n is for the digit n, and the high half for n + 8
 _LANES = 4
 

@@ -33,7 +33,7 @@ class TeamScan:
         self.name = "row scan" if space.along_rows else "column scan"
         self.machine, self.space, self.results, self.roots = machine, space, results, [op for op, _ in results]
         self.ops = postorder(self.roots)
-        self.scans = [op for op in self.ops if scan_of(op) == space]
+        self.scans = [op for op in self.ops if scan_of(op, longer_than=1) == space]
         self.size, self.extent = space.result_sizes[0], space.sizes[1 if space.along_rows else 2]
         self.config = config or self._best_guess(machine.lanes(self.roots, self.size, self.extent))
         self.threads, lanes, self.team_size = self.config.threads, self.config.lanes, self.config.team
@@ -76,7 +76,7 @@ class TeamScan:
 
         def turn(number: Index, totals: list[Element]) -> list[Element]:
             offsets = [
-                n * self.team_size + team.member if along_rows else team.member * unroll + n for n in range(unroll)
+                team.member + n * self.team_size if along_rows else team.member * unroll + n for n in range(unroll)
             ]
             chunks = [number * unroll * self.team_size + offset for offset in offsets]
             positions = [self._position(kept, opaque(builder, chunk, self.chunks)) for chunk in chunks]

@@ -84,12 +84,12 @@ def reduction_of(op: Instruction) -> Reduction | None:
     return space if space.reduced > FEW_TO_REDUCE else None
 
 
-def scan_of(op: Instruction) -> Scan | None:
+def scan_of(op: Instruction, longer_than: int = FEW_TO_SCAN) -> Scan | None:
     """The space of a reduce-window that gives running totals, if threads should work on them together."""
     if op.opcode != "reduce-window" or not op.operands[0].shape.size:
         return None
     dims, window = op.operands[0].dims, op.attrs["window"]
-    d = next((d for d, part in enumerate(window) if part.size > FEW_TO_SCAN), None)
+    d = next((d for d, part in enumerate(window) if part.size > longer_than), None)
     if d is None or window != window_of(dims, d, reverse=window[d].high > 0):
         return None
     return Scan((math.prod(dims[:d]), dims[d], math.prod(dims[d + 1 :])), window[d].high > 0)

@@ -17,16 +17,15 @@ def _sum(name: str, dtype: str, rows: int, columns: int, axis: int) -> Program:
     return Program(f"reduction: {name}", body, lambda x: x.sum(axis))
 
 
-def _transpose(dtype: str, rows: int, columns: int) -> Program:
+def _transpose(dtype: str, rows: int, columns: int, name: str = "tiles") -> Program:
     body = f"""
         x = {dtype}[3,{rows},{columns}] parameter(0)
         out = {dtype}[3,{columns},{rows}] transpose(x), dimensions={{0,2,1}}"""
-    return Program(f"transpose: tiles of {dtype}", body, lambda x: x.transpose(0, 2, 1), tolerance=0)
+    return Program(f"transpose: {name} of {dtype}", body, lambda x: x.transpose(0, 2, 1), tolerance=0)
 
 
-def _scatter(name: str, dtype: str, combiner: str, ufunc: np.ufunc, unique: bool = False) -> Program:
+def _scatter(name: str, dtype: str, combiner: str, ufunc: np.ufunc, count: int = 500, unique: bool = False) -> Program:
     """The numbers are small and whole, so that the order of colliding updates does not matter."""
-    count = 40 if unique else 500
     body = f"""
         x = {dtype}[37,3] parameter(0)
         at = s32[{count},1] parameter(1)
@@ -50,27 +49,6 @@ def _scatter(name: str, dtype: str, combiner: str, ufunc: np.ufunc, unique: bool
         return x
 
     return Program(f"scatter: {name}", body, expected, inputs=inputs, tolerance=0)
-
-
-def _stable_sort(name: str, rows: int, length: int) -> Program:
-    keys, places = f"f32[{rows},{length}]", f"s32[{rows},{length}]"
-    return Program(
-        f"sort: {name}",
-        f"""
-        x = {keys} parameter(0)
-        places = {places} iota(), iota_dimension=1
-        out = ({keys}, {places}) sort(x, places), dimensions={{1}}, is_stable=true, to_apply=less""",
-        lambda x: (np.sort(x), np.argsort(x, kind="stable")),
-        inputs=lambda run, x: (100 * abs(x)).round(),
-        tolerance=0,
-        computations="""less {
-            a = f32[] parameter(0)
-            b = f32[] parameter(1)
-            i = s32[] parameter(2)
-            j = s32[] parameter(3)
-            ROOT less = pred[] compare(a, b), direction=LT
-        }""",
-    )
 
 
 def _softmax(x: Array) -> Any:
@@ -227,6 +205,9 @@ PROGRAMS = [
     ),
     _transpose("f32", 37, 150),
     _transpose("bf16", 128, 192),
+    _transpose("bf16", 257, 261, "unaligned rows"),
+    _transpose("f32", 3, 7300, "from a few planes"),
+    _transpose("s8", 7304, 3, "to a few planes"),
     Program(
         "update: a window, in place",
         """
@@ -240,14 +221,15 @@ PROGRAMS = [
         inputs=lambda run, x, update, row: (x, update, (7, 99)[run]),
         tolerance=0,
     ),
-    _scatter("unique indices", "f32", "add", np.add, unique=True),
+    _scatter("unique indices", "f32", "add", np.add, count=40, unique=True),
     *(_scatter(f"atomic add of {dtype}", dtype, "add", np.add) for dtype in ("f32", "f64", "f16", "bf16")),
     _scatter("atomic maximum of s32", "s32", "maximum", np.maximum),
     _scatter("compare-and-swap of f32", "f32", "multiply", np.multiply),
     _scatter("compare-and-swap of s8", "s8", "add", np.add),
     _scatter("c128, on one thread", "c128", "multiply", np.multiply),
-    _stable_sort("within a tile", 7, 300),
-    _stable_sort("across tiles", 2, 9001),
+    _scatter("a histogram of s32", "s32", "add", np.add, count=10001),
+    _scatter("a histogram of f32", "f32", "add", np.add, count=10001),
+    _scatter("a histogram of maxima", "f32", "maximum", np.maximum, count=10001),
     Program(
         "several parts in one kernel",
         """
