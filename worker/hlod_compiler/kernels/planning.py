@@ -17,7 +17,7 @@ from hlod_compiler.kernels.schedules import (
 )
 from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT, Config, Machine
 from hlod_compiler.passes.fusion.in_place import parts_of, results_of, updater_of
-from hlod_compiler.passes.fusion.spaces import reduction_of
+from hlod_compiler.passes.fusion.spaces import reduction_of, scan_of
 from hlod_ir.diagnostics import Location, require
 from hlod_targets import Target
 
@@ -96,5 +96,5 @@ class Fusion:
 
     @cached_property
     def _dominant_op(self) -> Instruction:
-        reductions = (op for op in postorder([self.computation.root]) if reduction_of(op))
+        reductions = (op for op in postorder([self.computation.root]) if reduction_of(op) or scan_of(op))
         return updater_of(self.computation) or next(reductions, results_of(self.computation)[0])

@@ -7,15 +7,22 @@ from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.kernels.schedules.attention import attention_schedules
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Schedule, first_reorderings
+from hlod_compiler.kernels.schedules.histogram import Histogram, is_histogram
 from hlod_compiler.kernels.schedules.loop import Loop, Update
+from hlod_compiler.kernels.schedules.merge_sort import merge_sort
 from hlod_compiler.kernels.schedules.products.few_rows import FewRows
 from hlod_compiler.kernels.schedules.products.ragged import Ragged
+from hlod_compiler.kernels.schedules.radix_sort import radix_sort
 from hlod_compiler.kernels.schedules.reduction import TeamReduction
+from hlod_compiler.kernels.schedules.scan import TeamScan
 from hlod_compiler.kernels.schedules.scatter import Scatter
+from hlod_compiler.kernels.schedules.short_transpose import ShortTranspose, planes_of
 from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
-from hlod_compiler.passes.fusion.spaces import Reduction, reduction_of, transposition_of
+from hlod_compiler.kernels.schedules.unaligned_transpose import UnalignedTranspose, is_unaligned
+from hlod_compiler.passes.fusion.spaces import Reduction, Scan, reduction_of, scan_of, transposition_of
 from hlod_compiler.passes.products.matrices import FEW_ROWS, RAGGED
+from hlod_compiler.passes.sorting.fusions import MERGE_SORT, RADIX_SORT
 from hlod_ir.diagnostics import require
 
 Launch = tuple[Schedule, ...]  # independent schedules with blocks of one size; each takes a range of the blocks
@@ -23,6 +30,8 @@ _MOST_CANDIDATES = 10
 
 # The schedules that a fusion can ask for by name. Each raises a Fault for a computation that is not in its form.
 _NAMED: dict[str, Callable[[Machine, Computation, Config | None], Sequence[Schedule]]] = {
+    MERGE_SORT: merge_sort,
+    RADIX_SORT: radix_sort,
     "attention": attention_schedules,
     FEW_ROWS: lambda *given: [FewRows(*given)],
     RAGGED: lambda *given: [Ragged(*given)],
@@ -50,8 +59,10 @@ def launches_for_update(machine: Machine, op: Instruction, config: Config | None
     """Those that an in-place op takes, one after the other."""
     if op.opcode == "sort":
         schedules = sort_launches(machine, op, config)
+    elif op.opcode == "scatter":
+        schedules = [(Histogram if is_histogram(machine, op) else Scatter)(machine, op, config)]
     else:
-        schedules = [Scatter(machine, op, config) if op.opcode == "scatter" else Update(machine, op, config)]
+        schedules = [Update(machine, op, config)]
     return [(schedule,) for schedule in schedules if schedule.blocks]
 
 
@@ -61,12 +72,12 @@ def candidates(launches: Sequence[Launch]) -> list[Config]:
     return list(dict.fromkeys([schedule.config, *schedule.alternatives()]))[:_MOST_CANDIDATES]
 
 
-def _by_space(results: Results) -> list[tuple[Reduction | None, Results]]:
+def _by_space(results: Results) -> list[tuple[Reduction | Scan | None, Results]]:
     """A part of one of our own fusions stays whole. One written by hand may have results of any sizes."""
-    pieces: list[tuple[Reduction | None, Results]] = []
+    pieces: list[tuple[Reduction | Scan | None, Results]] = []
     while results:
         size = results[0][0].shape.size
-        spaces = map(reduction_of, postorder([op for op, _ in results]))
+        spaces = (reduction_of(op) or scan_of(op) for op in postorder([op for op, _ in results]))
         space = next((space for space in spaces if space and size in space.result_sizes), None)
         sizes = space.result_sizes if space else (size,)
         pieces.append((space, [result for result in results if result[0].shape.size in sizes]))
@@ -75,11 +86,20 @@ def _by_space(results: Results) -> list[tuple[Reduction | None, Results]]:
 
 
 def _schedule_of(
-    machine: Machine, reduction: Reduction | None, results: Results
+    machine: Machine, teamwork: Reduction | Scan | None, results: Results
 ) -> Callable[[Config | None], Schedule]:
-    if reduction:
-        return partial(TeamReduction, machine, reduction, results)
-    spaces = {op: space for op in first_reorderings([op for op, _ in results]) if (space := transposition_of(op))}
+    if isinstance(teamwork, Scan):
+        return partial(TeamScan, machine, teamwork, results)
+    if teamwork:
+        return partial(TeamReduction, machine, teamwork, results)
+    roots = [op for op, _ in results]
+    moves = first_reorderings(roots)
+    spaces = {op: space for op in moves if (space := transposition_of(op))}
     if space := next(iter(spaces.values()), None):
-        return partial(TiledTranspose, machine, space, [op for op in spaces if spaces[op] == space], results)
+        transposes = [op for op in spaces if spaces[op] == space]
+        if len(transposes) == 1 and is_unaligned(machine, space, roots):
+            return partial(UnalignedTranspose, machine, space, transposes[0], results)
+        return partial(TiledTranspose, machine, space, transposes, results)
+    if planes := next(filter(None, (planes_of(machine, op, roots) for op in moves)), None):
+        return partial(ShortTranspose, machine, planes, results)
     return partial(Loop, machine, results)

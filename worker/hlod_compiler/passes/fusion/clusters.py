@@ -15,6 +15,7 @@ from hlod_compiler.passes.fusion.spaces import (
     is_relabelling,
     keeps_order,
     reduction_of,
+    scan_of,
     transposition_of,
 )
 from hlod_targets import Target
@@ -86,7 +87,7 @@ class _Finder:
             if not is_fusible(op) or is_view(op):
                 self.stored.update(op.operands)
             elif op.opcode != "constant":
-                self.clusters[op] = Cluster(op, reduction_of(op))
+                self.clusters[op] = Cluster(op, reduction_of(op) or scan_of(op))
                 uses[self.clusters[op], IN_ORDER] = Demand(domain_of(op))
         if uses:
             self.inline(op, uses)
@@ -133,7 +134,7 @@ class _Finder:
         if access == IN_ORDER:
             if op.opcode == "broadcast" and (space := broadcast_space(op)):
                 return space
-            if position < len(op.operands) // 2 and reduction_of(op):
+            if position < len(op.operands) // 2 and (reduction_of(op) or scan_of(op)):
                 return IN_ORDER
         # Two equal slices of different values read their operands alike, but two gathers need not.
         way = (op.opcode, op.operands[0].dims, op.dims, *op.attrs.values()) if len(op.operands) == 1 else op

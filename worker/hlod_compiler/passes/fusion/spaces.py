@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
+from hlod_compiler.passes.expand.cumulative import window_of
 
 FEW_TO_REDUCE = 4  # one thread combines this many faster than a team could
+FEW_TO_SCAN = 16  # up to here, each element adds up all that come before it
 NARROWEST_TILE = 16
 
 
@@ -56,7 +58,22 @@ class Transposition(NamedTuple):
         return (math.prod(self.sizes),)
 
 
-Space = Reduction | Transposition
+class Scan(NamedTuple):
+    """An array seen as three dimensions, with running totals along the middle one."""
+
+    sizes: tuple[int, int, int]
+    reverse: bool
+
+    @property
+    def along_rows(self) -> bool:
+        return self.sizes[2] == 1
+
+    @property
+    def result_sizes(self) -> tuple[int, ...]:
+        return (math.prod(self.sizes),)
+
+
+Space = Reduction | Transposition | Scan
 
 
 def reduction_of(op: Instruction) -> Reduction | None:
@@ -67,19 +84,35 @@ def reduction_of(op: Instruction) -> Reduction | None:
     return space if space.reduced > FEW_TO_REDUCE else None
 
 
+def scan_of(op: Instruction, longer_than: int = FEW_TO_SCAN) -> Scan | None:
+    """The space of a reduce-window that gives running totals, if threads should work on them together."""
+    if op.opcode != "reduce-window" or not op.operands[0].shape.size:
+        return None
+    dims, window = op.operands[0].dims, op.attrs["window"]
+    d = next((d for d, part in enumerate(window) if part.size > longer_than), None)
+    if d is None or window != window_of(dims, d, reverse=window[d].high > 0):
+        return None
+    return Scan((math.prod(dims[:d]), dims[d], math.prod(dims[d + 1 :])), window[d].high > 0)
+
+
 def transposition_of(op: Instruction) -> Transposition | None:
     """The space of a transpose that should go through tiles."""
     if op.opcode != "transpose" or not op.shape.size:
         return None
-    dims = op.operands[0].dims
-    ranks = {d: rank for rank, d in enumerate(d for d, size in enumerate(dims) if size != 1)}
-    moved = [d for d in op.attrs["dimensions"] if d in ranks]
-    runs = [[d for _, d in run] for _, run in groupby(enumerate(moved), lambda pair: ranks[pair[1]] - pair[0])]
-    before = sorted(runs)
-    sizes, order = tuple([math.prod([dims[d] for d in run]) for run in before]), tuple(map(before.index, runs))
-    if not runs or runs[-1] is before[-1] or min(sizes[-1], sizes[order[-1]]) < NARROWEST_TILE:
+    sizes, order = merged_dimensions(op)
+    if not order or order[-1] == len(order) - 1 or min(sizes[-1], sizes[order[-1]]) < NARROWEST_TILE:
         return None
     return Transposition(sizes, order)
+
+
+def merged_dimensions(transpose: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The operand's sizes and their new order, with the dimensions that stay side by side merged."""
+    dims = transpose.operands[0].dims
+    ranks = {d: rank for rank, d in enumerate(d for d, size in enumerate(dims) if size != 1)}
+    moved = [d for d in transpose.attrs["dimensions"] if d in ranks]
+    runs = [[d for _, d in run] for _, run in groupby(enumerate(moved), lambda pair: ranks[pair[1]] - pair[0])]
+    before = sorted(runs)
+    return tuple([math.prod([dims[d] for d in run]) for run in before]), tuple(map(before.index, runs))
 
 
 def is_relabelling(op: Instruction) -> bool:

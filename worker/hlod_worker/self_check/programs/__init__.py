@@ -10,11 +10,12 @@ from hlod_worker.self_check.programs import (
     kernels,
     products,
     solvers,
+    sorts,
 )
 
 # Collectives come last: they involve other GPUs, and trouble there must not keep the rest from running.
 PROGRAMS = [
     program
-    for family in (kernels, attention, control, blas, products, solvers, fft, convolutions, collectives)
+    for family in (kernels, attention, sorts, control, blas, products, solvers, fft, convolutions, collectives)
     for program in family.PROGRAMS
 ]
