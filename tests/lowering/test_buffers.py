@@ -98,8 +98,9 @@ def test_a_scan_copies_neither_its_inputs_nor_its_outputs():
     assert copied(module) == [X.shape]  # the parameter is not ours to write
 
 
-def test_a_swap_takes_three_copies():
-    (loop,) = (op for op in lowered(swap, X, Y).walk() if op.name == "lmhlo.while")
+def test_a_swap_takes_three_copies_unless_it_is_unrolled():
+    module = parse_module(lower(hlo_of(swap, X, Y), "lmhlo", optimize=False))
+    (loop,) = (op for op in module.walk() if op.name == "lmhlo.while")
     assert copied(loop) == [X.shape] * 3
 
 

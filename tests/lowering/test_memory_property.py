@@ -81,7 +81,8 @@ class Generator:
             return self.op("compare", self.scalar(inner), self.scalar(inner), direction="LT")
 
         condition = build.computation("test", [state.shape], test)
-        return self.op("while", state, condition=condition, body=self.function(state.shape, state.shape, depth))
+        body, trips = self.function(state.shape, state.shape, depth), self.random.choice((None, None, None, 0, 2, 3, 5))
+        return self.op("while", state, condition=condition, body=body, trip_count=trips)
 
     def conditional(self, pool, depth):
         operands, result = [self.several(pool) for _ in range(3)], self.several(pool).shape
@@ -114,8 +115,8 @@ def evaluate(computation, *arguments):
     for op in computation.instructions():
         inputs = [values[operand] for operand in op.operands]
         if op.opcode == "while":
-            state, turn = inputs[0], 0
-            while goes_on(evaluate(op.attrs["condition"], state), turn):
+            state, turn, trips = inputs[0], 0, op.attrs["trip_count"]
+            while goes_on(evaluate(op.attrs["condition"], state), turn) if trips is None else turn < trips:
                 state, turn = evaluate(op.attrs["body"], state), turn + 1
             values[op] = state
         elif op.opcode == "conditional":
@@ -130,6 +131,7 @@ def evaluate(computation, *arguments):
 class Machine:
     def __init__(self, arguments):
         self.memory = {argument: np.full(argument.type.nbytes, -1) for argument in arguments}
+        self.turns = []  # that each running loop has begun
 
     def cells(self, memref):
         root, offset, nbytes = extent(memref)
@@ -143,19 +145,30 @@ class Machine:
 
     def run(self, region):
         for op in region.ops:
-            if op.name == "lmhlo.while":
-                for turn in itertools.count():
-                    self.run(op.regions[0])
-                    if not goes_on(self.read(op.operands[0]), turn):
-                        break
+            if "trip_count" in op.attrs:
+                for _ in range(op.attrs["trip_count"]):
                     self.run(op.regions[1])
+            elif op.name == "lmhlo.while":
+                self.turns.append(0)
+                self.run(op.regions[0])
+                while self.begins_a_turn(op):
+                    self.run(op.regions[1])
+                    self.run(op.regions[0])
+                self.turns.pop()
+            elif op.name == "lmhlo.case" and op.operands[0].type.nbytes == 1:  # an unrolled loop's second turn
+                self.run(op.regions[0 if self.begins_a_turn(op) else 1])
             elif op.name == "lmhlo.case":
                 self.run(op.regions[self.read(op.operands[0]) % 3])
             elif is_kernel(op):
                 self.launch(op)
 
+    def begins_a_turn(self, op):
+        begins = bool(goes_on(self.read(op.operands[0]), self.turns[-1]))
+        self.turns[-1] += begins
+        return begins
+
     def launch(self, op):
-        computation, inputs, (output,), _ = read_kernel(op)
+        computation, inputs, (output,), *_ = read_kernel(op)
         opcode, values = computation.root.opcode, [self.read(memref) for memref in inputs]
         for position, memref in enumerate(inputs):
             if np.shares_memory(self.cells(memref), self.cells(output)):
@@ -169,7 +182,9 @@ def test_buffers_keep_their_values_while_they_are_live(batch):
     for seed in range(60 * batch, 60 * batch + 60):
         module = Generator(seed).module()
         expected = evaluate(module.entry, *range(4))
-        function = to_lmhlo(module, plan_memory(module)).body.ops[-1]
+        loops = [op for each in module.sequences() for op in each.instructions() if op.opcode == "while"]
+        unrolled = random.Random(seed).sample(loops, len(loops) // 2)
+        function = to_lmhlo(module, plan_memory(module, unrolled=unrolled)).body.ops[-1]
         machine = Machine(function.body.arguments)
         roles = list(zip(function.body.arguments, read_signature(function).arguments, strict=True))
         for value, argument in roles:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hlod_compiler.compilation import Compilation, refusal
 from hlod_compiler.hlo.printer import print_hlo
 from hlod_compiler.kernels import add_gpu_module, launch_kernels
+from hlod_compiler.lowering.memory.double_buffering import plan_with_double_buffers
 from hlod_compiler.lowering.memory.peak import peak_of
 from hlod_compiler.lowering.memory.plan import plan_memory
 from hlod_compiler.lowering.signature import read_signature
@@ -31,7 +32,10 @@ def _show_hlo(compilation: Compilation) -> str:
 
 def _assign_buffers(compilation: Compilation) -> None:
     if compilation.hlo:
-        plan = plan_memory(compilation.hlo, reduce_parameters_in_place=not compilation.options.optimize)
+        if compilation.options.optimize:
+            plan = plan_with_double_buffers(compilation.hlo)
+        else:
+            plan = plan_memory(compilation.hlo, reduce_parameters_in_place=True)
         compilation.mlir, compilation.peak = to_lmhlo(compilation.hlo, plan), peak_of(plan)
         (compilation.entry,) = core.symbols(compilation.mlir)
         if compilation.options.verify:

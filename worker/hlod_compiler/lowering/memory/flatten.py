@@ -5,7 +5,7 @@ in, so the state may be swapped or shifted in any way. Branches copy their resul
 parameter is copied out at the start, and every result is copied to the caller's buffer at the end.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TypeAlias, cast
 
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
@@ -17,7 +17,8 @@ from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Program, S
 Tree: TypeAlias = "Array | list[Tree] | None"  # an array, a tuple or a token
 
 
-def flatten(module: Module, reduce_parameters_in_place: bool) -> Program:
+def flatten(module: Module, reduce_parameters_in_place: bool, unrolled: Container[Instruction] = ()) -> Program:
+    """The loops in `unrolled` take two turns in one body."""
     loops, entry = Loops(), module.entry
     signature = tuple_of(module.parameter_shapes)
     aliases = {**(_reduced_parameters(module, loops) if reduce_parameters_in_place else {}), **module.aliases}
@@ -32,10 +33,10 @@ def flatten(module: Module, reduce_parameters_in_place: bool) -> Program:
         for leaf, shape in enumerate(module.result_shape.leaves())
         if shape.is_array
     ]
-    body = _Sequence(loops, entry)
+    body = _Sequence(loops, unrolled, entry)
     arguments = [body.copy_out(array) if leaf in aliased else array for leaf, (_, array) in given.items()]
     body.copy_in(body.run(arguments), results)
-    return Program(body.block(results), list(given.values()), results)
+    return Program(Block(body.ordered(), results), list(given.values()), results)
 
 
 def _reduced_parameters(module: Module, loops: Loops) -> dict[int, int]:
@@ -58,8 +59,9 @@ def _reduced_parameters(module: Module, loops: Loops) -> dict[int, int]:
 class _Sequence:
     """The steps of one computation."""
 
-    def __init__(self, loops: Loops, computation: Computation) -> None:
+    def __init__(self, loops: Loops, unrolled: Container[Instruction], computation: Computation) -> None:
         self.loops = loops
+        self.unrolled = unrolled
         self.computation = computation
         self.values: dict[Instruction, Tree] = {}
         self.steps: list[Step] = []
@@ -75,6 +77,16 @@ class _Sequence:
                 self.define(op, self.value_of(op))
         return self.arrays([self.computation.root])
 
+    def nested(self, computation: Computation) -> "_Sequence":
+        return _Sequence(self.loops, self.unrolled, computation)
+
+    def inline(self, computation: Computation, arguments: Iterable[Array]) -> list[Array]:
+        """Adds another computation's steps to these, and returns its results."""
+        inner = self.nested(computation)
+        results = inner.run(arguments)
+        self.steps += inner.steps
+        return results
+
     def copy_out(self, array: Array) -> Array:
         copied = new_array(array.shape)
         self.first.append(_copy(self.computation.root, array, copied))
@@ -83,13 +95,13 @@ class _Sequence:
     def copy_in(self, sources: Sequence[Array], targets: Sequence[Array]) -> None:
         self.last += [_copy(self.computation.root, *pair) for pair in zip(sources, targets, strict=True)]
 
-    def block(self, kept: Sequence[Array]) -> Block:
+    def ordered(self) -> list[Step]:
         copied_out = {step.inputs[0].buffer: step.outputs[0].buffer for step in self.first}
         replaced = {step.inputs[0].buffer: copied_out.get(step.outputs[0].buffer) for step in self.last}
         # An old value that moves to another place leaves first, before its own place is filled.
         old_values = set(copied_out.values())
         last = sorted(self.last, key=lambda step: step.inputs[0].buffer not in old_values)
-        return Block([*self.first, *schedule(self.steps, replaced), *last], kept)
+        return [*self.first, *schedule(self.steps, replaced), *last]
 
     def define(self, op: Instruction, value: Tree) -> None:
         if isinstance(value, Array) and value.shape.layout != op.shape.layout:
@@ -137,34 +149,72 @@ class _Sequence:
         return arrays
 
     def loop(self, op: Instruction) -> Sequence[Array]:
-        """The state that the body never changes stays where it is, with no copy."""
-        invariants = self.loops.invariants(op)
-        leaves = [leaf for leaf in zip(op.shape.paths(), op.shape.leaves(), strict=True) if leaf[1].is_array]
-        changing = [position for position, (path, _) in enumerate(leaves) if path not in invariants]
-        state = self.arrays(op.operands)
-        body, arguments = _Sequence(self.loops, op.attrs["body"]), list(state)
-        for position in changing:
-            state[position] = self.copied(op, state[position], leaves[position][1])
-            arguments[position] = body.copy_out(state[position])
-        following, written = body.run(arguments), [state[position] for position in changing]
-        body.copy_in([following[position] for position in changing], written)
-
-        condition, holds = _Sequence(self.loops, op.attrs["condition"]), new_array(Shape("pred"))
+        loop, state = _Loop(self, op), self.arrays(op.operands)
         trip_count = self.loops.trip_count(op) if op.attrs["trip_count"] is None else op.attrs["trip_count"]
-        if trip_count is None:
-            condition.copy_in(condition.run(state), [holds])
-        blocks = condition.block([holds, *state]), body.block(state)
-        self.steps.append(Step(op, state, [holds, *written], blocks=blocks, trip_count=trip_count))
+        if op in self.unrolled and trip_count is not None:
+            trip_count, is_odd = divmod(trip_count, 2)
+            if is_odd:
+                state = self.inline(op.attrs["body"], state)
+        for position, shape in loop.changing.items():
+            state[position] = self.copied(op, state[position], shape)
+
+        body = loop.two_turns(state, trip_count is not None) if op in self.unrolled else loop.turn(state, state)
+        holds = new_array(Shape("pred"))
+        condition = loop.test(state, holds) if trip_count is None else []
+        blocks = Block(condition, [holds, *state]), Block(body, state)
+        self.steps.append(Step(op, state, [holds, *loop.written(state)], blocks=blocks, trip_count=trip_count))
         return state
 
     def conditional(self, op: Instruction) -> Sequence[Array]:
         outputs, blocks = _new_arrays(op.shape), []
         for computation, operand in zip(op.callees, op.operands[1:], strict=True):
-            branch = _Sequence(self.loops, computation)
+            branch = self.nested(computation)
             branch.copy_in(branch.run(self.arrays([operand])), outputs)
-            blocks.append(branch.block(outputs))
+            blocks.append(Block(branch.ordered(), outputs))
         self.steps.append(Step(op, self.arrays(op.operands), outputs, blocks=blocks))
         return outputs
+
+
+class _Loop:
+    """The steps inside a `while`. The state that its body never changes stays where it is, with no copy."""
+
+    def __init__(self, outer: _Sequence, op: Instruction) -> None:
+        self.outer, self.op = outer, op
+        invariants = outer.loops.invariants(op)
+        leaves = [leaf for leaf in zip(op.shape.paths(), op.shape.leaves(), strict=True) if leaf[1].is_array]
+        self.changing = {position: shape for position, (path, shape) in enumerate(leaves) if path not in invariants}
+
+    def written(self, state: Sequence[Array]) -> list[Array]:
+        return [state[position] for position in self.changing]
+
+    def turn(self, state: Sequence[Array], following: Sequence[Array]) -> list[Step]:
+        """Returns the steps that read one state and write the next, which may have the same buffers."""
+        body = self.outer.nested(self.op.attrs["body"])
+        arguments = [body.copy_out(array) if at in self.changing else array for at, array in enumerate(state)]
+        body.copy_in(self.written(body.run(arguments)), self.written(following))
+        return body.ordered()
+
+    def test(self, state: Sequence[Array], holds: Array) -> list[Step]:
+        condition = self.outer.nested(self.op.attrs["condition"])
+        condition.copy_in(condition.run(state), [holds])
+        return condition.ordered()
+
+    def two_turns(self, state: Sequence[Array], is_counted: bool) -> list[Step]:
+        """Returns a turn into a second set of buffers, and a turn back.
+
+        Unless the loop is counted, its condition is tested in between. If that fails, the state is copied back instead,
+        and the loop's own test then fails on it too.
+        """
+        other = [new_array(self.changing[at]) if at in self.changing else array for at, array in enumerate(state)]
+        there, back = self.turn(state, other), self.turn(other, state)
+        if is_counted:
+            return [*there, *back]
+        holds, written = new_array(Shape("pred")), self.written(state)
+        leave = self.outer.nested(self.op.attrs["body"])
+        leave.copy_in([leave.copy_out(array) for array in self.written(other)], written)
+        choice = Instruction("conditional", self.op.shape, (), {}, self.op.location)
+        branches = Block(back, written), Block(leave.ordered(), written, ends_loop=True)
+        return [*there, *self.test(other, holds), Step(choice, [holds, *other], written, blocks=branches)]
 
 
 _SPECIAL = {

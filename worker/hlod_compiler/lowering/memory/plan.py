@@ -1,8 +1,9 @@
 """The stages of this package, in order."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
-from hlod_compiler.hlo.graph import Module
+from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.lowering.memory.arena import Place, pack
 from hlod_compiler.lowering.memory.coalesce import Group, coalesce
 from hlod_compiler.lowering.memory.flatten import flatten
@@ -17,8 +18,10 @@ class MemoryPlan(NamedTuple):
     groups: list[Group]
 
 
-def plan_memory(module: Module, *, reduce_parameters_in_place: bool = False) -> MemoryPlan:
-    program = flatten(module, reduce_parameters_in_place)
+def plan_memory(
+    module: Module, *, reduce_parameters_in_place: bool = False, unrolled: Container[Instruction] = ()
+) -> MemoryPlan:
+    program = flatten(module, reduce_parameters_in_place, unrolled)
     groups = coalesce(program.body, liveness(program.body))
     distinct = list(dict.fromkeys(groups.values()))
     arena, places = pack(distinct)

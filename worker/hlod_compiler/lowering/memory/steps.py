@@ -39,13 +39,14 @@ class Step:
 class Block:
     steps: list[Step] = field(default_factory=list)
     kept: Sequence[Array] = ()  # what must still hold its value at the end
+    ends_loop: bool = False  # it is a branch that a loop's body takes only in its last pass
 
     def walk(self, depth: int = 0) -> Iterator[tuple[Step, int]]:
-        """Every step, with how many blocks lie around it."""
+        """Every step, with how many blocks lie around it. One that ends a loop counts as lying outside it."""
         for step in self.steps:
             yield step, depth
             for block in step.blocks:
-                yield from block.walk(depth + 1)
+                yield from block.walk(depth - 1 if block.ends_loop else depth + 1)
 
 
 class Program(NamedTuple):

@@ -1,7 +1,7 @@
 """Which of a kernel's results may lie in an operand's buffer."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTWISE
@@ -85,12 +85,23 @@ def _read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
     size = rows.result_sizes[0] if rows else results[0].shape.size
     simple = not spaces and (not rows or (rows.along_rows and len(rows.sizes) <= 2))
     simple &= all(x.shape.size in (rows.result_sizes if rows else [size]) and not x.shape.is_tuple for x in results)
-    shuffled: set[Instruction] = set()
+    out_of_order = {size: _needed_through(order, lambda op: not keeps_order(op) and not _follows_rows(op, rows))}
+    if rows:  # one thread writes a row's total, so what it adds to that total may be overwritten too
+        out_of_order[rows.kept] = _needed_through(order, lambda op: not keeps_order(op))
+    return {
+        op.attrs["number"]: simple and op.shape.size in out_of_order and op not in out_of_order[op.shape.size]
+        for op in order
+        if op.opcode == "parameter"
+    }
+
+
+def _needed_through(order: Sequence[Instruction], is_chosen: Callable[[Instruction], bool]) -> set[Instruction]:
+    """Returns all that the chosen ops read, directly or not. `order` has operands before their users."""
+    needed: set[Instruction] = set()
     for op in reversed(order):
-        if op in shuffled or (op.operands and not keeps_order(op) and not _follows_rows(op, rows)):
-            shuffled.update(op.operands)
-    parameters = [op for op in order if op.opcode == "parameter"]
-    return {op.attrs["number"]: simple and op not in shuffled and op.shape.size == size for op in parameters}
+        if op in needed or (op.operands and is_chosen(op)):
+            needed.update(op.operands)
+    return needed
 
 
 def _follows_rows(op: Instruction, rows: Reduction | None) -> bool:
