@@ -20,6 +20,6 @@ class PretendGpu:
         (self._folder / "next").replace(self._folder / "state")
 
     def pids(self, event):
-        """Returns the process of each time that the GPU was `opened`, a module `compiled` or a program `checked`."""
+        """Returns the process of each event: `opened`, `compiled`, `checked` or, of a run, `interrupted`."""
         log = self._folder / event
         return [int(line) for line in log.read_text().split()] if log.exists() else []

@@ -4,7 +4,7 @@ from hlod_runtime.autotune import tune_bundle
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices import gpu_count, open_device
 from hlod_runtime.devices.base import Device
-from hlod_runtime.errors import BadInputs, DeviceFailure, DeviceUnavailable, OutOfMemory
+from hlod_runtime.errors import BadInputs, DeviceFailure, DeviceUnavailable, OutOfMemory, Stopped
 from hlod_runtime.executable import Executable, RunResult
 from hlod_runtime.plans.cache import PlanStore
 from hlod_runtime.tensors import random_inputs
@@ -20,6 +20,7 @@ __all__ = [
     "OutOfMemory",
     "PlanStore",
     "RunResult",
+    "Stopped",
     "gpu_count",
     "open_device",
     "random_inputs",

@@ -22,3 +22,7 @@ class DeviceUnavailable(Exception):
 
 class DeviceFailure(Exception):
     """The device or one of its libraries failed. Its state is unknown, so the process should be replaced."""
+
+
+class Stopped(Exception):
+    """`Executable.stop` ended the run. The executable and its device are still sound."""

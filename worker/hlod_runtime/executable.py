@@ -1,15 +1,17 @@
 """A bundle on a device, ready to be run many times."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hlod_runtime import program, tensors
 from hlod_runtime.bundle import Bundle
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.budget import Budget
-from hlod_runtime.errors import BadInputs
+from hlod_runtime.errors import BadInputs, Stopped
 from hlod_runtime.plans.cache import PlanCache, PlanStore
+from hlod_runtime.rendezvous import Rendezvous
 from hlod_runtime.replicas import Replica, Replicas
 from hlod_runtime.tensors import Array
 
@@ -35,6 +37,7 @@ class Executable:
         self._module = program.parse(bundle)
         self._plans, self._memory_limit = plans, memory_limit
         self._replicas: Replicas | None = None
+        self._rendezvous: Rendezvous | None = None  # of the run that is under way
 
     @property
     def resident_bytes(self) -> int:
@@ -52,16 +55,31 @@ class Executable:
         """`inputs` has a list for each replica. Every replica, and every repeat, reads all of `infeed` afresh."""
         if faults := self._faults(inputs, repeat):
             raise BadInputs(*faults)
-        with self.device.in_use():
+        with self.device.in_use(), self._stoppable(len(inputs)) as rendezvous:
             bound = self._replicas if self._replicas and len(self._replicas.all) == len(inputs) else None
             replicas = bound or self._bind(len(inputs))
             warm_up = self.device.needs_warm_up and not bound
             try:
-                return replicas.each(lambda each: _run(each, inputs[each.number], infeed, repeat, warm_up, profile))
+                return replicas.each(
+                    lambda each: _run(each, inputs[each.number], infeed, repeat, warm_up, profile), rendezvous
+                )
             except BaseException:
                 if replicas.connected:  # their links were aborted
                     self._replicas = None
                 raise
+
+    def stop(self) -> None:
+        """Ends the run that another thread has under way, if any. Its loops end after their turn, and it raises."""
+        if rendezvous := self._rendezvous:
+            rendezvous.fail(Stopped("the run was stopped"))
+
+    @contextmanager
+    def _stoppable(self, replicas: int) -> Iterator[Rendezvous]:
+        self._rendezvous = Rendezvous(replicas)
+        try:
+            yield self._rendezvous
+        finally:
+            self._rendezvous = None
 
     def _bind(self, count: int) -> Replicas:
         self._replicas = None  # frees its memory first

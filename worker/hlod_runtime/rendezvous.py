@@ -2,14 +2,14 @@
 
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from hlod_runtime.errors import BadInputs
 
 
 class Abandoned(Exception):
-    """Another replica has failed."""
+    """Another replica has failed, or the run was stopped."""
 
 
 class Rendezvous:
@@ -19,6 +19,7 @@ class Rendezvous:
         self._mail: defaultdict[Hashable, deque[Any]] = defaultdict(deque)
         self._waiting: dict[int, Counter[Hashable]] = {}
         self._changed = threading.Condition()
+        self._listeners: list[Callable[[], object]] = []
 
     def exchange(self, replica: int, letters: Iterable[tuple[Hashable, Any]], boxes: Sequence[Hashable]) -> list[Any]:
         """Posts each letter to its box, then waits for the next letter in each of `boxes`."""
@@ -34,9 +35,25 @@ class Rendezvous:
 
     def leave(self, failure: BaseException | None = None) -> None:
         with self._changed:
-            self.failure = self.failure or failure
+            if failure:
+                self.fail(failure)
             self._running -= 1
             self._look_for_deadlock()
+
+    def fail(self, failure: BaseException) -> None:
+        """Ends the run for every replica. Any thread may call it."""
+        with self._changed:
+            self.failure = self.failure or failure
+            for listener in self._listeners:
+                listener()
+            self._changed.notify_all()
+
+    def on_failure(self, listener: Callable[[], object]) -> None:
+        """Has the listener called when the run fails, or now if it already has."""
+        with self._changed:
+            self._listeners.append(listener)
+            if self.failure:
+                listener()
 
     def check(self) -> None:
         if self.failure:

@@ -1,9 +1,11 @@
 """A program bound to its devices, one for each replica, and run on all of them at once."""
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from hlod_ir.core import Op
@@ -11,6 +13,7 @@ from hlod_runtime import program, tensors
 from hlod_runtime.bundle import Bundle
 from hlod_runtime.devices.base import Communicator, Device
 from hlod_runtime.devices.budget import Budget
+from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.plans.cache import PlanCache
 from hlod_runtime.program.binder import Setting
 from hlod_runtime.program.steps import RunState
@@ -27,6 +30,13 @@ class Replica:
         self._buffers = [(argument, self.device.allocate(argument.nbytes)) for argument in self._manifest.arguments]
         self._program = program.bind(module, setting, [buffer for _, buffer in self._buffers])
 
+    def join(self, rendezvous: Rendezvous) -> None:
+        """Takes part in a run. If that fails, the stop flag ends the loops that Python does not drive."""
+        self.state.rendezvous = rendezvous
+        if flag := self.state.stop_flag:
+            _set_flag(flag, False)
+            rendezvous.on_failure(partial(_set_flag, flag, True))
+
     def load(self, inputs: Sequence[Array], *, again: bool = False) -> None:
         """`again` writes only the inputs that the last run replaced with a result."""
         for argument, buffer in self._buffers:
@@ -36,6 +46,7 @@ class Replica:
 
     def execute(self, infeed: Sequence[Array], *, profile: bool = False) -> float:
         """Runs the program once, and gives the milliseconds that it took."""
+        self.state.rendezvous.check()
         self.state.infeed, self.state.outfeed, self.state.outfeed_bytes = deque(infeed), [], 0
         self.state.kernel_ms = {} if profile else None
         return self.device.time_ms(self._program)
@@ -62,13 +73,12 @@ class Replicas:
                 finally:
                     device.release_workspace()
 
-    def each(self, work: Callable[[Replica], T]) -> list[T]:
+    def each(self, work: Callable[[Replica], T], rendezvous: Rendezvous) -> list[T]:
         """Does the work on a thread for each replica, the first being this one. The first failure ends them all."""
-        rendezvous = Rendezvous(len(self.all))
         results: dict[int, T] = {}
 
         def take_part(replica: Replica) -> None:
-            replica.state.rendezvous = rendezvous
+            replica.join(rendezvous)
             try:
                 with replica.device.in_use():
                     results[replica.number] = work(replica)
@@ -83,7 +93,11 @@ class Replicas:
             thread.start()
         take_part(self.all[0])
         for thread in threads:
-            thread.join()
+            try:
+                thread.join()
+            except KeyboardInterrupt as interrupt:
+                rendezvous.fail(interrupt)
+                thread.join()
         if rendezvous.failure:
             self._drain()
             raise rendezvous.failure
@@ -103,3 +117,8 @@ class Replicas:
         for group in self._communicators.values():
             for communicator in group:
                 communicator.abort()
+
+
+def _set_flag(flag: Buffer, value: bool) -> None:
+    """A plain store, which cannot queue behind the loop that it is to end."""
+    ctypes.c_uint32.from_address(flag.address).value = value

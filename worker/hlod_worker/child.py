@@ -19,6 +19,7 @@ from hlod_worker.outcome import Outcome, Part
 from hlod_worker.self_check import Subject
 
 T = TypeVar("T")
+_GPU_GRACE_SECONDS = 1.0  # for the GPU's owner to end a loop that runs on the card, before it is killed
 
 
 class ChildDied(Exception):
@@ -63,10 +64,13 @@ class Child:
         async with self._in_job:  # once it is stopped, pebble would never say how the job's process died
             asyncio.get_running_loop().remove_reader(self._progress)
             self._pool.stop()  # type: ignore[no-untyped-call]
+        ended = asyncio.ensure_future(asyncio.to_thread(self._pool.join))  # pebble sends SIGTERM, and waits
         if self.pid:
+            if self.abilities.gpu:
+                await asyncio.wait([ended], timeout=_GPU_GRACE_SECONDS)
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)  # its own group, so with any ptxas that it has started
-        await asyncio.to_thread(self._pool.join)
+        await ended
         self._progress.close()
 
     async def _call(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -21,6 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 _progress: Connection
 _workbench: "Workbench"
+_owns_gpu: bool
 
 
 def initialize(parent: int, progress: Connection) -> None:
@@ -36,10 +39,12 @@ def initialize(parent: int, progress: Connection) -> None:
 def warm_up(settings: Settings) -> tuple[int, Abilities]:
     from hlod_worker.workbench import Workbench
 
-    global _workbench
+    global _workbench, _owns_gpu
     start_logging(settings.log_level)
     _workbench = Workbench(settings, on_stage=_progress.send)
-    return os.getpid(), _workbench.abilities
+    abilities = _workbench.abilities
+    _owns_gpu = abilities.gpu is not None
+    return os.getpid(), abilities
 
 
 def describe() -> Subject:
@@ -48,4 +53,17 @@ def describe() -> Subject:
 
 def perform(job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
     request_id.set(job.request_id)
-    return _workbench.perform(job, part, compiled)
+    with _ending_gently() if _owns_gpu else nullcontext():
+        return _workbench.perform(job, part, compiled)
+
+
+@contextmanager
+def _ending_gently() -> Iterator[None]:
+    """Makes SIGTERM interrupt the job before it ends the process, so that no loop is left running on the GPU."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        os._exit(128 + signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -12,6 +12,7 @@ import re
 import threading
 import time
 from collections import defaultdict
+from ctypes.util import find_library
 from functools import partial
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ load_nvidia_dynamic_lib("nccl")
 from cupy_backends.cuda.libs import nccl  # noqa: E402
 
 GPUS = 4
+HAS_DRIVER = bool(find_library("cuda"))
 # The cache is far smaller than an H100's, since tuning overwrites that much memory before each timing.
 PROPERTIES = {"name": H100["deviceName"].encode(), "major": 9, "minor": 0, "l2CacheSize": 1 << 16}
 _RANGES = {"int": range(-(2**31), 2**31), "unsigned int": range(2**32), "long long": range(-(2**63), 2**63)}
@@ -36,12 +38,17 @@ _RANGES |= dict.fromkeys(("intptr_t", "size_t", "int64_t", "uint64_t"), range(2*
 objects = {}  # whatever a handle stands for
 allocations = {}  # by address
 launches = []
+built_ins = {}  # the functions that the driver supplies to kernels, by name
 _numbers, _thread = itertools.count(1), threading.local()
 
 
 def create(**fields):
     objects[handle := next(_numbers)] = SimpleNamespace(gpu=getattr(_thread, "gpu", None), **fields)
     return handle
+
+
+def current_gpu():
+    return _thread.gpu
 
 
 def checked(real, stand_in):
@@ -126,12 +133,6 @@ def _copy_rows(call):
     enqueue(call.stream, work)
 
 
-def _end_capture(call):
-    stream = objects[call.stream]
-    work, stream.captured = stream.captured, None
-    return create(work=work)
-
-
 def _record(call):
     event = objects[call.event]
     event.stream = call.stream
@@ -166,12 +167,12 @@ def _launch(call):
     assert call.shared_mem_bytes <= objects[call.f].most_shared_bytes
     module, name = objects[call.f].module, objects[call.f].name
     text = "" if objects[module].image.startswith(b"\x7fELF") else objects[module].image.decode()
+    text = ptx.entry(text, name) if ".entry" in text else ""
     slots = on_host(call.kernel_params, "u64", len(ptx.parameters(text)) or 2)
     arguments = [on_host(int(slot), "u64")[0] for slot in slots]
     enqueue(call.stream, lambda: launches.append((objects[module].image, name, call, arguments)))
     if ptx.parameters(text):
-        assert f".entry {name}(" in text
-        enqueue(call.stream, partial(ptx.run, text, call.grid_dim_x, call.block_dim_x, arguments, on_device))
+        enqueue(call.stream, partial(ptx.run, text, call.grid_dim_x, call.block_dim_x, arguments, on_device, built_ins))
 
 
 class Link:
@@ -237,15 +238,11 @@ def install():
         memsetAsync=lambda call: enqueue(call.stream, lambda: on_device(call.ptr, "u8", call.size).fill(call.value)),
         streamCreateWithFlags=lambda call: create(pending=[], captured=None),
         streamSynchronize=lambda call: synchronize(call.stream),
-        streamBeginCapture=lambda call: setattr(objects[call.stream], "captured", []),
-        streamEndCapture=_end_capture,
-        graphInstantiate=lambda call: create(work=objects[call.graph].work),
-        graphLaunch=lambda call: [enqueue(call.stream, work) for work in objects[call.graphExec].work],
         eventCreate=lambda call: create(),
         eventRecord=_record,
         eventSynchronize=lambda call: synchronize(objects[call.event].stream),
         eventElapsedTime=lambda call: objects[call.end].ms - objects[call.start].ms,
-        **dict.fromkeys(("streamDestroy", "graphDestroy", "graphExecDestroy", "eventDestroy"), destroy),
+        **dict.fromkeys(("streamDestroy", "eventDestroy"), destroy),
     )
     replace(
         driver,

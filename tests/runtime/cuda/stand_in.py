@@ -14,7 +14,7 @@ from hlod_runtime.devices.convolution import Convolution, Tensor
 from hlod_runtime.devices.cuda import convolution, cudnn, device
 from hlod_runtime.devices.host import memory
 from hlod_runtime.enums import CUDNN_DTYPES
-from tests.runtime.cuda import libraries, machine
+from tests.runtime.cuda import graphs, libraries, machine
 from tests.runtime.cuda.h100 import H100
 from tests.runtime.programs import exact
 
@@ -82,6 +82,7 @@ def execute(stream, plan, pack):
 
 def pytest_configure():
     machine.install()
+    graphs.install()
     libraries.install()
     initialize = cudnn.Descriptor.__init__
     cudnn.Descriptor.__init__ = lambda *arguments, **attributes: remember(initialize, *arguments, **attributes)

@@ -55,7 +55,7 @@ def buildable(problem):
 
 @pytest.mark.parametrize("group", ["convolutions", "the rest"])  # in one, they would near the limit on a test's time
 def test_the_runtimes_tests_pass_on_the_cuda_device_with_stand_ins_behind_its_bindings(group):
-    every = [*sorted(HERE.parent.glob("test_*.py")), HERE / "on_stand_ins.py"]
+    every = [*sorted(HERE.parent.glob("test_*.py")), *sorted(HERE.glob("*on_stand_ins.py"))]
     paths = [path for path in every if (path.stem in ("test_convolution", "test_plans")) == (group == "convolutions")]
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "tests.runtime.cuda.stand_in", *paths]
     options = {"cwd": HERE.parents[2], "env": os.environ | {"HLOD_TEST_DEVICE": "cuda:0"}, "text": True}
@@ -72,11 +72,12 @@ def test_the_cuda_device_needs_neither_llvm_nor_the_compiler():
 
 
 @pytest.mark.parametrize("target", [target.name for target in gpu_targets()])
-def test_the_runtimes_own_kernel_assembles(target, tmp_path):
-    source = files("hlod_runtime.devices.cuda") / "gelu.ptx"
+@pytest.mark.parametrize(("file", "kernel"), [("gelu.ptx", b"gelu_f64"), ("conditions.ptx", b"on_flag")])
+def test_the_runtimes_own_kernels_assemble(target, file, kernel, tmp_path):
+    source = files("hlod_runtime.devices.cuda") / file
     command = [toolkit.path(toolkit.PTXAS), "--warning-as-error", "-arch", target, source, "-o", tmp_path / "cubin"]
     subprocess.run(command, check=True)
-    assert b"gelu_f64" in (tmp_path / "cubin").read_bytes()
+    assert kernel in (tmp_path / "cubin").read_bytes()
 
 
 def test_our_numbers_are_those_of_cudnns_header(cudnn):

@@ -56,7 +56,11 @@ def install_device():
     def run_or_fail(executable, *arguments, **options):
         if executable.manifest.name == "faulty":
             raise hlod_runtime.DeviceFailure("CUDA_ERROR_ILLEGAL_ADDRESS")
-        return run_replicas(executable, *arguments, **options)
+        try:
+            return run_replicas(executable, *arguments, **options)
+        except KeyboardInterrupt:
+            note("interrupted")
+            raise
 
     def gpu_of(device):
         return description.Gpu("Pretend", 90, state()["memory_bytes"]) if device.name == "cuda:0" else None

@@ -14,7 +14,7 @@ import numpy as np
 from hlod_ir.diagnostics import require
 from hlod_runtime.bundle import Manifest
 from hlod_runtime.devices.budget import Budget
-from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Transfer, Trsm
+from hlod_runtime.devices.calls import Action, Buffer, Fft, Flow, Gemm, Launch, Matrices, Transfer, Trsm
 from hlod_runtime.devices.convolution import Convolution
 from hlod_runtime.devices.engines import Engine, Library, PlanCounters
 from hlod_runtime.devices.gemm import GemmLibrary
@@ -173,6 +173,13 @@ class Device(ABC):
     @abstractmethod
     def merge(self, actions: Sequence[Action]) -> Sequence[Action]:
         """The same straight-line work, in fewer calls from Python."""
+
+    @abstractmethod
+    def control_flow(self, flow: Flow, from_host: Action) -> Action | None:
+        """Returns a loop or a branch that needs no Python to decide, or None if the device cannot run it so.
+
+        The result may be merged, or lie in another flow's body. It may fall back on `from_host`, which does the same.
+        """
 
     @abstractmethod
     def synchronize(self) -> None: ...

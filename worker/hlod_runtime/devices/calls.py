@@ -1,7 +1,7 @@
 """What a program asks of a device. Each description checks that it stays within its buffers, so devices need not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -12,6 +12,14 @@ from hlod_runtime.dtypes import DTYPES
 Action = Callable[[], object]
 
 LAPACK_PREFIXES = {"f32": "s", "f64": "d", "c64": "c", "c128": "z"}
+
+
+def in_order(actions: Sequence[Action]) -> Action:
+    def run() -> None:
+        for action in actions:
+            action()
+
+    return actions[0] if len(actions) == 1 else run
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,3 +161,40 @@ class Transfer:
     dtype: str
     reduction: str = ""  # sum, prod, min or max
     peer: int = -1
+
+
+@dataclass(frozen=True, slots=True)
+class _Loop:
+    body: Sequence[Action]
+
+    @property
+    def bodies(self) -> Sequence[Sequence[Action]]:
+        return [self.body]
+
+
+@dataclass(frozen=True, slots=True)
+class WhileLoop(_Loop):
+    first: Buffer  # a byte that says whether there is a first turn
+    again: Buffer  # a byte that says, after a turn, whether there is another
+    stop: Buffer  # four bytes on the host, read between turns: the loop ends if they are not zero
+
+
+@dataclass(frozen=True, slots=True)
+class CountedLoop(_Loop):
+    trips: int
+    stop: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """Runs one of its bodies, and the last if the index is out of range."""
+
+    bodies: Sequence[Sequence[Action]]
+    index: Buffer  # an i32, or a byte for which true is the first body and false the second
+
+    @property
+    def is_predicate(self) -> bool:
+        return self.index.size == 1
+
+
+Flow = WhileLoop | CountedLoop | Switch

@@ -6,10 +6,9 @@ from typing import Any, Protocol
 
 from hlod_runtime.bundle import TensorSpec
 from hlod_runtime.devices.base import Device
-from hlod_runtime.devices.calls import Action, Buffer, Launch
+from hlod_runtime.devices.calls import Action, Buffer, Launch, in_order
 from hlod_runtime.devices.engines import Engine, Plan, PlanRefused
 from hlod_runtime.plans.comparison import Comparison
-from hlod_runtime.plans.timing import in_order
 from hlod_runtime.plans.trial_data import TOLERANCES
 from hlod_runtime.problems import Problem
 

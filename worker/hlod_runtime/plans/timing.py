@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from hlod_runtime.devices.base import Device
-from hlod_runtime.devices.calls import Action, Buffer
+from hlod_runtime.devices.calls import Action, Buffer, in_order
 from hlod_runtime.devices.engines import Plan
 from hlod_runtime.errors import OutOfMemory
 
@@ -51,14 +51,6 @@ def time_in_turns(
                 break
         running.reverse()  # so that none always follows the same rival
     return timings
-
-
-def in_order(actions: Sequence[Action]) -> Action:
-    def run() -> None:
-        for action in actions:
-            action()
-
-    return actions[0] if len(actions) == 1 else run
 
 
 def _cold_buffers(device: Device, buffers: Buffers, repeats: int, spare: float) -> tuple[Action, list[Buffers]]:

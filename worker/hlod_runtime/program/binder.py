@@ -1,7 +1,9 @@
 """The walk over a program's ops. What each op means is in its family's table of handlers."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from hlod_ir.core import Op, Value, symbols
@@ -55,16 +57,16 @@ class Binder:
         self.setting, self.state = setting, setting.state
         self.device = setting.devices[setting.replica]
         self._functions, self._handlers = symbols(module), handlers
-        self._steps: list[Step] = []
+        self.steps: list[Step] = []  # so far, of the block that is being bound
         self._callers: list[str] = []
-        self._op_name = ""
+        self._op: Any = None  # the Fields of the op that is being bound
         self._made: dict[Hashable, Any] = {}
 
     def block(self, name: str, arguments: Sequence[Any]) -> tuple[Block, list[Any]]:
         """The function's steps as a block of their own, and its results."""
-        outer, self._steps = self._steps, []
+        outer, self.steps = self.steps, []
         results = self.inline(name, arguments)
-        steps, self._steps = self._steps, outer
+        steps, self.steps = self.steps, outer
         return Block(steps, self.device, self.state), results
 
     def inline(self, name: str, arguments: Sequence[Any]) -> list[Any]:
@@ -84,11 +86,20 @@ class Binder:
 
     def enqueue(self, action: Action, name: str | None = None, *, mergeable: bool = True) -> None:
         """Adds work for the device. It is profiled under the op's name unless it has its own."""
-        self._steps.append(Step(action, name or self._op_name.removeprefix("tfrt_gpu."), mergeable))
+        self.steps.append(Step(action, name or self._op.op.name.removeprefix("tfrt_gpu."), mergeable, self._op))
 
     def on_host(self, action: Action) -> None:
         """Adds a step that decides something, or waits for the device."""
-        self._steps.append(Step(action, None, mergeable=False))
+        self.steps.append(Step(action, None, mergeable=False, source=self._op))
+
+    def returned_by(self, name: str) -> Sequence[Value]:
+        """Returns the results of a function that has been bound."""
+        return self._functions[name].body.ops[-1].operands
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        """How many times each value of the program is an operand."""
+        return Counter(value for each in self._functions.values() for op in each.walk() for value in op.operands)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._made:
@@ -103,8 +114,9 @@ class Binder:
     def _bind(self, op: Op, values: Mapping[Value, Any]) -> list[Any]:
         try:
             require(op.name in self._handlers, "this op cannot be run")
-            self._op_name = op.name
-            result = self._handlers[op.name](self, Fields(op, values))
+            outer, self._op = self._op, Fields(op, values)
+            result = self._handlers[op.name](self, self._op)
+            self._op = outer
             results = result if isinstance(result, list) else [result]
             require(len(results) == len(op.results), f"it gives {len(results)} results, not {len(op.results)}")
         except Fault as fault:

@@ -8,30 +8,14 @@ from typing import Any
 from hlod_ir.diagnostics import require
 from hlod_ir.dialects.tfrt import CONSTANT_TYPES
 from hlod_ir.types import I1
+from hlod_runtime.program import offload
 from hlod_runtime.program.binder import Binder, Fields, Handler
-
-Reader = Callable[[], int]
-
-
-class Variable:
-    """An integer that a step sets during a run."""
-
-    def __init__(self) -> None:
-        self.value = 0
-
-    def __call__(self) -> int:
-        return self.value
-
-
-def _reader(scalar: int | Reader) -> Reader:
-    return scalar if callable(scalar) else lambda: scalar
+from hlod_runtime.program.scalars import Expression, Reader, Variable, reader
 
 
 def _arithmetic(function: Callable[[int, int], int], binder: Binder, op: Fields) -> int | Reader:
-    if not callable(op.lhs) and not callable(op.rhs):
-        return function(op.lhs, op.rhs)
-    lhs, rhs = _reader(op.lhs), _reader(op.rhs)
-    return lambda: function(lhs(), rhs())
+    expression = Expression(function, op.lhs, op.rhs)
+    return expression if callable(op.lhs) or callable(op.rhs) else expression()
 
 
 def _once(binder: Binder, op: Fields) -> list[Any]:
@@ -46,8 +30,8 @@ def _while(binder: Binder, op: Fields) -> list[Any]:
     require(len(returned) == len(carried) + 1, "the body must return the carried values and a condition")
     unchanged = all(place in variables or returned[place] == value for place, value in enumerate(carried))
     require(unchanged, "the body must return the buffers that it was given")
-    first = [_reader(scalar) for scalar in (op.condition, *(op.arguments[place] for place in variables))]
-    following = [_reader(returned[place]) for place in (-1, *variables)]
+    first = [reader(scalar) for scalar in (op.condition, *(op.arguments[place] for place in variables))]
+    following = [reader(returned[place]) for place in (-1, *variables)]
     state = binder.state
 
     def advance(readers: list[Reader]) -> int:
@@ -63,7 +47,7 @@ def _while(binder: Binder, op: Fields) -> list[Any]:
             state.rendezvous.check()
             goes_on = advance(following)
 
-    binder.on_host(run)
+    offload.add_loop(binder, op, body, carried, returned, run)
     return carried
 
 
@@ -71,13 +55,13 @@ def _case(binder: Binder, op: Fields) -> list[Any]:
     require(op.branches, "it needs a branch")
     branches, results = zip(*(binder.block(branch.name, op.arguments) for branch in op.branches), strict=True)
     require(all(returned == results[0] for returned in results), "the branches must all return the same values")
-    index, is_predicate = _reader(op.index), op.op.operands[0].type is I1
+    index, is_predicate = reader(op.index), op.op.operands[0].type is I1
 
     def run() -> None:
         chosen = int(not index()) if is_predicate else index()
         branches[chosen if 0 <= chosen < len(branches) else -1]()
 
-    binder.on_host(run)
+    offload.add_switch(binder, op, branches, run)
     return list(results[0])
 
 

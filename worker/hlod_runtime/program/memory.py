@@ -7,7 +7,7 @@ from hlod_ir.types import I1, I32
 from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.enums import choice
 from hlod_runtime.program.binder import Binder, Fields, Handler, nothing
-from hlod_runtime.program.control import Variable
+from hlod_runtime.program.scalars import Variable
 
 
 def _copy(binder: Binder, op: Fields) -> None:

@@ -1,5 +1,7 @@
 """The CUDA device: memory, the stream and kernels, through CuPy's bindings of the runtime and the driver."""
 
+import ctypes
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,9 +16,10 @@ from cupy.cuda import driver, runtime
 
 from hlod_runtime.devices.base import ALIGNMENT, Communicator, Device, FftPlan
 from hlod_runtime.devices.budget import Budget
-from hlod_runtime.devices.calls import Action, Buffer, Fft, Launch
-from hlod_runtime.devices.cuda import collectives, cudnn, memsets
+from hlod_runtime.devices.calls import Action, Buffer, Fft, Flow, Launch
+from hlod_runtime.devices.cuda import collectives, cudnn, loops, memsets
 from hlod_runtime.devices.cuda.blas import CudaBlas
+from hlod_runtime.devices.cuda.conditional_nodes import Nested
 from hlod_runtime.devices.cuda.convolution import CudaConvolutions
 from hlod_runtime.devices.cuda.fft import CudaFftPlan
 from hlod_runtime.devices.cuda.gemm import CudaGemms
@@ -104,6 +107,9 @@ class CudaDevice(Device):
         self._transfer(target, data, data.size)
 
     def read(self, source: Buffer) -> Bytes:
+        if source.on_host:  # a copy by the driver would take microseconds, in each turn of a loop
+            self.synchronize()
+            return np.frombuffer(bytearray(ctypes.string_at(source.address, source.size)), np.uint8)
         data = np.empty(source.size, np.uint8)
         self._transfer(data, source, source.size)
         return data
@@ -138,9 +144,9 @@ class CudaDevice(Device):
             driver.funcSetAttribute(kernel.address, _MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)
         # The driver takes a table of the arguments' addresses. Their values follow it in the same array.
         count = len(launch.arguments)
-        table = np.zeros(2 * count, np.int64)
+        table = np.zeros(2 * count, np.uint64)
         table[:count] = table.ctypes.data + table.itemsize * np.arange(count, 2 * count)
-        table[count:] = [value.address if isinstance(value, Buffer) else value for value in launch.arguments]
+        table[count:] = [value.address if isinstance(value, Buffer) else value % 2**64 for value in launch.arguments]
         parameters = Handle(table.ctypes.data, needs=(table, launch))
         sizes = (*launch.grid, *launch.block, launch.shared_bytes)
         return Call(driver.launchKernel, kernel, *sizes, self.stream, parameters, 0)
@@ -152,7 +158,14 @@ class CudaDevice(Device):
         return CudaFftPlan(fft, self.stream)
 
     def merge(self, actions: Sequence[Action]) -> Sequence[Action]:
-        return [Graph(actions, self.stream)] if len(actions) > 1 else actions
+        merged: list[Action] = []
+        for is_control_flow, group in itertools.groupby(actions, lambda action: isinstance(action, Nested)):
+            stretch = list(group)
+            merged += stretch if is_control_flow or len(stretch) == 1 else [Graph(stretch, self.stream)]
+        return merged
+
+    def control_flow(self, flow: Flow, from_host: Action) -> Action | None:
+        return loops.control_flow(self, self.stream, flow, from_host)
 
     def synchronize(self) -> None:
         runtime.streamSynchronize(self.stream.address)

@@ -24,16 +24,23 @@ class Graph:
             return
         self._directly()
         try:
-            self._replay = self._capture()
+            self._replay = instantiate(capture(self._directly, self._stream), self._stream, needs=self._directly)
         except Exception as error:  # the same calls have just worked, so it is the capture that one of them refuses
             log.warning("work that cannot be captured as a CUDA graph is launched call by call: %r", error)
             self._replay = self._directly
 
-    def _capture(self) -> Action:
-        runtime.streamBeginCapture(self._stream.address, runtime.streamCaptureModeRelaxed)
-        try:
-            self._directly()
-        finally:
-            graph = Handle(runtime.streamEndCapture(self._stream.address), runtime.graphDestroy)
-        instance = Handle(runtime.graphInstantiate(graph.address), runtime.graphExecDestroy, needs=self._directly)
-        return Call(runtime.graphLaunch, instance, self._stream)
+
+def capture(work: Action, stream: Handle) -> Handle:
+    """Returns a graph of what `work` would put on the stream."""
+    runtime.streamBeginCapture(stream.address, runtime.streamCaptureModeRelaxed)
+    try:
+        work()
+    finally:
+        graph = Handle(runtime.streamEndCapture(stream.address), runtime.graphDestroy)
+    return graph
+
+
+def instantiate(graph: Handle, stream: Handle, needs: object) -> Action:
+    """Returns the graph's launch, which keeps alive what it `needs`."""
+    instance = Handle(runtime.graphInstantiate(graph.address), runtime.graphExecDestroy, needs)
+    return Call(runtime.graphLaunch, instance, stream)

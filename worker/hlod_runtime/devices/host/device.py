@@ -14,8 +14,8 @@ import scipy
 from hlod_runtime.bundle import Manifest
 from hlod_runtime.devices.base import Communicator, Device, FftPlan
 from hlod_runtime.devices.budget import Budget
-from hlod_runtime.devices.calls import Action, Buffer, Fft, Launch
-from hlod_runtime.devices.host import memory, native, threads
+from hlod_runtime.devices.calls import Action, Buffer, Fft, Flow, Launch
+from hlod_runtime.devices.host import control, memory, native, threads
 from hlod_runtime.devices.host.blas import HostBlas
 from hlod_runtime.devices.host.collectives import HostCommunicator
 from hlod_runtime.devices.host.convolution import ENGINES_VERSION, HostConvolutions
@@ -28,6 +28,7 @@ from hlod_runtime.tensors import Bytes
 
 MOST_REPLICAS = 256
 _MEMMOVE = native.libc_function("memmove")
+_WMEMSET = native.libc_function("wmemset")  # a wchar_t has 32 bits
 
 
 class HostDevice(Device):
@@ -89,7 +90,7 @@ class HostDevice(Device):
 
     def fill(self, target: Buffer, pattern: int) -> Action:
         words = target.holding(target.size // 4, "u32")
-        return partial(memory.bytes_of(words).view(np.uint32).fill, pattern) if pattern else self.clear(words)
+        return native.Tape.of(_WMEMSET, words.address, pattern, words.size // 4, owners=words)
 
     def library_call(self, target: str) -> Callable[..., Action] | None:
         return partial(IMPLEMENTATIONS[target], self) if target in IMPLEMENTATIONS else None
@@ -99,6 +100,9 @@ class HostDevice(Device):
 
     def merge(self, actions: Sequence[Action]) -> Sequence[Action]:
         return native.splice(actions)
+
+    def control_flow(self, flow: Flow, from_host: Action) -> Action | None:
+        return control.as_tape(flow)
 
     def synchronize(self) -> None:
         """The host's work is done when its Action returns."""

@@ -14,6 +14,8 @@ from hlod_runtime.devices.calls import Action
 from hlod_runtime.tensors import Array
 
 _MOST_ARGUMENTS = 13  # gemm's
+_CYCLES_BETWEEN_PAUSES = 1 << 28
+_JUMPS_BETWEEN_LOOKS = 32  # at the clock, which takes as long as a tiny kernel
 _library_numbers = itertools.count()
 
 
@@ -26,13 +28,14 @@ class Tape:
     """Calls of functions whose arguments are all integers or pointers, made by a native loop that holds no GIL.
 
     A row is a function's address and then its arguments. On x86-64 a function ignores those that it does not take.
+    A row that starts with zero is a jump: a function and its arguments follow, and it returns how many rows to move on.
     """
 
     def __init__(self, rows: Array, owners: object) -> None:
         self.rows = rows
         self.owners = owners  # of the code and the memory that the rows point to
         self._play = _player()
-        self._extent = ctypes.c_void_p(rows.ctypes.data), ctypes.c_void_p(rows.ctypes.data + rows.nbytes)
+        self._first, self._end = rows.ctypes.data, rows.ctypes.data + rows.nbytes
 
     @classmethod
     def of(cls, function: Function, *arguments: int | Array, count: int = 1, owners: object = None) -> "Tape":
@@ -42,8 +45,19 @@ class Tape:
             rows[:, column] = argument
         return cls(rows, (function, owners))
 
+    @classmethod
+    def jump(cls, decide: Function, *arguments: int, owners: object = None) -> "Tape":
+        return cls.of(Function(0), decide.address, *arguments, owners=(decide, owners))
+
+    @classmethod
+    def joined(cls, tapes: Sequence["Tape"]) -> "Tape":
+        empty = np.zeros((0, 1 + _MOST_ARGUMENTS), np.int64)
+        return cls(np.concatenate([empty, *(tape.rows for tape in tapes)]), tapes)
+
     def __call__(self) -> None:
-        self._play(*self._extent)
+        row = self._first
+        while row != self._end:  # a long loop pauses a few times a second, so that Python can handle signals
+            row = self._play(row, self._end)
 
 
 def splice(actions: Iterable[Action]) -> list[Action]:
@@ -51,7 +65,7 @@ def splice(actions: Iterable[Action]) -> list[Action]:
     spliced: list[Action] = []
     for are_tapes, group in itertools.groupby(actions, lambda action: isinstance(action, Tape)):
         run: list[Any] = list(group)
-        spliced += [Tape(np.concatenate([tape.rows for tape in run]), run)] if are_tapes and len(run) > 1 else run
+        spliced += [Tape.joined(run)] if are_tapes and len(run) > 1 else run
     return spliced
 
 
@@ -86,7 +100,12 @@ def load_function(image: bytes, name: str) -> Function:
 
 def compile_function(source: str, name: str) -> Function:
     """The function `name` of some LLVM IR, for this CPU. The IR is not optimised, so it must be good as it stands."""
-    return load_function(_machine().emit_object(llvm.parse_assembly(source, llvm.create_context())), name)
+    return load_function(assemble(source), name)
+
+
+def assemble(source: str) -> bytes:
+    """Returns an object file of some LLVM IR, for this CPU."""
+    return bytes(_machine().emit_object(llvm.parse_assembly(source, llvm.create_context())))
 
 
 def clear(array: Array) -> Tape:
@@ -140,26 +159,46 @@ def _machine() -> Any:
 
 @cache
 def _player() -> Any:
-    slots = range(1, 1 + _MOST_ARGUMENTS)
+    """Returns the loop that plays rows from one address to another, and gives the address at which it paused."""
+    slots, row = range(1, 1 + _MOST_ARGUMENTS), f"[{1 + _MOST_ARGUMENTS} x i64]"
     loads = "\n".join(f"%at{n} = getelementptr i64, ptr %row, i64 {n}\n%word{n} = load i64, ptr %at{n}" for n in slots)
     source = f"""
-        define void @play(ptr %first, ptr %end) {{
+        define ptr @play(ptr %first, ptr %end) {{
         entry:
+          %start = call i64 @llvm.readcyclecounter()
           br label %test
         test:
-          %row = phi ptr [%first, %entry], [%next, %call]
+          %row = phi ptr [%first, %entry], [%next, %call], [%target, %jump], [%target, %clock]
+          %jumps = phi i64 [0, %entry], [%jumps, %call], [%one_more, %jump], [0, %clock]
           %done = icmp eq ptr %row, %end
-          br i1 %done, label %exit, label %call
-        call:
+          br i1 %done, label %exit, label %fetch
+        fetch:
           %function = load ptr, ptr %row
           {loads}
+          %is_jump = icmp eq ptr %function, null
+          br i1 %is_jump, label %jump, label %call
+        call:
           call void %function({", ".join(f"i64 %word{n}" for n in slots)})
-          %next = getelementptr i64, ptr %row, i64 {1 + _MOST_ARGUMENTS}
+          %next = getelementptr {row}, ptr %row, i64 1
           br label %test
+        jump:
+          %decide = inttoptr i64 %word1 to ptr
+          %rows = call i64 %decide(i64 %word2, i64 %word3, i64 %word4, i64 %word5, i64 %word6)
+          %target = getelementptr {row}, ptr %row, i64 %rows
+          %one_more = add i64 %jumps, 1
+          %looks = icmp eq i64 %one_more, {_JUMPS_BETWEEN_LOOKS}
+          br i1 %looks, label %clock, label %test
+        clock:
+          %now = call i64 @llvm.readcyclecounter()
+          %spent = sub i64 %now, %start
+          %pauses = icmp ugt i64 %spent, {_CYCLES_BETWEEN_PAUSES}
+          br i1 %pauses, label %exit, label %test
         exit:
-          ret void
-        }}"""
+          %resume = phi ptr [%end, %test], [%target, %clock]
+          ret ptr %resume
+        }}
+        declare i64 @llvm.readcyclecounter()"""
     function = compile_function(source, "play")
-    play: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(function.address)
+    play: Any = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(function.address)
     play.code = function
     return play

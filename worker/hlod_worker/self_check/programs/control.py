@@ -1,7 +1,10 @@
 """Programs for control flow, feeds and aliasing. Where the data chooses a path, the two runs take different ones."""
 
+from functools import reduce
+
 import numpy as np
 
+from hlod_runtime.tensors import Array
 from hlod_worker.self_check.program import Program
 
 _STATE = "(s32[], s32[], f32[300])"
@@ -46,6 +49,55 @@ _BRANCHES = "".join(
     for op in ("negate", "abs", "floor")
 )
 
+# Each turn of the outer loop takes a branch, and then runs a counted loop and a loop of `count` turns.
+_NEST = f"""
+    {_BRANCHES} {_loop("limit")}
+    counts_on {{{_UNPACK}
+        five = s32[] constant(5)
+        ROOT less = pred[] compare(count, five), direction=LT
+    }}
+    outer_step {{{_UNPACK}
+        zero = s32[] constant(0)
+        one = s32[] constant(1)
+        chosen = f32[300] conditional(count, x, x, x), branch_computations={{negate, abs, floor}}
+        first = {_STATE} tuple(zero, count, chosen)
+        counted = {_STATE} while(first), condition=counts_on, body=step
+        y = f32[300] get-tuple-element(counted), index=2
+        second = {_STATE} tuple(zero, count, y)
+        inner = {_STATE} while(second), condition=goes_on, body=step
+        z = f32[300] get-tuple-element(inner), index=2
+        next = s32[] add(count, one)
+        ROOT after = {_STATE} tuple(next, limit, z)
+    }}"""
+
+
+def _nest(limit: int, x: Array) -> tuple[int, int, Array]:
+    for count in range(limit):
+        x = (np.negative, np.abs, np.floor)[min(count, 2)](x)
+        for turn in (*range(5), *range(count)):
+            x = x[::-1] + turn
+    return limit, limit, x
+
+
+_MATRIX_STATE = "(s32[], f32[40,40], f32[40,40])"
+_UNPACK_MATRICES = f"""
+    state = {_MATRIX_STATE} parameter(0)
+    left = s32[] get-tuple-element(state), index=0
+    x = f32[40,40] get-tuple-element(state), index=1
+    w = f32[40,40] get-tuple-element(state), index=2"""
+_PRODUCTS = f"""
+    any_left {{{_UNPACK_MATRICES}
+        zero = s32[] constant(0)
+        ROOT more = pred[] compare(left, zero), direction=GT
+    }}
+    layer {{{_UNPACK_MATRICES}
+        one = s32[] constant(1)
+        fewer = s32[] subtract(left, one)
+        product = f32[40,40] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+        y = f32[40,40] tanh(product)
+        ROOT after = {_MATRIX_STATE} tuple(fewer, y, w)
+    }}"""
+
 PROGRAMS = [
     Program(
         "control: a counted loop",
@@ -59,6 +111,33 @@ PROGRAMS = [
         lambda limit, x: (limit, limit, x[:: (-1) ** limit] + sum(range(limit))),
         inputs=lambda run, limit, x: ((7, 4)[run], x),
         computations=_loop("limit"),
+    ),
+    Program(
+        "control: a loop that takes no turn",
+        _WHILE,
+        lambda limit, x: (limit, limit, x[:: (-1) ** limit] + sum(range(limit))),
+        inputs=lambda run, limit, x: ((0, 3)[run], x),
+        computations=_loop("limit"),
+    ),
+    Program(
+        "control: loops and branches in a loop",
+        _WHILE.replace("body=step", "body=outer_step"),
+        _nest,
+        inputs=lambda run, limit, x: ((2, 5)[run], x.round()),
+        computations=_NEST,
+    ),
+    Program(
+        "control: a library call in a loop",
+        f"""
+        turns = s32[] parameter(0)
+        x = f32[40,40] parameter(1)
+        w = f32[40,40] parameter(2)
+        start = {_MATRIX_STATE} tuple(turns, x, w)
+        end = {_MATRIX_STATE} while(start), condition=any_left, body=layer
+        out = f32[40,40] get-tuple-element(end), index=1""",
+        lambda turns, x, w: reduce(lambda y, _: np.tanh(y @ w), range(turns), x),
+        inputs=lambda run, turns, x, w: ((3, 2)[run], x, w / 8),
+        computations=_PRODUCTS,
     ),
     Program(
         "control: a conditional",
