@@ -1,4 +1,4 @@
-; The decisions that control.py puts in a Tape. Each returns how many rows to move on by.
+; The decisions that control.py puts in a CallList. Each returns how many rows to move on by.
 ; A loop also ends when another thread sets the word at %stop.
 
 define i64 @always(i64 %rows) {

@@ -83,14 +83,14 @@ class HostDevice(Device):
         return memory.bytes_of(source).copy()
 
     def copy(self, target: Buffer, source: Buffer) -> Action:
-        return native.Tape.of(_MEMMOVE, target.address, source.address, source.size, owners=(target, source))
+        return native.CallList.of(_MEMMOVE, target.address, source.address, source.size, owners=(target, source))
 
     def clear(self, target: Buffer) -> Action:
         return native.clear(memory.bytes_of(target))
 
     def fill(self, target: Buffer, pattern: int) -> Action:
         words = target.holding(target.size // 4, "u32")
-        return native.Tape.of(_WMEMSET, words.address, pattern, words.size // 4, owners=words)
+        return native.CallList.of(_WMEMSET, words.address, pattern, words.size // 4, owners=words)
 
     def library_call(self, target: str) -> Callable[..., Action] | None:
         return partial(IMPLEMENTATIONS[target], self) if target in IMPLEMENTATIONS else None
@@ -102,7 +102,7 @@ class HostDevice(Device):
         return native.splice(actions)
 
     def control_flow(self, flow: Flow, from_host: Action) -> Action | None:
-        return control.as_tape(flow)
+        return control.as_call_list(flow)
 
     def synchronize(self) -> None:
         """The host's work is done when its Action returns."""

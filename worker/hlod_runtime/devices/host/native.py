@@ -24,7 +24,7 @@ class Function(NamedTuple):
     owner: object = None  # the code is unloaded when this is freed
 
 
-class Tape:
+class CallList:
     """Calls of functions whose arguments are all integers or pointers, made by a native loop that holds no GIL.
 
     A row is a function's address and then its arguments. On x86-64 a function ignores those that it does not take.
@@ -38,7 +38,7 @@ class Tape:
         self._first, self._end = rows.ctypes.data, rows.ctypes.data + rows.nbytes
 
     @classmethod
-    def of(cls, function: Function, *arguments: int | Array, count: int = 1, owners: object = None) -> "Tape":
+    def of(cls, function: Function, *arguments: int | Array, count: int = 1, owners: object = None) -> "CallList":
         """`count` calls. An argument that is an array has a value for each."""
         rows = np.zeros((count, 1 + _MOST_ARGUMENTS), np.int64)
         for column, argument in enumerate((function.address, *arguments)):
@@ -46,13 +46,13 @@ class Tape:
         return cls(rows, (function, owners))
 
     @classmethod
-    def jump(cls, decide: Function, *arguments: int, owners: object = None) -> "Tape":
+    def jump(cls, decide: Function, *arguments: int, owners: object = None) -> "CallList":
         return cls.of(Function(0), decide.address, *arguments, owners=(decide, owners))
 
     @classmethod
-    def joined(cls, tapes: Sequence["Tape"]) -> "Tape":
+    def joined(cls, lists: Sequence["CallList"]) -> "CallList":
         empty = np.zeros((0, 1 + _MOST_ARGUMENTS), np.int64)
-        return cls(np.concatenate([empty, *(tape.rows for tape in tapes)]), tapes)
+        return cls(np.concatenate([empty, *(each.rows for each in lists)]), lists)
 
     def __call__(self) -> None:
         row = self._first
@@ -61,11 +61,11 @@ class Tape:
 
 
 def splice(actions: Iterable[Action]) -> list[Action]:
-    """Joins the tapes that follow one another."""
+    """Joins the call lists that follow one another."""
     spliced: list[Action] = []
-    for are_tapes, group in itertools.groupby(actions, lambda action: isinstance(action, Tape)):
+    for are_lists, group in itertools.groupby(actions, lambda action: isinstance(action, CallList)):
         run: list[Any] = list(group)
-        spliced += [Tape.joined(run)] if are_tapes and len(run) > 1 else run
+        spliced += [CallList.joined(run)] if are_lists and len(run) > 1 else run
     return spliced
 
 
@@ -108,9 +108,9 @@ def assemble(source: str) -> bytes:
     return bytes(_machine().emit_object(llvm.parse_assembly(source, llvm.create_context())))
 
 
-def clear(array: Array) -> Tape:
+def clear(array: Array) -> CallList:
     """Zeroes an array that has no gaps."""
-    return Tape.of(libc_function("memset"), array.ctypes.data, 0, array.nbytes, owners=array)
+    return CallList.of(libc_function("memset"), array.ctypes.data, 0, array.nbytes, owners=array)
 
 
 @cache
