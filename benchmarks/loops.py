@@ -12,7 +12,6 @@ from hlod_runtime import open_device
 
 _LINX = "jax_issue_33666_linx_slow_0428_module_0006"
 _ELIDED = "f32[200]{0} constant({...})"
-_FROM_MODELS = ("cg_solver", "cond_switch", "lstm_scan")
 
 # It counts the steps of the Collatz sequences that start below its parameter. 10,000 takes about 850,000 turns.
 _COLLATZ = """HloModule collatz
@@ -52,8 +51,7 @@ ENTRY main {
 
 
 def programs() -> list[Program]:
-    small = [program for program in corpus.models() if program.name in _FROM_MODELS]
-    return [_linx(), _given("collatz", _COLLATZ, np.int32(10_000)), *small]
+    return [_linx(), _given("collatz", _COLLATZ, np.int32(10_000))]
 
 
 def on_the_host() -> Section:

@@ -3,11 +3,14 @@
 import itertools
 import operator
 
+import numpy as np
 import pytest
+from jax import lax
 
 from hlod_compiler.hlo.loops import Loops
 from hlod_compiler.hlo.parser import parse
 from hlod_compiler.options import Limits
+from tests.support import hlo_of, lower, run
 
 DIRECTIONS = {name: getattr(operator, name.lower()) for name in ("LT", "LE", "GT", "GE", "NE", "EQ")}
 
@@ -77,3 +80,12 @@ def test_which_loops_are_counted(arguments, trips):
 def test_invariants_are_what_the_body_hands_on():
     assert Loops().invariants(loop()) == {(1,)}
     assert Loops().invariants(loop(next_bound="i")) == set()
+
+
+def test_equal_loops_over_one_state_run_once():
+    def function(x):
+        return [lax.while_loop(lambda y: y < 100, lambda y, by=by: y * by, x) for by in (2, 3, 2)]
+
+    text = hlo_of(function, np.int32(1))
+    assert lower(text, "lmhlo").count("lmhlo.while") == 2
+    assert run(text, [np.int32(1)]) == [128, 243, 128]

@@ -24,9 +24,25 @@ class Subexpressions:
     def __init__(self, combiners: Combiners) -> None:
         self._combiners = combiners
         self._first: dict[Hashable, Instruction] = {}
+        self._loops: dict[Hashable, list[Instruction]] = {}  # by what they start from
+        self._digests = Digests()  # not the combiners', since a loop's body changes once this computation is done
 
     def __call__(self, op: Instruction) -> Instruction | None:
+        if op.opcode == "while" and not op.has_effect:
+            return self._first_loop_like(op)
         if op.opcode not in ELEMENTAL and (op.opcode in CONTROL_FLOW or op.has_effect):
             return None
         op.map_callees(self._combiners.first_like)
         return self._first.setdefault((op.opcode, op.shape, op.operands, *op.attrs.values()), op)
+
+    def _first_loop_like(self, loop: Instruction) -> Instruction | None:
+        """Bodies are compared only if two loops start from the same state, which is rare."""
+        earlier = self._loops.setdefault((loop.shape, loop.operands, loop.attrs["trip_count"]), [])
+        for other in earlier:
+            if other is loop or self._digests_of(other) == self._digests_of(loop):
+                return other
+        earlier.append(loop)
+        return None
+
+    def _digests_of(self, loop: Instruction) -> list[str]:
+        return [self._digests.of(loop.attrs[role]) for role in ("condition", "body")]

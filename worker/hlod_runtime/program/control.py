@@ -13,7 +13,7 @@ from hlod_runtime.program.binder import Binder, Fields, Handler
 from hlod_runtime.program.scalars import Expression, Reader, Variable, reader
 
 
-def _arithmetic(function: Callable[[int, int], int], binder: Binder, op: Fields) -> int | Reader:
+def _arithmetic(function: Callable[[int, int], int], binder: Binder, op: Fields) -> int | Expression:
     expression = Expression(function, op.lhs, op.rhs)
     return expression if callable(op.lhs) or callable(op.rhs) else expression()
 

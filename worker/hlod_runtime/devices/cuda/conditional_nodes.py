@@ -142,4 +142,4 @@ def _node_type(flow: Flow) -> str:
 def _call(function: Callable[..., Any], *arguments: Any) -> list[Any]:
     status, *results = function(*arguments)
     driver.check_status(int(status))
-    return results
+    return list(results)
