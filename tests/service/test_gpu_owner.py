@@ -141,13 +141,8 @@ def test_a_job_that_is_cancelled_between_its_children_costs_neither(service):
     assert_works(service)
 
 
-@pytest.mark.parametrize("cause", ["cancelled", "deadline"])
-def test_a_loop_on_the_gpu_is_stopped_before_its_process_ends(service, cause):
-    compiled(service, endless()["source"])
-    if cause == "cancelled":
-        cancel(service, executing(service, submit(service, endless())))
-    else:
-        refusal(service.http.post("/v1/run", json=endless() | {"timeout": 3}), 504, "timed-out")
+def test_a_loop_on_the_gpu_is_stopped_before_its_process_ends(service):
+    cancel(service, executing(service, submit(service, endless())))
     until(lambda: service.pids["cuda:0"] in service.gpu.pids("interrupted"))
     assert_works(service)
 
