@@ -23,7 +23,7 @@ Timed = tuple[
 
 def on_the_host() -> Section:
     models, device = corpus.models(), open_device("host")
-    ours = [_run_ms(model, device) for model in models]
+    ours = [run_ms(model, device) for model in models]
     theirs = peer.run_ms(models, "cpu", REPEAT)
     figure = at_most("Run time on the host, over XLA:CPU's", 2, mean_ratio(zip(ours, theirs, strict=True)))
     lines = [(model.name, mine, other, mine / other) for model, mine, other in zip(models, ours, theirs, strict=True)]
@@ -51,7 +51,7 @@ def copy_ms(device: Device) -> float:
         return min(device.time_ms(copy) for _ in range(REPEAT))
 
 
-def _run_ms(program: Program, device: Device) -> float:
+def run_ms(program: Program, device: Device) -> float:
     executable, inputs = Executable(timed_compile(program.text, device.target).bundle, device), program.tensors()
     executable.run(inputs)  # binds it, and tunes its convolutions
     return executable.run(inputs, repeat=REPEAT).execute_ms

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -21,6 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 _progress: Connection
 _handler: "JobHandler"
+_owns_gpu: bool
 
 
 def initialize(parent: int, progress: Connection) -> None:
@@ -36,9 +39,10 @@ def initialize(parent: int, progress: Connection) -> None:
 def warm_up(settings: Settings) -> tuple[int, Capabilities]:
     from hlod_worker.handler import JobHandler
 
-    global _handler
+    global _handler, _owns_gpu
     start_logging(settings.log_level)
     _handler = JobHandler(settings, on_stage=_progress.send)
+    _owns_gpu = _handler.capabilities.gpu is not None
     return os.getpid(), _handler.capabilities
 
 
@@ -48,4 +52,17 @@ def environment() -> Environment:
 
 def perform(job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
     request_id.set(job.request_id)
-    return _handler.perform(job, part, compiled)
+    with _ending_gently() if _owns_gpu else nullcontext():
+        return _handler.perform(job, part, compiled)
+
+
+@contextmanager
+def _ending_gently() -> Iterator[None]:
+    """Makes SIGTERM interrupt the job before it ends the process, so that no loop is left running on the GPU."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        os._exit(128 + signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
