@@ -12,6 +12,15 @@ def why_unknown(target: str) -> str:
             "docs/library-calls.md lists the calls of NVIDIA's libraries that hlod has. "
             'JAX writes many of the others in plain ops under .lower(lowering_platforms=("tpu",))'
         )
+    elif target.startswith("__cudnn$fmha") and "Dropout" in target:
+        advice = (
+            "only cuDNN can draw the random numbers of its dropout. Write the attention and its dropout in plain ops"
+        )
+    elif target.startswith("__cudnn$fmha"):
+        advice = (
+            "of cuDNN's attention, hlod has the bf16 and f16 calls that docs/ops.md lists. "
+            'Use one of those types, or implementation="xla", which hlod fuses too'
+        )
     elif "callback" in target:
         advice = (
             "it calls back into the Python process that made the module. "

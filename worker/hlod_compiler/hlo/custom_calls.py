@@ -13,5 +13,7 @@ CONV_BACKWARD_INPUT = "__cudnn$convBackwardInput"
 CONV_BACKWARD_FILTER = "__cudnn$convBackwardFilter"
 CONV_FUSED = "__cudnn$convBiasActivationForward"
 CONVOLUTIONS = (CONV_FORWARD, CONV_BACKWARD_INPUT, CONV_BACKWARD_FILTER, CONV_FUSED)
+FMHA_FORWARD = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax")
+FMHA_BACKWARD = ("__cudnn$fmhaSoftmaxBackward", "__cudnn$fmhaScaleBiasSoftmaxBackward")
 ANNOTATIONS = ("Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", "annotate_device_placement")
 THREEFRY = ("cu_threefry2x32", "cu_threefry2x32_ffi")

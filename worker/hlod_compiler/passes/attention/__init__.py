@@ -16,6 +16,7 @@ from hlod_compiler.passes.attention.canonical import Canonical
 from hlod_compiler.passes.attention.region import Region, Users, is_row_maximum
 from hlod_compiler.passes.attention.replacements import Replacements
 from hlod_compiler.passes.attention.softmax import Softmax
+from hlod_compiler.passes.attention.statistics import implied_maxima
 from hlod_compiler.passes.layouts import lay_out_signature
 from hlod_targets import Target
 
@@ -27,15 +28,18 @@ def fuse_attention(module: Module, options: Options) -> None:
     fewest = _FEWEST_SCORES_ON_THE_HOST if options.machine.is_host else 1
     lay_out_signature(module)  # now, so that the kernels can absorb its transposes
     for computation in module.sequences():
-        maxima = [op for op in computation.instructions() if is_row_maximum(op) and op.operands[0].shape.size >= fewest]
-        if maxima:
-            _fuse_in(computation, maxima, options.machine)
+        ops = computation.instructions()
+        for starts in (filter(is_row_maximum, ops), implied_maxima(ops)):
+            if maxima := [op for op in starts if op.operands[0].shape.size >= fewest]:
+                _fuse_in(computation, maxima, options.machine)
 
 
 def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target) -> None:
     users, known = computation.users(), set(computation.instructions())
     originals: dict[Instruction, Instruction] = {}
     for maximum in maxima:
+        if maximum not in known:
+            users[maximum.operands[0]].append(maximum)
         try:
             found = _replacements(Region(maximum, users, computation.root), users, computation.root, target)
         except Mismatch:

@@ -1,0 +1,30 @@
+"""Finds a backward pass that is given its softmax's statistics, and so has no maximum for a region to start from."""
+
+from collections.abc import Sequence
+
+from hlod_compiler.hlo import build
+from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.shapes import other_dimensions
+from hlod_compiler.passes.attention.region import is_row_maximum
+from hlod_compiler.passes.expand.combiners import combiner
+
+
+def implied_maxima(ops: Sequence[Instruction]) -> list[Instruction]:
+    """Gives a maximum of the scores for each exp(scores - a value for each row) whose scores have none.
+
+    Nothing reads these maxima, so the kernel that is made for one is dropped.
+    """
+    maxima = []
+    differences = [op.operands[0] for op in ops if op.opcode == "exponential"]
+    taken = {op.operands[0] for op in ops if is_row_maximum(op)} if differences else set()
+    for difference in differences:
+        if difference.opcode != "subtract" or difference.dtype != "f32" or difference.operands[0] in taken:
+            continue
+        scores, offset = difference.operands
+        if offset.opcode == "broadcast" and offset.attrs["dimensions"]:
+            keys = other_dimensions(scores.shape.rank, offset.attrs["dimensions"])
+            lowest = build.constant("f32", float("-inf"))
+            maxima.append(build.op("reduce", scores, lowest, dimensions=keys, to_apply=combiner("maximum", "f32")))
+            maxima[-1].location = difference.location
+            taken.add(scores)
+    return maxima
