@@ -11,12 +11,15 @@ from hlod_ir.diagnostics import Fault
 from hlod_ir.printer import print_module
 from hlod_runtime import program
 from hlod_runtime.bundle import BadBundle, Bundle, Manifest
+from hlod_runtime.devices.attention import AttentionKernel
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.convolution import Convolution
 from hlod_runtime.devices.engines import Engine
+from hlod_runtime.devices.gemm import GemmShape
 from hlod_runtime.errors import DeviceUnavailable, OutOfMemory
 from hlod_runtime.plans.allowances import allowances
+from hlod_runtime.plans.attention import TunableAttention
 from hlod_runtime.plans.cache import Found, PlanCache, PlanStore
 from hlod_runtime.plans.convolution import TunableConvolution
 from hlod_runtime.plans.gemm import TunableGemm
@@ -38,26 +41,34 @@ def tune_bundle(
     memory_limit: int | None = None,
     seconds: float = TUNING_SECONDS,
 ) -> Bundle:
-    """Returns the bundle with the plans of its convolutions and GEMMs written in, under an id that covers them.
+    """Returns the bundle with the plans of its library calls written in, under an id that covers them.
 
     Plans that neither the process nor the store has are tuned. A bundle with nothing to tune comes back as it is.
     Kernels are left as they are, since only the compiler can make their other configs.
     """
     device.require(bundle.manifest)
     module = program.parse(bundle)
-    tunables = library_tunables(module, device)
+    tunables = library_tunables(module, device, bundle.files)
     with device.in_use(Budget(memory_limit)):
         choices = tune_all(tunables, bundle.manifest, PlanCache(plans, [each.problem for each in tunables]), seconds)
         return with_plans(bundle, module, device, choices) if choices else bundle
 
 
-def library_tunables(module: Op, device: Device) -> list[Tunable]:
-    """Returns the program's distinct convolutions and GEMMs."""
-    tunables: dict[str, Tunable] = {}
-    for work in filter(None, map(work_of, module.walk())):
-        tunable = TunableConvolution(device, work) if isinstance(work, Convolution) else TunableGemm(device, work)
-        tunables.setdefault(problem_key(tunable.problem), tunable)
-    return list(tunables.values())
+def library_tunables(module: Op, device: Device, files: Mapping[str, bytes] | None = None) -> list[Tunable]:
+    """Returns the program's distinct convolutions and GEMMs. With the bundle's `files`, attention is among them."""
+    tunables: list[Tunable] = []
+    for op in module.walk():
+        match work_of(op):
+            case Convolution() as convolution:
+                tunables.append(TunableConvolution(device, convolution))
+            case GemmShape() as gemm:
+                tunables.append(TunableGemm(device, gemm))
+            case AttentionKernel() as kernel if files and device.attention:
+                tunables.append(TunableAttention(device, kernel, files))
+    distinct: dict[str, Tunable] = {}
+    for tunable in tunables:
+        distinct.setdefault(problem_key(tunable.problem), tunable)
+    return list(distinct.values())
 
 
 def tune_all(tunables: Sequence[Tunable], manifest: Manifest, cache: PlanCache, seconds: float) -> Choices:

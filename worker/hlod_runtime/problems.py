@@ -11,6 +11,8 @@ from typing import Any
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, require
 from hlod_ir.dialects import operands_of
+from hlod_runtime.bundle import TensorSpec
+from hlod_runtime.devices.attention import Attention, AttentionKernel, KernelLaunch, StridedTensor
 from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.devices.gemm import TF32, GemmShape
 from hlod_runtime.enums import CUDA_TYPES, CUDNN_DTYPES, TRANSPOSES, choice
@@ -18,6 +20,7 @@ from hlod_runtime.enums import CUDA_TYPES, CUDNN_DTYPES, TRANSPOSES, choice
 Problem = dict[str, Any]
 
 CONVOLUTION_OPS = ("tfrt_gpu.dnn.build_convolution", "tfrt_gpu.dnn.build_fused_convolution")
+ATTENTION_OP = "tfrt_gpu.dnn.attention"
 GEMM_OPS = ("tfrt_gpu.blas.gemm", "tfrt_gpu.blas.gemm.batch", "tfrt_gpu.blas.gemm.epilogue")
 
 CONVOLUTION_KINDS = {10: "forward", 11: "backward_filter", 12: "backward_input"}
@@ -32,7 +35,7 @@ _IS_RELU = {1: True, 5: False}
 
 
 def problems_in(program: Op) -> list[Problem]:
-    """Returns the distinct problems of a program's convolutions and GEMMs, in the order of its text."""
+    """Returns the distinct problems of a program's convolutions, GEMMs and attention, in the order of its text."""
     problems = filter(None, map(problem_of, program.walk()))
     return list({problem_key(problem): problem for problem in problems}.values())
 
@@ -44,6 +47,8 @@ def problem_of(op: Op) -> Problem | None:
             return convolution_problem(convolution)
         case GemmShape() as gemm:
             return gemm_problem(gemm)
+        case AttentionKernel() as kernel:
+            return attention_problem(kernel)
     return None
 
 
@@ -52,8 +57,8 @@ def problem_key(problem: Problem) -> str:
     return json.dumps(problem, sort_keys=True)
 
 
-def work_of(op: Op) -> Convolution | GemmShape | None:
-    """Returns the convolution or the GEMM that the op describes, unless there is nothing in it to compute.
+def work_of(op: Op) -> Convolution | GemmShape | AttentionKernel | None:
+    """Returns the convolution, GEMM or attention that the op describes, unless there is nothing in it to compute.
 
     An op whose numbers are not constants gives None too. So does an unsound one, which binding the program reports.
     """
@@ -63,6 +68,9 @@ def work_of(op: Op) -> Convolution | GemmShape | None:
     elif op.name in GEMM_OPS:
         with suppress(Fault):
             return gemm if (gemm := read_gemm(op.attrs | _constants(op))).has_products else None
+    elif op.name == ATTENTION_OP:
+        with suppress(Fault):
+            return read_attention(op)
     return None
 
 
@@ -115,6 +123,35 @@ def read_gemm(fields: Mapping[str, Any]) -> GemmShape:
     )
 
 
+def read_attention(op: Op) -> AttentionKernel:
+    attrs = op.attrs
+    try:
+        tensors = {
+            name: StridedTensor(each["dtype"], (*each["dims"],), (*each["strides"],))
+            for name, each in attrs["tensors"].items()
+        }
+        launches = {role: KernelLaunch(**fields) for role, fields in attrs["kernels"].items()}
+        places = {name: (number, offset) for name, (number, offset) in attrs["places"].items()}
+        operands, results = (tuple(map(TensorSpec.parse, attrs[side])) for side in ("operands", "results"))
+        # Some releases of cuDNN give the maximum and the total only together, and not beside their logarithm.
+        has_either = "maximum" in places or "total" in places
+        attention = Attention(
+            **{name: tensors[name] for name in "qkvo"},
+            scale=attrs["scale"],
+            causal=attrs["causal"],
+            window=attrs["window"],
+            bias=tensors.get("bias"),
+            lengths="lengths" in launches,
+            statistics=("maximum", "total") if has_either else ("log_sum",) * ("repair" in launches),
+        )
+        are_placed = all(0 <= places[name][0] < len(operands + results) for name in {*tensors, *places})
+        require("own" in launches and are_placed, "it needs a kernel of its own, and an argument for each tensor")
+        require(all(x.nbytes > 0 for x in attention.tensors.values()), "its tensors cannot be empty")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Fault(f"its attributes cannot be read: {error!r}") from None
+    return AttentionKernel(attention, operands, results, places, launches, attrs["digest"], attrs["target"])
+
+
 def convolution_problem(convolution: Convolution) -> Problem:
     tensors = {"x": convolution.x, "w": convolution.w, "y": convolution.y}
     return {
@@ -141,6 +178,19 @@ def gemm_problem(gemm: GemmShape) -> Problem:
         "addend": gemm.beta != 0,
         "bias": gemm.bias,
         "activation": gemm.activation,
+    }
+
+
+def attention_problem(kernel: AttentionKernel) -> Problem:
+    attention = kernel.attention
+    tensors = {name: getattr(attention, name) for name in ("q", "k", "v", "o", "bias")}
+    return {
+        "kind": "attention",
+        **{n: x and {"dtype": x.dtype, "dims": list(x.dims), "strides": list(x.strides)} for n, x in tensors.items()},
+        **{name: getattr(attention, name) for name in ("causal", "window", "lengths")},
+        "statistics": "maximum" in attention.statistics,
+        "digest": kernel.digest,
+        "target": kernel.target,
     }
 
 

@@ -38,7 +38,7 @@ class Running:
 
     def run(self, executable: Executable, inputs: TensorSet[Array], task: RunTask) -> bytes:
         device = self._devices.for_target(executable.target, emulate=task.options.emulate)
-        if executable.convolutions or any(problem.kind == "gemm" for problem in executable.problems):
+        if executable.convolutions or any(problem.kind != "kernel" for problem in executable.problems):
             self._devices.refresh_plans()
         key = executable.id, device.name, len(inputs.by_replica or ())
         loaded = self._loaded(key, device)

@@ -52,7 +52,7 @@ class Tuning:
         with device.in_use(Budget(memory_limit)):
             bundle, kernels, built_with = self._with_known_configs(untuned, build)
             module = program.parse(bundle)
-            tunables = [*library_tunables(module, device), *map(self._tunable, kernels)]
+            tunables = [*library_tunables(module, device, bundle.files), *map(self._tunable, kernels)]
             if not (choices := tune_all(tunables, untuned.manifest, self._cache, seconds)):
                 return untuned
             if (configs := _unlike_defaults(_configs_in(choices), kernels)) != built_with:

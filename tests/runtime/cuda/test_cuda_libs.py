@@ -53,10 +53,11 @@ def buildable(problem):
             continue
 
 
-@pytest.mark.parametrize("group", ["convolutions", "the rest"])  # in one, they would near the limit on a test's time
+@pytest.mark.parametrize("group", ["convolutions", "attention", "the rest"])  # as one, they would take too long
 def test_the_runtimes_tests_pass_on_the_cuda_device_with_stand_ins_behind_its_bindings(group):
     every = [*sorted(HERE.parent.glob("test_*.py")), HERE / "on_stand_ins.py"]
     paths = [path for path in every if (path.stem in ("test_convolution", "test_plans")) == (group == "convolutions")]
+    paths = [HERE / "attention_on_stand_ins.py"] if group == "attention" else paths
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "tests.runtime.cuda.stand_in", *paths]
     options = {"cwd": HERE.parents[2], "env": os.environ | {"HLOD_TEST_DEVICE": "cuda:0"}, "text": True}
     done = subprocess.run(

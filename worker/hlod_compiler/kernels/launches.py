@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.printer import Digests
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES
+from hlod_compiler.kernels.cudnn_attention import Candidate, candidate_for
 from hlod_compiler.kernels.function import Argument, Kernel
 from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT
@@ -34,6 +35,7 @@ def launch_kernels(functions: Iterable[Op], target: Target, configs: Configs) ->
         launcher.replace_in(function.body)
     launcher.faults.raise_any()
     kernels = {kernel.name: kernel for _, kernels in launcher.planned.values() for kernel in kernels}
+    kernels |= {kernel.name: kernel for each in launcher.candidates.values() for kernel in each.kernels.values()}
     return [fusion for fusion, _ in launcher.planned.values()], list(kernels.values())
 
 
@@ -47,6 +49,7 @@ class _Launcher:
     def __init__(self, target: Target, configs: Configs) -> None:
         self.target, self.configs, self.faults = target, configs, Faults()
         self.planned: dict[Hashable, tuple[Fusion, list[Kernel]]] = {}
+        self.candidates: dict[str, Candidate] = {}  # by the names of the attention kernels that cuDNN can replace
 
     def replace_in(self, region: Region) -> None:
         ops, region.ops = region.ops, []
@@ -75,6 +78,8 @@ class _Launcher:
         for kernel in self.kernels_for(source, location):
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
             attrs |= {"dynamic_shared_memory_size": kernel.shared_bytes} if kernel.shared_bytes else {}
+            if candidate := self.candidates.get(kernel.name):
+                attrs["attention"] = candidate.attrs_beside(kernel)
             ops.append(Op("gpu.launch_func", [*source.inputs, *source.outputs], attrs=attrs, location=location))
         return ops
 
@@ -84,6 +89,8 @@ class _Launcher:
         if identity not in self.planned:
             fusion = Fusion(self.target, source.computation, *identity, location)
             self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))
+            if candidate := candidate_for(fusion):
+                self.candidates[self.planned[identity][1][0].name] = candidate
         return self.planned[identity][1]
 
 

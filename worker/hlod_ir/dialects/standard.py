@@ -36,7 +36,7 @@ FORMS = {
     "gpu.func": Form(regions=1),
     "gpu.launch_func": Form(
         "$kernel blocks in $blocks threads in $threads args(%arguments*)<attrs> : (<type arguments>)",
-        attrs={"dynamic_shared_memory_size?": int},
+        attrs={"dynamic_shared_memory_size?": int, "attention?": dict},
     ),
     "gpu.memcpy": Form("%target!, %source : <type target>, <type source>"),
     "gpu.memset": Form("%target!, $bits : <type target>"),

@@ -63,6 +63,10 @@ _TENSORS = "$x_dims, $x_strides, $y_dims, $y_strides, $w_dims, $w_strides"
 _WINDOW = "$mode, $rank, $dilation, $padding, $stride, $operation"
 _ENGINE = "$engine, $knob_ids, $knob_values<attrs>"
 _GEMM_PLAN = {"engine?": int, "knob_ids?": list, "knob_values?": list, "plan_device?": str}
+_ATTENTION = {
+    **{"tensors": dict, "scale": float, "causal": bool, "window": int, "places": dict},
+    **{"kernels": dict, "operands": list, "results": list, "digest": str, "target": str},
+}
 _TF32 = {"allow_tf32?": bool}
 
 FORMS = {
@@ -145,6 +149,7 @@ FORMS = {
         PLAN,
         _TF32,
     ),
+    "tfrt_gpu.dnn.attention": _op(f"%stream, %chain, args(%arguments*:{BUFFER})<attrs>", attrs=_ATTENTION | _GEMM_PLAN),
     "tfrt_gpu.dnn.run_convolution": _op("%dnn, %stream, %plan, %x, %y, %w, %workspace, %chain"),
     "tfrt_gpu.dnn.run_fused_convolution": _op("%dnn, %stream, %plan, %x, %y, %w, %z, %bias, %workspace, %chain"),
 }

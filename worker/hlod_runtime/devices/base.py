@@ -7,12 +7,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from hlod_ir.diagnostics import require
 from hlod_runtime.bundle import Manifest
+from hlod_runtime.devices.attention import AttentionLibrary
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Gemm, Launch, Matrices, Transfer, Trsm
 from hlod_runtime.devices.convolution import Convolution
@@ -75,6 +77,11 @@ class Device(ABC):
         self.budget = Budget()  # of the executable that is using the device
         self._lock = threading.RLock()
         self._workspace: Buffer | None = None
+
+    @cached_property
+    def attention(self) -> AttentionLibrary | None:
+        """Gives the library that competes with our attention kernels, if the device has one."""
+        return None
 
     def require(self, manifest: Manifest) -> None:
         if refusal := self.refusal(manifest):

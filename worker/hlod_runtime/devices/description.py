@@ -3,7 +3,7 @@
 import ctypes
 import socket
 from collections.abc import Callable
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +109,7 @@ _VERSIONS: dict[str, Callable[[], str]] = {
     "cuSPARSE": lambda: _math_library("cusparse"),
     "cuFFT": lambda: _math_library("cufft"),
     "cuDNN": _cudnn,
+    "cuDNN frontend": lambda: metadata.version("nvidia-cudnn-frontend"),
     "NCCL": _nccl,
     "CuPy": lambda: str(import_module("cupy").__version__),
     "nvmath": lambda: str(import_module("nvmath").__version__),

@@ -1,4 +1,4 @@
-"""The trial of a GEMM or a kernel: a candidate must give the default's result, from the same starting bytes."""
+"""The trial of a candidate that has a default: it must give the default's result, from the same starting bytes."""
 
 from collections.abc import Collection, Mapping
 
@@ -21,7 +21,8 @@ class Comparison:
     """Fills all the buffers, runs the default plan and keeps its results.
 
     `dtypes` has each buffer's type, and `results` names those that are written, which may also be read. Floats are
-    compared within `tolerance`, and all else exactly. Integers are drawn from 0 up to `largest_index`.
+    compared within `tolerance`, and all else exactly. Integers are drawn from 0 up to `largest_index`. A buffer
+    that is named in `given` repeats those values instead.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Comparison:
         results: Collection[str],
         tolerance: float,
         largest_index: int = 0,
+        given: Mapping[str, Array] | None = None,
     ) -> None:
         self._device, self._buffers, self._dtypes, self._tolerance = device, buffers, dtypes, tolerance
         device.budget.check(sum(buffer.size for buffer in buffers.values()) + default.workspace_bytes)
@@ -42,6 +44,7 @@ class Comparison:
             self._blocks = {
                 name: _draw(generator, dtypes[name], counts[name], bounds, largest_index) for name in buffers
             }
+            self._blocks |= {name: x.astype(DTYPES[dtypes[name]]).view(np.uint8) for name, x in (given or {}).items()}
             for name, block in self._blocks.items():
                 fill(device, buffers[name], block)
             action()

@@ -8,11 +8,10 @@ from hlod_runtime.devices.convolution import Convolution
 from hlod_runtime.devices.engines import Engine, Plan
 from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.plans.convolution_reference import Reference
-from hlod_runtime.plans.trial_data import fill
+from hlod_runtime.plans.trial_data import NANS, fill
 from hlod_runtime.problems import convolution_problem
 
 CONVOLUTION_SECONDS = 2.0  # for tuning one
-_NANS = 0xFFFFFFFF  # in every float type
 
 
 class TunableConvolution:
@@ -43,7 +42,7 @@ class _Trial:
             fill(device, buffers[name], pattern.block())
         written = convolution.tensors[convolution.written]
         self._output, self._dtype = buffers[convolution.written].view(0, written.nbytes), written.dtype
-        self._poison = device.fill(buffers[convolution.written], _NANS)
+        self._poison = device.fill(buffers[convolution.written], NANS)
         sample, itemsize = self._reference.sample, DTYPES[self._dtype].itemsize
         starts, length = sample.starts * itemsize, sample.length * itemsize
         self._runs = device.allocate(starts.size * length)

@@ -10,6 +10,7 @@ TOLERANCES = {
     **{"f64": 1e-9, "c128": 1e-9, "f32": 5e-4, "c64": 5e-4},
     **{"tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2, "f8e4m3fn": 0.125, "f8e5m2": 0.25},
 }
+NANS = 0xFFFFFFFF  # a word that holds NaNs in every float type
 
 
 def fill(device: Device, buffer: Buffer, block: Bytes) -> None:

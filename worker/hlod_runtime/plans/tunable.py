@@ -48,6 +48,8 @@ def plan_device(device: Device, problem: Problem) -> str:
     match problem["kind"]:
         case "gemm":
             return device.gemms.plan_device
-        case "kernel":
+        case "attention" if device.attention:
+            return device.attention.plan_device
+        case "kernel" | "attention":
             return device.hardware
     return device.plan_device

@@ -8,13 +8,25 @@ from hlod_ir.parser import parse_module
 from hlod_ir.verifier import verify_forms
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices.calls import Buffer
-from hlod_runtime.program import blas, collectives, control, dnn, feeds, fft, kernels, library_calls, memory, solver
+from hlod_runtime.program import (
+    attention,
+    blas,
+    collectives,
+    control,
+    dnn,
+    feeds,
+    fft,
+    kernels,
+    library_calls,
+    memory,
+    solver,
+)
 from hlod_runtime.program.binder import BindContext, Binder, Handler
 from hlod_runtime.program.steps import Block
 
 HANDLERS: dict[str, Handler] = {
     name: handler
-    for family in (blas, collectives, control, dnn, feeds, fft, kernels, library_calls, memory, solver)
+    for family in (attention, blas, collectives, control, dnn, feeds, fft, kernels, library_calls, memory, solver)
     for name, handler in family.HANDLERS.items()
 }
 

@@ -40,6 +40,7 @@ class Program:
     infeed: tuple[str, ...] = ()  # shapes
     replicas: int = 1
     precision: str = "highest"
+    through_cudnn: bool = False  # whether its attention is to run on cuDNN's engine, even if that is the slower
     essential: bool = True  # whether an error in it, and not only a wrong answer, makes the device unfit
 
     def module(self) -> str:

@@ -6,7 +6,18 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 import hlod_compiler as compiler
-from hlod_runtime import Device, DeviceFailure, DeviceUnavailable, Executable, gpu_count, open_device
+from hlod_runtime import (
+    Bundle,
+    Device,
+    DeviceFailure,
+    DeviceUnavailable,
+    Executable,
+    gpu_count,
+    open_device,
+    tune_bundle,
+)
+from hlod_runtime.devices.attention import CUDNN
+from hlod_runtime.problems import problem_key
 from hlod_runtime.tensors import Array
 from hlod_worker.self_check.comparison import difference
 from hlod_worker.self_check.program import Program
@@ -55,6 +66,8 @@ def prepare(program: Program, target: str) -> compiler.Prepared:
 def _wrong_answer(program: Program, device: Device) -> str:
     """The second run replays what the first has captured, with other inputs, so that a stale result shows."""
     executable = Executable(compiler.build(prepare(program, device.target)).bundle, device)
+    if program.through_cudnn and (device.attention or device.name.startswith("cuda")):
+        _choose_cudnn(executable.bundle, device)
     for run, ordinal in enumerate(_RUNS):
         *specs, _ = executable.manifest.parameters
         inputs = [program.draw_inputs(specs, run, replica) for replica in range(program.replicas)]
@@ -69,6 +82,18 @@ def _wrong_answer(program: Program, device: Device) -> str:
                     whose = f" of replica {replica}" * (program.replicas > 1)
                     return f"{ordinal} run, result {number}{whose}: {fault}"
     return ""
+
+
+def _choose_cudnn(bundle: Bundle, device: Device) -> None:
+    """An engine that tuning rejects is never used, so that is a reason to skip the program, and no fault."""
+    if not device.attention:
+        raise DeviceUnavailable("cuDNN's frontend does not load, so attention runs on hlod's own kernels")
+    (problem,) = (each for each in bundle.manifest.problems if each["kind"] == "attention")
+    timed = device.plan_counters.candidates_timed
+    tune_bundle(bundle, device)
+    if device.plan_counters.candidates_timed < timed + 2:
+        raise DeviceUnavailable("cuDNN refuses this attention or disagrees with hlod's own kernel, which runs instead")
+    device.known_engines[problem_key(problem)] = CUDNN
 
 
 def _told(error: Exception) -> str:

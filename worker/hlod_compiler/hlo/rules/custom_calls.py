@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from hlod_compiler.hlo import fmha
 from hlod_compiler.hlo.backend_config import attributes_of, solve_options
 from hlod_compiler.hlo.custom_calls import (
     ANNOTATIONS,
@@ -22,7 +21,7 @@ from hlod_compiler.hlo.custom_calls import (
     THREEFRY,
     TRIANGULAR_SOLVE,
 )
-from hlod_compiler.hlo.rules import numerics, reductions
+from hlod_compiler.hlo.rules import fmha, numerics, reductions
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
@@ -54,12 +53,6 @@ def _convolution(op: InstructionLike) -> Shape:
     _array_operands(op, *((3, 4) if op.attrs["custom_call_target"] == CONV_FUSED else (2,)))
     require(op.attrs["dim_labels"], "a convolution needs dim_labels")
     return _result_and_scratch(op)
-
-
-def _fmha(op: InstructionLike) -> Shape:
-    results = [leaf for leaf in declared(op).leaves() if not fmha.is_scratch(leaf)]
-    fmha.check_arrays(fmha.read_fmha(op), shapes(op), results)
-    return declared(op)
 
 
 def _cholesky(op: InstructionLike) -> Shape:
@@ -148,7 +141,9 @@ CUSTOM_CALLS = {
     GEMM_EPILOGUE: CustomCall(_gemm, "cuBLASLt"),
     TRIANGULAR_SOLVE: CustomCall(_triangular_solve, "cuBLAS"),
     **dict.fromkeys(CONVOLUTIONS, CustomCall(_convolution, "cuDNN")),
-    **dict.fromkeys((*FMHA_FORWARD, *FMHA_BACKWARD), CustomCall(_fmha, "[fused attention](#cudnns-attention-calls)")),
+    **dict.fromkeys(
+        (*FMHA_FORWARD, *FMHA_BACKWARD), CustomCall(fmha.fmha_call, "[fused attention](#cudnns-attention-calls)")
+    ),
     CHOLESKY: CustomCall(_cholesky, "cuSOLVER: Cholesky factor"),
     GESVD: CustomCall(_gesvd, "cuSOLVER: SVD"),
     "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),

@@ -19,7 +19,7 @@ from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, Pr
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_runtime.bundle import CONSTANTS
-from hlod_runtime.problems import problems_in
+from hlod_runtime.problems import ATTENTION_OP, CONVOLUTION_KINDS, problems_in
 from hlod_targets import HOST
 
 _LOWERINGS: dict[str, Lowering] = {
@@ -47,12 +47,12 @@ class Program(NamedTuple):
     files: dict[str, bytes]
     launches: int
     library_calls: int
-    problems: tuple[dict[str, Any], ...]  # those of its convolutions and GEMMs, each once
+    problems: tuple[dict[str, Any], ...]  # those of its convolutions, GEMMs and attention, each once
     lowered: dict[Op, list[Op]]  # the ops that each op of the gpu stage became
 
     @property
     def convolutions(self) -> tuple[dict[str, Any], ...]:
-        return tuple(problem for problem in self.problems if problem["kind"] != "gemm")
+        return tuple(problem for problem in self.problems if problem["kind"] in CONVOLUTION_KINDS.values())
 
 
 def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Program:
@@ -66,7 +66,7 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
     return Program(
         program.module,
         {CONSTANTS: bytes(program.constants)} if program.constant_offsets else {},
-        launches=names.count("tfrt_gpu.function.launch"),
+        launches=names.count("tfrt_gpu.function.launch") + names.count(ATTENTION_OP),
         library_calls=sum(map(names.count, _LIBRARY_CALLS)),
         problems=tuple(problems_in(program.module)),
         lowered=program.lowered,

@@ -3,9 +3,14 @@
 from hlod_compiler.lowering.to_tfrt.builder import Emitter, FunctionBuilder, Lowering
 from hlod_ir.core import Op, Value
 from hlod_ir.dialects import tfrt
+from hlod_runtime.problems import ATTENTION_OP
 
 
 def _launch(f: FunctionBuilder, op: Op) -> None:
+    if "attention" in op.attrs:
+        operands = [f.stream, f.chain, *f.buffers(op.operands)]
+        f.chain = f.body.add(ATTENTION_OP, operands, [tfrt.CHAIN], dict(op.attrs["attention"])).result
+        return
     name = op.attrs["kernel"].name
 
     def load(loader: Emitter, context: Value) -> Value:

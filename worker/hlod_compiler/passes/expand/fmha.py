@@ -17,8 +17,8 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DotDimensions
 from hlod_compiler.hlo.build import apply, compare
 from hlod_compiler.hlo.custom_calls import FMHA_BACKWARD, FMHA_FORWARD
-from hlod_compiler.hlo.fmha import Fmha, is_scratch, read_fmha
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.rules.fmha import Fmha, is_scratch, read_fmha
 from hlod_compiler.hlo.rules.reductions import dot_result
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.expand.combiners import combiner
@@ -157,9 +157,16 @@ def _grouped_operands(fmha: Fmha, op: Instruction) -> dict[str, Instruction]:
 def _from_pages(pages: Instruction, table: Instruction) -> Instruction:
     """Copies each sequence's pages, of [pages, heads, tokens, features], into one array with its keys in order."""
     (batch, _, count, _), (_, heads, tokens, features) = table.dims, pages.dims
-    numbers = {"offset_dims": (1, 3, 4), "collapsed_slice_dims": (0,), "start_index_map": (0,), "index_vector_dim": 2}
-    table = build.reshape(table, (batch, count, 1))
-    gathered = build.op("gather", pages, table, slice_sizes=(1, heads, tokens, features), **numbers)
+    gathered = build.op(
+        "gather",
+        pages,
+        build.reshape(table, (batch, count, 1)),
+        offset_dims=(1, 3, 4),
+        collapsed_slice_dims=(0,),
+        start_index_map=(0,),
+        index_vector_dim=2,
+        slice_sizes=(1, heads, tokens, features),
+    )
     return build.reshape(gathered, (batch, heads, count * tokens, features))
 
 

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -12,10 +12,12 @@ import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError
 from cupy.cuda import driver, runtime
 
+from hlod_runtime.devices.attention import AttentionLibrary
 from hlod_runtime.devices.base import ALIGNMENT, Communicator, Device, FftPlan
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Launch
 from hlod_runtime.devices.cuda import collectives, cudnn, memsets
+from hlod_runtime.devices.cuda.attention import open_attention
 from hlod_runtime.devices.cuda.blas import CudaBlas
 from hlod_runtime.devices.cuda.convolution import CudaConvolutions
 from hlod_runtime.devices.cuda.fft import CudaFftPlan
@@ -62,6 +64,11 @@ class CudaDevice(Device):
         self.blas = CudaBlas(self, self.stream)
         self._libraries = Libraries(self, self.stream, self.blas)
         self.convolutions, self.gemms = CudaConvolutions(self.stream), CudaGemms(self.blas, self.hardware)
+
+    @cached_property
+    def attention(self) -> AttentionLibrary | None:
+        with self.in_use():
+            return open_attention(self.stream, self.hardware)
 
     @contextmanager
     def in_use(self, budget: Budget | None = None) -> Iterator[None]:

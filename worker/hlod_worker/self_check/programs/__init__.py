@@ -1,10 +1,19 @@
 """The tables of programs. To check something new, add an entry to the table of its family."""
 
-from hlod_worker.self_check.programs import blas, collectives, control, convolutions, fft, kernels, solvers
+from hlod_worker.self_check.programs import (
+    blas,
+    collectives,
+    control,
+    convolutions,
+    cudnn_attention,
+    fft,
+    kernels,
+    solvers,
+)
 
 # Collectives come last: they involve other GPUs, and trouble there must not keep the rest from running.
 PROGRAMS = [
     program
-    for family in (kernels, control, blas, solvers, fft, convolutions, collectives)
+    for family in (kernels, control, blas, solvers, fft, convolutions, cudnn_attention, collectives)
     for program in family.PROGRAMS
 ]

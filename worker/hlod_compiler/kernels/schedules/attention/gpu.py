@@ -62,7 +62,10 @@ class GpuAttention:
                 yield layout.config
 
     def emit(self, thread: Thread) -> None:
-        _Block(self.layout, thread, self.machine.aligned).emit()
+        self.block(thread).emit()
+
+    def block(self, thread: Thread) -> "_Block":
+        return _Block(self.layout, thread, self.machine.aligned)
 
 
 class _Layout:

@@ -1,18 +1,19 @@
 """Reads the custom calls that JAX writes for cuDNN's fused multi-head attention, and checks their arrays."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hlod_compiler.hlo.custom_calls import FMHA_BACKWARD
+from hlod_compiler.hlo.rules.checks import declared, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, pick
 from hlod_ir.diagnostics import Fault, require
 
 _MASK_TYPES = ("NO_MASK", "PADDING", "CAUSAL", "PADDING_CAUSAL", "ALIBI")
 # By the batch dimensions of the products' operands: the transpose that gives [batch, heads, tokens, features].
-_ORDERS = {(0, 1): (0, 1, 2, 3), (0, 2): (0, 2, 1, 3)}
+_ORDERS: dict[tuple[int, ...], tuple[int, ...]] = {(0, 1): (0, 1, 2, 3), (0, 2): (0, 2, 1, 3)}
 _USE_XLA = 'Pass implementation="xla" instead, which hlod fuses too'
 
 
@@ -42,20 +43,22 @@ def read_fmha(op: InstructionLike) -> Fmha:
         raise Fault(f"the backend_config of {target} cannot be read: {error!r}") from None
 
 
-def check_arrays(fmha: Fmha, operands: Sequence[Shape], results: Sequence[Shape]) -> None:
-    """`results` leaves out the scratch."""
+def fmha_call(op: InstructionLike) -> Shape:
+    fmha, operands = read_fmha(op), shapes(op)
+    results = [leaf for leaf in declared(op).leaves() if not is_scratch(leaf)]
     names = ", ".join(fmha.operands)
     require(len(operands) == len(fmha.operands), f"this attention takes ({names}), not {len(operands)} operands")
     given = dict(zip(fmha.operands, operands, strict=True))
-    for name in given.keys() & {"q", "k", "v", "bias", "k_pages"}:
+    for name in filter(given.__contains__, ("q", "k", "v", "bias", "k_pages")):
         is_sound = given[name].is_array and given[name].rank == 4 and given[name].size
         require(is_sound, f"{name} must have four dimensions and not be empty, but it is {given[name]}")
     require(given["q"].dtype in ("bf16", "f16"), f"this attention takes bf16 or f16, not {given['q'].dtype}")
     wanted, gives = _wanted_shapes(fmha, given)
     for name, shape in given.items():
         require(shape == wanted[name], f"{name} must be {wanted[name]}, but it is {shape}")
-    is_sound = len(results) >= (3 if fmha.is_backward else 1) and list(results) == gives[: len(results)]
+    is_sound = len(results) >= (3 if fmha.is_backward else 1) and results == gives[: len(results)]
     require(is_sound, f"this attention gives ({', '.join(map(str, gives))}), and scratch")
+    return declared(op)
 
 
 def is_scratch(result: Shape) -> bool:
