@@ -13,13 +13,15 @@ from hlod_compiler.hlo.custom_calls import (
     CHOLESKY,
     CONV_FUSED,
     CONVOLUTIONS,
+    FMHA_BACKWARD,
+    FMHA_FORWARD,
     GEMM,
     GEMM_EPILOGUE,
     GESVD,
     THREEFRY,
     TRIANGULAR_SOLVE,
 )
-from hlod_compiler.hlo.rules import numerics, reductions
+from hlod_compiler.hlo.rules import fmha, numerics, reductions
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
@@ -142,6 +144,9 @@ CUSTOM_CALLS = {
     GEMM_EPILOGUE: CustomCall(_gemm, "cuBLASLt"),
     TRIANGULAR_SOLVE: CustomCall(_triangular_solve, "cuBLAS"),
     **dict.fromkeys(CONVOLUTIONS, CustomCall(_convolution, "cuDNN")),
+    **dict.fromkeys(
+        (*FMHA_FORWARD, *FMHA_BACKWARD), CustomCall(fmha.fmha_call, "[fused attention](#cudnns-attention-calls)")
+    ),
     CHOLESKY: CustomCall(_cholesky, "cuSOLVER: Cholesky factor"),
     GESVD: CustomCall(_gesvd, "cuSOLVER: SVD"),
     "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),

@@ -116,7 +116,7 @@ class TeamScan:
     def _own_totals(
         self, team: Team, vectors: Sequence[list[Element]], combine: Combine
     ) -> tuple[list[list[Element]], list[Element]]:
-        """Gives the running totals over a member's vectors, or along the lanes of its one vector, and the last total."""
+        """Gives the running totals over a member's vectors, or along its one vector's lanes, and the last total."""
         if self.scanned_lanes == 1:
             totals = list(accumulate(vectors, combine))
             return totals, totals[-1]

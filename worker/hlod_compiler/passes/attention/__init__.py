@@ -17,6 +17,7 @@ from hlod_compiler.passes.attention.extra_logits import split_extra_logits
 from hlod_compiler.passes.attention.region import Region, Users, is_row_maximum
 from hlod_compiler.passes.attention.replacements import Replacements
 from hlod_compiler.passes.attention.softmax import Softmax
+from hlod_compiler.passes.attention.statistics import implied_maxima
 from hlod_compiler.passes.layouts import lay_out_signature
 from hlod_targets import Target
 
@@ -31,8 +32,9 @@ def fuse_attention(module: Module, options: Options) -> None:
         maxima = _maxima(computation, fewest)
         if split_extra_logits(computation, maxima):
             maxima = _maxima(computation, fewest)
-        if maxima:
-            _fuse_in(computation, maxima, options.machine)
+        implied = [op for op in implied_maxima(computation.instructions()) if op.operands[0].shape.size >= fewest]
+        for starts in filter(None, (maxima, implied)):
+            _fuse_in(computation, starts, options.machine)
 
 
 def _maxima(computation: Computation, fewest_scores: int) -> list[Instruction]:
@@ -44,6 +46,8 @@ def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target
     users, known = computation.users(), set(computation.instructions())
     originals: dict[Instruction, Instruction] = {}
     for maximum in maxima:
+        if maximum not in known:
+            users[maximum.operands[0]].append(maximum)
         try:
             found = _replacements(Region(maximum, users, computation.root), users, computation.root, target)
         except Mismatch:

@@ -6,6 +6,7 @@ from hlod_worker.self_check.programs import (
     collectives,
     control,
     convolutions,
+    cudnn_attention,
     fft,
     kernels,
     products,
@@ -16,6 +17,18 @@ from hlod_worker.self_check.programs import (
 # Collectives come last: they involve other GPUs, and trouble there must not keep the rest from running.
 PROGRAMS = [
     program
-    for family in (kernels, attention, sorts, control, blas, products, solvers, fft, convolutions, collectives)
+    for family in (
+        kernels,
+        attention,
+        sorts,
+        control,
+        blas,
+        products,
+        solvers,
+        fft,
+        convolutions,
+        cudnn_attention,
+        collectives,
+    )
     for program in family.PROGRAMS
 ]

@@ -64,7 +64,10 @@ class GpuAttention:
         return (layout.config for layout in layouts)
 
     def emit(self, thread: Thread) -> None:
-        _Block(self.layout, thread, self.machine.aligned).emit()
+        self.block(thread).emit()
+
+    def block(self, thread: Thread) -> "_Block":
+        return _Block(self.layout, thread, self.machine.aligned)
 
 
 class _Block:
