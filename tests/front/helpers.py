@@ -39,7 +39,8 @@ TWO_PRODUCTS = """HloModule products
 ENTRY main {
   x = f32[64,8] parameter(0)
   w = f32[8,512] parameter(1)
-  wide = f32[64,512] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}, metadata={source_file="net.py" source_line=7}
+  wide = f32[64,512] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0},\
+ metadata={source_file="net.py" source_line=7}
   ROOT narrow = f32[64,8] dot(wide, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}
 }
 """

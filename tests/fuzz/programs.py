@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DimLabels, Padding, Slice, WindowDimension
+from hlod_compiler.hlo.combiners import combiner, identity
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.hlo.printer import print_hlo
 from hlod_compiler.hlo.shapes import Shape, other_dimensions, pick
-from hlod_compiler.passes.expand.combiners import combiner, identity
 from tests.ops.xla import whole_numbers
 
 DTYPES = ("f32", "f32", "f32", "s32", "s32", "pred", "s8", "u8", "s16", "u32", "s64", "u64", "f16", "bf16", "f64")

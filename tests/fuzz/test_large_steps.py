@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Slice, WindowDimension
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.expand.cumulative import window_of
 from tests.fuzz import programs
 from tests.fuzz.programs import DTYPES, Program, Value

@@ -69,7 +69,7 @@ class Child:
             self._pool.stop()  # type: ignore[no-untyped-call]
         ended = asyncio.ensure_future(asyncio.to_thread(self._pool.join))  # pebble sends SIGTERM, and waits
         if self.pid:
-            if self.abilities.gpu:
+            if self.capabilities.gpu:
                 await asyncio.wait([ended], timeout=_GPU_GRACE_SECONDS)
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)  # its own group, so with any ptxas that it has started

@@ -9,10 +9,9 @@ import numpy as np
 from hlod_ir.diagnostics import require
 from hlod_runtime.devices.attention import CUDNN, OWN_KERNEL, AttentionKernel
 from hlod_runtime.devices.base import ALIGNMENT, Device
-from hlod_runtime.devices.calls import Action, Buffer, Launch
+from hlod_runtime.devices.calls import Action, Buffer, Launch, in_order
 from hlod_runtime.devices.engines import Engine, Plan, PlanRefused
 from hlod_runtime.plans.comparison import Comparison
-from hlod_runtime.plans.timing import in_order
 from hlod_runtime.plans.trial_data import NANS, TOLERANCES
 from hlod_runtime.problems import attention_problem
 from hlod_runtime.tensors import Array

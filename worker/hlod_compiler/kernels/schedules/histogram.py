@@ -7,6 +7,7 @@ its bins to the result. So 131,072 atomics wait for each other in global memory,
 
 from collections.abc import Iterator
 
+from hlod_compiler.hlo.combiners import MONOIDS, combiner, identity
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
 from hlod_compiler.kernels.buffers import Buffer, shared_arrays, shared_bytes_of
@@ -17,7 +18,6 @@ from hlod_compiler.kernels.positions import lies_in, number_of, opaque, repeat
 from hlod_compiler.kernels.schedules.config import Config, Machine
 from hlod_compiler.kernels.schedules.grid import Thread, ceil_div
 from hlod_compiler.kernels.schedules.scatter import Scatter, combine_atomically
-from hlod_compiler.passes.expand.combiners import MONOIDS, combiner, identity
 
 _THREADS = 512
 _FEWEST_UPDATES = 256  # for each bin; with fewer, the atomics of a plain scatter seldom meet

@@ -14,6 +14,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import folds, movement
@@ -29,7 +30,6 @@ from hlod_compiler.kernels.schedules.scan import TeamScan
 from hlod_compiler.kernels.schedules.scatter import combine_atomically
 from hlod_compiler.kernels.schedules.sort_arrays import Arrays, sort_behind
 from hlod_compiler.kernels.schedules.teams import Team, add
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.expand.cumulative import Cumulation
 from hlod_compiler.passes.fusion.in_place import results_of
 from hlod_compiler.passes.fusion.spaces import Scan
@@ -188,8 +188,8 @@ class MoveByDigit(_Pass):
         """Places past the row's end take the greatest digit, and so stay where they are."""
         thread, first = tile.thread, number_of(count.builder, tile.thread.number * self.items)
         thread.barrier()
-        for word in range(_WORDS):
-            counters.store(thread.number + word * RADIX, half.like(0))
+        for n in range(_WORDS):
+            counters.store(thread.number + n * RADIX, half.like(0))
         counted = []
         for n in range(self.items):
             element = tile.load(first + n)

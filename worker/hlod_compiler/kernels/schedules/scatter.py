@@ -97,7 +97,7 @@ class Scatter:
 
 
 def combine_atomically(thread: Thread, combine: Computation, output: Buffer, target: Index, new: Element) -> None:
-    if kind := _ATOMICS.get((combine.lone_opcode, new.dtype)):
+    if kind := _ATOMICS.get((combine.lone_opcode or "", new.dtype)):
         _atomic_update(output, target, kind, new)
     else:
         _compare_and_swap(output, target, lambda old: thread.emitter.call(combine, [old, new]))

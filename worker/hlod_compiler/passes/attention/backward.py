@@ -7,6 +7,7 @@ keys, so no two blocks add to the same result, and results do not depend on the 
 from collections.abc import Container, Mapping, Sequence
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.attention import masks
@@ -16,7 +17,6 @@ from hlod_compiler.passes.attention.forward import SCHEDULE, Forward
 from hlod_compiler.passes.attention.region import Sink
 from hlod_compiler.passes.attention.replacements import Replacements
 from hlod_compiler.passes.attention.softmax import Softmax, offset_of, scaled
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.fusion.scheduled import scheduled_fusion
 
 _MOST_FEATURES = 256  # of all the products that one kernel sums at once, which its registers must hold

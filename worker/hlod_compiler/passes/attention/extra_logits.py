@@ -5,10 +5,10 @@ The extra logits only raise the maximum and add to the sum. Once they are comput
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding, Slice
+from hlod_compiler.hlo.combiners import identity
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.passes.attention.region import Users, is_row_maximum
-from hlod_compiler.passes.expand.combiners import identity
 from hlod_compiler.passes.simplify.constants import splat_value
 
 _MOST_EXTRA = 4

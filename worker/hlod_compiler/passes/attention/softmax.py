@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.passes.attention.canonical import Canonical, by_row, row_values
 from hlod_compiler.passes.attention.region import Sink
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.simplify.constants import splat_value
 
 LOWEST = float(np.finfo(np.float32).min)

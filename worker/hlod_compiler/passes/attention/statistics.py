@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import other_dimensions
 from hlod_compiler.passes.attention.region import is_row_maximum
-from hlod_compiler.passes.expand.combiners import combiner
 
 
 def implied_maxima(ops: Sequence[Instruction]) -> list[Instruction]:

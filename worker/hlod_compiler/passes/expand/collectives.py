@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 from hlod_compiler.hlo import build, nccl
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.rules.asynchronous import DONES, STARTS, result_index
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.inline import flattened
 from hlod_compiler.passes.rewrite import Rule
 from hlod_ir.diagnostics import require

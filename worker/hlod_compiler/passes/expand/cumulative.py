@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import WindowDimension
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import NARROW_FLOATS
-from hlod_compiler.passes.expand.combiners import combiner
 
 
 class Cumulation(NamedTuple):

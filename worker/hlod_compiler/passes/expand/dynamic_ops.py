@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding, WindowDimension
 from hlod_compiler.hlo.build import apply
+from hlod_compiler.hlo.combiners import extremes
 from hlod_compiler.hlo.custom_calls import ANNOTATIONS
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
 from hlod_compiler.hlo.shapes import Shape, other_dimensions, reshape_groups
-from hlod_compiler.passes.expand.combiners import extremes
 from hlod_ir.diagnostics import Fault, require
 
 Sizes = dict[int, Instruction]  # an s32 scalar for each dynamic dimension

@@ -16,12 +16,12 @@ from functools import reduce
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DotDimensions
 from hlod_compiler.hlo.build import apply, compare
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.custom_calls import FMHA_BACKWARD, FMHA_FORWARD
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.fmha import Fmha, is_scratch, read_fmha
 from hlod_compiler.hlo.rules.reductions import dot_result
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.rewrite import Rule
 
 _QUERY, _KEY = 3, 4  # dimensions of the scores

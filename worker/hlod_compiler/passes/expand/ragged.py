@@ -5,11 +5,11 @@ from functools import partial
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DotDimensions
+from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, over_groups
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, other_dimensions
 from hlod_compiler.options import Options
-from hlod_compiler.passes.expand.combiners import combiner
 from hlod_compiler.passes.expand.cumulative import Cumulation
 from hlod_compiler.passes.products.matrices import RaggedProduct
 from hlod_compiler.passes.rewrite import Rule

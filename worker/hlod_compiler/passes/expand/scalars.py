@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import is_pointwise
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.literals import array_of
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import Shape, inverse, other_dimensions
 from hlod_compiler.options import Limits
-from hlod_compiler.passes.expand.combiners import is_pointwise
 from hlod_ir.diagnostics import NOWHERE, Fault, require
 
 Value = Any  # a NumPy array of scalar instructions, or a list of values for a tuple

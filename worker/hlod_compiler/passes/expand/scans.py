@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import MONOIDS, can_lift, combiner, identity, lift
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape, other_dimensions
-from hlod_compiler.passes.expand.combiners import MONOIDS, can_lift, combiner, identity, lift
 from hlod_compiler.passes.expand.cumulative import Cumulation
 from hlod_compiler.passes.inline import flattened
 from hlod_compiler.passes.rewrite import Rule

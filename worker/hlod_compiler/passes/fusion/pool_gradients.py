@@ -12,8 +12,8 @@ from itertools import product
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding, Window
+from hlod_compiler.hlo.combiners import lift
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.passes.expand.combiners import lift
 from hlod_compiler.passes.fusion.windows import selected_labels
 
 _FEWEST_ELEMENTS = 1 << 16  # below this, searching each window again costs less than a second launch

@@ -2,10 +2,10 @@
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding
+from hlod_compiler.hlo.combiners import combiner, identity
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.ops import INTEGER
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape
-from hlod_compiler.passes.expand.combiners import combiner, identity
 from hlod_compiler.passes.fusion.spaces import reduction_of
 from hlod_targets import Target
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding
+from hlod_compiler.hlo.combiners import MONOIDS, lift
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.passes.expand.combiners import MONOIDS, lift
 from hlod_compiler.passes.expand.cumulative import Cumulation
 from hlod_compiler.passes.fusion.reductions import accumulate_in_f32
 from hlod_compiler.passes.fusion.spaces import Scan, scan_of

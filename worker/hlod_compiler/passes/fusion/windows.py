@@ -4,9 +4,9 @@ import math
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Slice, WindowDimension
+from hlod_compiler.hlo.combiners import MONOIDS
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.passes.expand.combiners import MONOIDS
 
 _LONGEST_WALK = 128  # elements that one thread may visit for one result
 

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding, Slice
+from hlod_compiler.hlo.combiners import MONOIDS, identity
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import Shape, inverse, pick, reshape_groups
-from hlod_compiler.passes.expand.combiners import MONOIDS, identity
 from hlod_ir.diagnostics import NOWHERE
 
 Dims = tuple[int, ...]

@@ -4,8 +4,8 @@ import math
 from functools import cache
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import identity
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.passes.expand.combiners import identity
 from hlod_compiler.passes.rewrite import Rule
 from hlod_compiler.passes.simplify.constants import splat_value
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import extremes
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.literals import array_of
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
-from hlod_compiler.passes.expand.combiners import extremes
 from hlod_compiler.passes.rewrite import Rule
 from hlod_runtime.dtypes import DTYPES
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Slice
+from hlod_compiler.hlo.combiners import can_lift, lift
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import inverse, pick, reshape_groups
-from hlod_compiler.passes.expand.combiners import can_lift, lift
 from hlod_compiler.passes.rewrite import Rule
 from hlod_compiler.passes.simplify.constants import splat_value
 

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from hlod_compiler.hlo import build
+from hlod_compiler.hlo.combiners import extremes, is_pointwise
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import INEXACT
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
-from hlod_compiler.passes.expand.combiners import extremes, is_pointwise
 from hlod_compiler.passes.simplify.constants import splat_value
 
 _MOST_KEYS = 8

@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Slice
+from hlod_compiler.hlo.combiners import extremes
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import Shape
-from hlod_compiler.passes.expand.combiners import extremes
 from hlod_compiler.passes.sorting.keys import Key, comparator_of, is_before
 from hlod_compiler.passes.sorting.rows import as_rows, from_rows, positions_in, take
 
