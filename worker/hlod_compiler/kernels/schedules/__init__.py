@@ -21,7 +21,7 @@ from hlod_compiler.kernels.schedules.sort import sort_launches
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
 from hlod_compiler.kernels.schedules.unaligned_transpose import UnalignedTranspose, is_unaligned
 from hlod_compiler.passes.fusion.spaces import Reduction, Scan, reduction_of, scan_of, transposition_of
-from hlod_compiler.passes.products.matrices import FEW_ROWS, RAGGED
+from hlod_compiler.passes.matrices import FEW_ROWS, RAGGED
 from hlod_compiler.passes.sorting.fusions import MERGE_SORT, RADIX_SORT
 from hlod_ir.diagnostics import require
 

@@ -11,7 +11,7 @@ from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, over_
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, other_dimensions
 from hlod_compiler.options import Options
 from hlod_compiler.passes.expand.cumulative import Cumulation
-from hlod_compiler.passes.products.matrices import RaggedProduct
+from hlod_compiler.passes.matrices import RaggedProduct
 from hlod_compiler.passes.rewrite import Rule
 from hlod_targets import Target
 

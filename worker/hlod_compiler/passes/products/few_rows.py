@@ -16,7 +16,7 @@ from hlod_compiler.passes.fusion.costs import is_slow
 from hlod_compiler.passes.fusion.scheduled import scheduled_fusion
 from hlod_compiler.passes.fusion.spaces import Reduction, is_relabelling, reduction_of
 from hlod_compiler.passes.library_calls.views import view_of
-from hlod_compiler.passes.products.matrices import FEW_ROWS, Product, half_holding
+from hlod_compiler.passes.matrices import FEW_ROWS, Product, half_holding
 from hlod_compiler.passes.products.neighbours import Neighbours, Test, is_per_element
 from hlod_targets import Target
 

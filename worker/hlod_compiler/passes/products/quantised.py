@@ -12,7 +12,7 @@ from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.library_calls.editor import Editor
 from hlod_compiler.passes.library_calls.views import MOVES, view_of
-from hlod_compiler.passes.products.matrices import Matrices, half_holding, matrices_of
+from hlod_compiler.passes.matrices import Matrices, half_holding, matrices_of
 from hlod_ir.library.calls import F8_MATMUL, F8_RESULTS, F8_TYPES, MATMUL_ALIGNMENT, S8_MATMUL
 from hlod_targets import Target
 

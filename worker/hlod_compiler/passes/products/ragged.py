@@ -2,7 +2,7 @@
 
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.passes.fusion.scheduled import absorb_producers, scheduled_fusion
-from hlod_compiler.passes.products.matrices import RAGGED, RaggedProduct
+from hlod_compiler.passes.matrices import RAGGED, RaggedProduct
 from hlod_compiler.passes.products.neighbours import is_per_element
 
 _VIEWS = frozenset(("reshape", "transpose", "slice", "dynamic-slice"))

@@ -13,7 +13,7 @@ from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, positi
 from hlod_compiler.kernels.numbers import Element, Number, constant, where
 from hlod_compiler.kernels.positions import lies_in, opaque
 from hlod_compiler.kernels.schedules.config import Machine
-from hlod_compiler.passes.products.matrices import Matrices
+from hlod_compiler.passes.matrices import Matrices
 
 RULES = {**movement.RULES, **folds.RULES}
 _STRIDES = (1, 2, 4, 8)  # as many as eight weights may be packed in one stored element

@@ -9,7 +9,7 @@ from hlod_compiler.kernels.schedules.grid import Results
 from hlod_compiler.kernels.schedules.products.operands import Operand, storage_of
 from hlod_compiler.kernels.schedules.products.sums import ScalarSums, Sums, TensorSums
 from hlod_compiler.passes.fusion.in_place import results_of
-from hlod_compiler.passes.products.matrices import Matrices, Product
+from hlod_compiler.passes.matrices import Matrices, Product
 from hlod_ir.diagnostics import require
 
 _MOST_ROWS, _MOST_PRODUCTS = 32, 4

@@ -22,7 +22,7 @@ from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
 from hlod_compiler.kernels.schedules.grid import Thread, ceil_div, power_of_two_above
 from hlod_compiler.kernels.schedules.products.operands import Operand, storage_of
 from hlod_compiler.kernels.schedules.products.staging import STAGES, Staged
-from hlod_compiler.passes.products.matrices import RaggedProduct
+from hlod_compiler.passes.matrices import RaggedProduct
 from hlod_ir.diagnostics import Fault, require
 
 _FRAGMENT = 16
