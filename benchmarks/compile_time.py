@@ -14,6 +14,7 @@ from hlod_runtime.bundle import Manifest
 
 CHART = "compile-time.svg"
 _TRIES = 3  # where one compile is a figure by itself: on a shared machine its time varies by half
+_MEMORY_GOALS = {"gpt2_small_train": 0.5}  # XLA stores its attention's scores
 _EPSILON = re.compile(r"(constant\([{ ]*)([\d.]+e-0[56])")  # a normalisation's, which every network has
 
 
@@ -47,7 +48,10 @@ def cold() -> Section:
     figures = [
         at_least("Cold compile, XLA:GPU's CPU time over ours", 1.5, speed),
         at_most("Launches and library calls, over XLA:GPU's", 1, work),
-        *(at_most(f"Temporary memory of {name}, over XLA:GPU's", 1.1, ratio) for name, ratio in memory.items()),
+        *(
+            at_most(f"Temporary memory of {name}, over XLA:GPU's", _MEMORY_GOALS.get(name, 1.1), ratio)
+            for name, ratio in memory.items()
+        ),
     ]
     header = ["Program", "CPU s", "XLA", "Faster by", "Launches + calls", "XLA", "Temporary MB", "XLA"]
     lines = [(r.name, r.seconds, r.xla_seconds, r.xla_seconds / r.seconds, *r.work, *r.temp_mb) for r in everything]

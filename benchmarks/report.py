@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import attention, compile_time, dumps, growth, loops, memory_bound, page, peer, run_time, tuning
+from benchmarks import attention, bounds, compile_time, dumps, growth, loops, memory_bound, page, peer, run_time, tuning
 from benchmarks.corpus import Unavailable
 from benchmarks.estimates import accuracy, beside_xla
 from benchmarks.figures import Section, at_most, summary, table
@@ -36,6 +36,7 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "loops": loops.on_the_host,
     "memory": memory_bound.memory_bound,
     "attention": attention.inner_loop,
+    "bounds": bounds.within_bounds,
     "dumps": dumps.temporary_memory,
     "estimate": beside_xla.beside_xla,
     "h100": accuracy.against_an_h100,

@@ -8,6 +8,7 @@ from benchmarks.compiling import TARGET, lowered
 from benchmarks.corpus import Program
 from benchmarks.estimates.xla_steps import xla_estimate
 from benchmarks.figures import Figure, Section, at_most, mean_ratio, table
+from hlod_compiler import Limits, Options, lower
 from hlod_compiler.estimate.cost import Cost, total
 from hlod_compiler.estimate.footprint import needed_elements
 from hlod_compiler.hlo.parser import parse
@@ -66,7 +67,7 @@ def _figures(raced: Sequence[Sides]) -> list[Figure]:
 
 def _traffic_ratio(sides: Sides) -> float:
     """A token uses all its parameters, but only one row of an embedding that is not also the last layer's weights."""
-    entry = parse(sides.program.text).entry
+    entry = parse(lower(sides.program.text, "hlo", Options(TARGET), after="inline"), Limits()).entry
     needed = needed_elements(entry.instructions(), [entry.root], ())
     return sides.ours.bytes_moved / sum(op.shape.nbytes * needed.get(op, 0) / op.shape.size for op in entry.parameters)
 
