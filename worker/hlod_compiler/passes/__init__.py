@@ -1,1 +1,1 @@
-"""Passes over the HLO graph. Each changes a module in place, in time linear in its size."""
+"""Holds the passes over the HLO graph. Each changes a module in place, in time linear in its size."""

@@ -1,4 +1,4 @@
-"""Common subexpressions."""
+"""Eliminates common subexpressions."""
 
 from collections.abc import Hashable
 
@@ -8,7 +8,7 @@ from hlod_compiler.hlo.printer import Digests
 
 
 class Combiners:
-    """One computation to stand for all that do the same, so that their callers can be compared."""
+    """Picks one computation to stand for all that do the same, so that the ops that call them can be compared."""
 
     def __init__(self) -> None:
         self._digests = Digests()
@@ -36,7 +36,10 @@ class Subexpressions:
         return self._first.setdefault((op.opcode, op.shape, op.operands, *op.attrs.values()), op)
 
     def _first_loop_like(self, loop: Instruction) -> Instruction | None:
-        """Bodies are compared only if two loops start from the same state, which is rare."""
+        """Finds an earlier loop that does the same.
+
+        Bodies are compared only if two loops start from the same state, which is rare.
+        """
         earlier = self._loops.setdefault((loop.shape, loop.operands, loop.attrs["trip_count"]), [])
         for other in earlier:
             if other is loop or self._digests_of(other) == self._digests_of(loop):

@@ -13,7 +13,10 @@ Values = Mapping[int, Instruction]  # by the number of the entry's parameter
 
 
 def pass_elided_constants(module: Module) -> None:
-    """Calls must have been inlined. Each loop's state and each branch's argument grows by what it needs."""
+    """Extends each loop's state and each branch's argument by the elided constants that it reads.
+
+    Calls must have been inlined.
+    """
     if module.elided_constants:
         _supply(module.entry, dict(enumerate(module.entry.parameters)))
 
@@ -47,7 +50,7 @@ def _numbers_in(op: Instruction) -> set[int]:
 
 
 def _widened(computation: Computation, needed: Values, returns_them: bool) -> Computation:
-    """A copy whose one parameter ends with the needed values."""
+    """Returns a copy of the computation whose one parameter ends with the needed values."""
     shape = computation.parameters[0].shape
     own = shape.elements if shape.is_tuple else (shape,)
     parameter = build.parameter(0, tuple_of([*own, *(value.shape for value in needed.values())]))

@@ -17,7 +17,7 @@ Path = tuple[int, ...] | None  # that leads to a callee; None for one that sever
 
 
 def flattened(computation: Computation, keep_fusions: bool = False) -> Computation:
-    """A copy that holds no call, and shares no loop or branch with the original or within itself."""
+    """Returns a copy that holds no call, and shares no loop or branch with the original or within itself."""
     return _Inliner(keep_fusions).flattened(computation, ())
 
 
@@ -39,7 +39,7 @@ class _Inliner:
     def spliced(
         self, callee: Computation, arguments: Sequence[Instruction], effects: list[Instruction], path: Path
     ) -> Instruction:
-        """A copy of the callee's root over `arguments`. Its effects are added to `effects`."""
+        """Returns a copy of the callee's root over `arguments`. Its effects are added to `effects`."""
         copies = dict(zip(callee.parameters, arguments, strict=True))
         for op in callee.instructions()[len(copies) :]:
             operands = [copies[operand] for operand in op.operands]
@@ -59,7 +59,7 @@ class _Inliner:
         return lambda callee: self.flattened(callee, _into(caller, next(numbers), path))
 
     def keeps(self, fusion: Instruction) -> bool:
-        """Whether it can be one kernel as it stands."""
+        """Says whether one of the module's own fusions is kept, which needs it to be one kernel as it stands."""
         body = fusion.attrs["calls"]
         return (
             self.keep_fusions

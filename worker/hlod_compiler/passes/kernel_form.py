@@ -1,4 +1,4 @@
-"""What the passes do to our own fusions, for a fusion that comes from hand-written LMHLO."""
+"""Gives a fusion from hand-written LMHLO the rewrites that the passes give to our own fusions."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation
@@ -9,7 +9,7 @@ from hlod_compiler.passes.sorting.ties import without_ties
 
 
 def to_kernel_form(body: Computation, schedule: str) -> list[Shape]:
-    """Changes the body in place. Gives the shapes of any results that it has gained, which need buffers."""
+    """Rewrites a fusion's body in place. Gives the shapes of any results that it has gained, which need buffers."""
     added = []
     if body.root.opcode == "sort" and body.root.attrs["is_stable"] and not schedule:
         count, body.root = len(body.root.operands), without_ties(body.root)

@@ -1,4 +1,4 @@
-"""A dot's arrays as stacks of matrices. The pass that makes a product's fusion and its kernel both see it this way."""
+"""Views a dot's arrays as stacks of matrices, for both the pass that makes a product's fusion and its kernel."""
 
 import math
 from typing import NamedTuple
@@ -61,12 +61,12 @@ class Product(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """The batch, the rows, the depth and the columns."""
+        """Gives the sizes of the batch, the rows, the depth and the columns."""
         return (*self.x.sizes, self.result.sizes[2])
 
     @property
     def factor_type(self) -> str | None:
-        """The type in which our kernels multiply the operands, or None if they have none for this dot."""
+        """Gives the type in which our kernels multiply the operands, or None if they have none for this dot."""
         operands = {x.dtype for x in self.dot.operands}
         if self.dot.dtype == "s32":
             return "s32" if all(x.shape.kind.endswith("signed") for x in self.dot.operands) else None
@@ -76,7 +76,7 @@ class Product(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        """Whether the result lies column by column, as it does when the weights are the left operand."""
+        """Says whether the result lies column by column, as it does when the weights are the left operand."""
         _, rows, columns = self.result.grouping
         return self.sizes[1] > 1 and columns < rows
 
@@ -91,7 +91,10 @@ class RaggedProduct(NamedTuple):
 
     @classmethod
     def of(cls, op: Instruction) -> "RaggedProduct | None":
-        """Gives None for the forms that JAX's ragged_dot and its gradient never have, and for empty arrays."""
+        """Views a ragged-dot as matrices.
+
+        Gives None for the forms that JAX's ragged_dot and its gradient never have, and for empty arrays.
+        """
         (lhs, rhs, _), numbers = op.operands, dot_dimensions(op)
         ragged, grouped = op.attrs["lhs_ragged_dims"], op.attrs["rhs_group_dims"]
         rows = other_dimensions(lhs.shape.rank, numbers.lhs_contracting)
@@ -118,17 +121,17 @@ class RaggedProduct(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The size of the ragged dimension."""
+        """Gives the size of the ragged dimension."""
         return self.lhs.sizes[1 + self.is_ragged_sum]
 
     @property
     def grouped(self) -> Matrices:
-        """The array that has a matrix for each group."""
+        """Gives the array that has a matrix for each group."""
         return self.result if self.is_ragged_sum else self.rhs
 
     @property
     def half(self) -> str | None:
-        """The type in which the tensor cores can multiply the operands, if there is one."""
+        """Gives the type in which the tensor cores can multiply the operands, if there is one."""
         is_summed_in_f32 = self.result.array.shape.kind == "float" and self.result.array.dtype != "f64"
         return half_holding(self.lhs.array.dtype, self.rhs.array.dtype) if is_summed_in_f32 else None
 

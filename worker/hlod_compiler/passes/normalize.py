@@ -25,7 +25,7 @@ def inline_calls(module: Module, options: Options) -> None:
 
 
 def make_shapes_static(module: Module) -> None:
-    """Each dynamic array becomes one that is padded to its bounds, and its sizes."""
+    """Replaces each dynamic array by one that is padded to its bounds, and by its real sizes."""
     if module.has_dynamic_shapes:
         make_static(module)
 

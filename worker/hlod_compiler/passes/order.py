@@ -1,4 +1,4 @@
-"""The passes of the hlo stage, by name and in their order."""
+"""Lists the passes of the hlo stage, by name and in their order."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class BrokenPass(Exception):
 
 
 def run_passes(module: Module, options: Options, limits: Limits, last: str | None = None) -> None:
-    """Runs them all, or as far as the one named `last`."""
+    """Runs all the passes, or stops after the one named `last`."""
     for name, (run, is_optional) in PASSES.items():
         if options.optimize or not is_optional:
             run(module, options, limits)

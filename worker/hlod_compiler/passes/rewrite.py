@@ -1,4 +1,4 @@
-"""The one driver of rewrites: a single walk from operands to users."""
+"""Applies rewrite rules to a computation, in a single walk from operands to users."""
 
 from collections.abc import Callable, Mapping
 
@@ -24,7 +24,7 @@ def rewrite(computation: Computation, rule: Rule) -> None:
 
 
 def by_opcode(*tables: Mapping[str, Rule]) -> Rule:
-    """A rule that tries those for the instruction's op, in the order of the tables.
+    """Makes one rule that tries the tables' rules for an instruction's op, in the order of the tables.
 
     A key may name several ops, and names a custom call by its target as well as by `custom-call`.
     """

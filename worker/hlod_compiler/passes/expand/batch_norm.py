@@ -1,4 +1,4 @@
-"""Batch normalisation as reductions and elementwise ops, in f32 or wider."""
+"""Rewrites batch normalisation as reductions and elementwise ops, in f32 or wider."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.build import apply

@@ -1,4 +1,4 @@
-"""Collectives that the runtime has no call for, and asynchronous pairs, which run when they start."""
+"""Rewrites the collectives that the runtime has no call for, and asynchronous pairs, which run when they start."""
 
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ def _reduction(replicas: int | None, op: Instruction) -> Instruction | None:
 
 
 def _exchanged_and_folded(op: Instruction, x: Instruction, replicas: int | None) -> Instruction:
-    """Each replica gets every value that its result depends on, and reduces them itself."""
+    """Sends each replica every value that its result depends on, and has it reduce them itself."""
     if op.opcode != "reduce-scatter":
         return _folded(_gathered(op, x, replicas), 0, op.attrs["to_apply"])
     (d,), count = (
@@ -51,7 +51,7 @@ def _grouping(op: Instruction) -> dict[str, Any]:
 
 
 def _gathered(op: Instruction, x: Instruction, replicas: int | None) -> Instruction:
-    """The `x` of each replica in the group, along a new first dimension."""
+    """Gathers the `x` of each replica in the group, along a new first dimension."""
     sizes = {len(group) for group in op.attrs["replica_groups"]} or {replicas or 0}
     require(
         len(sizes) == 1 and 0 not in sizes,
@@ -66,7 +66,7 @@ def _from_first_replica(replicas: int | None, op: Instruction) -> Instruction:
 
 
 def _folded(stacked: Instruction, d: int, reducer: Computation) -> Instruction:
-    """A scan, since the reducer has no known identity for a `reduce` to start from."""
+    """Reduces along `d` with a scan, since the reducer has no known identity for a `reduce` to start from."""
     dims = stacked.dims[:d] + stacked.dims[d + 1 :]
     first, rest = build.slice_along(stacked, d, 0, 1), build.slice_along(stacked, d, 1, stacked.dims[d])
     shapes = [Shape(stacked.dtype, dims)] * 2
@@ -75,7 +75,10 @@ def _folded(stacked: Instruction, d: int, reducer: Computation) -> Instruction:
 
 
 def _started(op: Instruction) -> Instruction:
-    """Only the matching `-done` reads a start, and only its result: the rest of its tuple is left blank."""
+    """Replaces a `-start` by the op itself.
+
+    Only the matching `-done` reads it, and only its result, so the rest of its tuple is left blank.
+    """
     at = result_index(op)
     parts = [build.assemble(shape, map(_blank, shape.leaves())) for shape in op.shape.elements]
     if op.opcode in ("async-start", "fusion-start", "call-start"):

@@ -1,4 +1,4 @@
-"""Running totals along one dimension, as the `reduce-window` that the scan schedule computes."""
+"""Writes running totals along one dimension as the `reduce-window` that the scan schedule computes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class Cumulation(NamedTuple):
 
 
 def window_of(dims: Sequence[int], dimension: int, reverse: bool) -> tuple[WindowDimension, ...]:
-    """The window with which a `reduce-window` gives running totals."""
+    """Returns the window with which a `reduce-window` gives running totals."""
     length = dims[dimension]
     running = WindowDimension(length, high=length - 1) if reverse else WindowDimension(length, low=length - 1)
     return tuple(running if d == dimension else WindowDimension() for d in range(len(dims)))

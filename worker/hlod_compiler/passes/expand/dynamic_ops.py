@@ -1,4 +1,4 @@
-"""What each op does to the real sizes of bounded arrays, and what it must not read past them."""
+"""Says what each op does to the real sizes of bounded arrays, and what it must not read past them."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -40,14 +40,17 @@ class Bounded(NamedTuple):
         return build.op("select", self.inside(dimensions), self.data, build.broadcast(scalar, self.data.dims))
 
     def moved(self, sources: Iterable[int | None]) -> Sizes:
-        """The sizes of a result whose dimensions come from `sources`."""
+        """Returns the sizes of a result whose dimensions come from `sources`."""
         return {
             d: self.sizes[source] for d, source in enumerate(sources) if source is not None and source in self.sizes
         }
 
 
 def on_bounded(op: Instruction, declared: Shape, operands: Sequence[Bounded]) -> list[Bounded]:
-    """`op` is a copy over the operands' data. A rule may change it in place."""
+    """Returns an op's results with their real sizes.
+
+    `op` is a copy over the operands' data. A rule may change it in place.
+    """
     name = op.attrs["custom_call_target"] if op.opcode == "custom-call" else op.opcode
     if name in _SIZE_OPS:
         return _SIZE_OPS[name](op, declared, *operands)
@@ -99,7 +102,7 @@ def _product(x: Bounded, dimensions: Iterable[int]) -> Instruction:
 
 
 def _repacked(x: Bounded, result: Bounded) -> Instruction:
-    """The real elements of `x`, in their order, at the real positions of `result`."""
+    """Moves the real elements of `x`, in their order, to the real positions of `result`."""
     dims = result.data.dims
     if not x.data.dims or not x.data.shape.size:
         return build.broadcast(x.data, dims) if not x.data.dims else build.full(x.data.dtype, dims, 0)
@@ -228,7 +231,7 @@ def _convolution(op: Instruction, x: Bounded, kernel: Bounded) -> Sizes:
 
 
 def _sort(op: Instruction, *operands: Bounded) -> Sizes:
-    """One more operand says which elements are real, and those come first."""
+    """Sorts a bounded array, with one more operand that says which elements are real. Those come first."""
     sizes, comparator = _merged(op, *operands), op.attrs["to_apply"]
 
     def is_before(*pairs: Instruction) -> Instruction:
@@ -262,7 +265,7 @@ def _gather(op: Instruction, x: Bounded, indices: Bounded) -> Sizes:
 
 
 def _scatter(op: Instruction, *operands: Bounded) -> Sizes:
-    """An index that is not real is sent out of range, so that its update is dropped."""
+    """Sends each index that is not real out of range, so that its update is dropped."""
     count, update = len(operands) // 2, operands[-1]
     indices, windows = operands[count], op.attrs["update_window_dims"]
     batch = other_dimensions(indices.data.shape.rank, [op.attrs["index_vector_dim"]])

@@ -1,4 +1,4 @@
-"""Bounded dynamic shapes as static arrays with their sizes beside them.
+"""Rewrites bounded dynamic shapes as static arrays with their sizes beside them.
 
 An array always has the size of its bound. What lies past its real size is arbitrary, and is masked where an op would
 read it. The entry's parameters and results cross over through `PadToStatic` and `SliceToDynamic`.
@@ -63,7 +63,7 @@ def _dynamic_in_any(shapes: Iterable[Shape], given: Leaves | None = None) -> Dyn
 
 
 def _packed(values: Leaves, dynamic: Dynamic) -> Instruction:
-    """One flat tuple, to pass into or out of a loop or a branch."""
+    """Packs arrays and their sizes into one flat tuple, to pass into or out of a loop or a branch."""
     return build.make_tuple(part for x, ds in zip(values, dynamic, strict=True) for part in (x.data, *map(x.size, ds)))
 
 
@@ -77,7 +77,7 @@ class _Converter:
         self.faults = Faults()
 
     def convert(self, computation: Computation, arguments: Sequence[Leaves]) -> tuple[Leaves, list[Instruction]]:
-        """The results, and the effects."""
+        """Copies a computation over static arguments, and returns its results and its effects."""
         values = dict(zip(computation.parameters, arguments, strict=True))
         made: set[Instruction] = set()
         effects: list[Instruction] = []
@@ -92,7 +92,7 @@ class _Converter:
         return values[computation.root], effects
 
     def value(self, op: Instruction, operands: list[Leaves]) -> tuple[Leaves, Instruction | None]:
-        """The results, and the instruction that has the op's effect."""
+        """Converts one op, and returns its results and the instruction that has its effect."""
         if op.opcode == "tuple":
             return [leaf for operand in operands for leaf in operand], None
         if op.opcode == "get-tuple-element":

@@ -1,4 +1,4 @@
-"""Arrays with no elements. No kernel or library is given one to read."""
+"""Rewrites ops on arrays with no elements, so that no kernel or library is given one to read."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
@@ -40,7 +40,10 @@ def _unchanged(op: Instruction) -> Instruction:
 
 
 def _scatter(op: Instruction) -> Instruction | None:
-    """Index vectors of no entries leave the updates whole: they all go to the origin."""
+    """Drops a scatter with an empty operand or no updates.
+
+    Empty index vectors are no reason to: the updates then all go to the origin.
+    """
     return _unchanged(op) if 0 in op.operands[0].dims or 0 in op.operands[-1].dims else None
 
 

@@ -1,4 +1,4 @@
-"""cuDNN's attention calls as plain HLO, spelled so that the attention pass fuses them.
+"""Rewrites cuDNN's attention calls as plain HLO, spelled so that the attention pass fuses them.
 
 Heads that share their keys get a dimension of their own, so the keys are never repeated:
 
@@ -114,7 +114,10 @@ def _backward(op: Instruction) -> Instruction:
 
 
 def _bias_gradient(fmha: Fmha, arrays: Arrays) -> Instruction:
-    """No fused kernel gives a value for each score, so a loop computes the scores again, a few heads at a time."""
+    """Returns the gradient of the bias.
+
+    No fused kernel gives a value for each score, so a loop computes the scores again, a few heads at a time.
+    """
     bias, dims = arrays["bias"], _Scores(fmha, arrays).dims
     room = _MOST_SCORES_A_TURN // math.prod(dims[2:])
     heads = _largest_divisor(dims[1], room)
@@ -171,7 +174,10 @@ def _from_pages(pages: Instruction, table: Instruction) -> Instruction:
 
 
 def _slopes(heads: int) -> Instruction:
-    """Those of ALiBi (Press et al., 2022). Heads beyond a power of two take slopes that lie between the others'."""
+    """Returns the slopes of ALiBi (Press et al., 2022).
+
+    Heads beyond a power of two take slopes that lie between the others'.
+    """
     power, head = 1 << heads.bit_length() - 1, build.iota("f32", (heads,), 0)
     rank = apply("select", compare(head, "LT", power), apply("add", head, 1), apply("subtract", head, power - 0.5))
     return apply("exp2", apply("multiply", rank, -8 / power))

@@ -1,4 +1,4 @@
-"""Ops that only pass a value on, and the rare spellings of common ops."""
+"""Removes the ops that only pass a value on, and rewrites the rare spellings of common ops."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.custom_calls import ANNOTATIONS

@@ -1,4 +1,4 @@
-"""Ops that mean something only under their declared layouts, and so are rewritten before any layout changes."""
+"""Rewrites the ops that mean something only under their declared layouts, before any layout changes."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DotDimensions
@@ -29,7 +29,10 @@ def _from_memory_order(bitcast: Instruction) -> Instruction:
 
 
 def _has_bias_along_rows(call: Instruction) -> bool:
-    """XLA's bias runs along the result's minor dimension, and ours along its last."""
+    """Says whether a call adds its bias along a column-major result.
+
+    XLA's bias runs along the result's minor dimension, and ours along its last.
+    """
     if call.attrs["custom_call_target"] != GEMM_EPILOGUE or not call.attrs["backend_config"].epilogue.startswith(
         "BIAS"
     ):
@@ -56,7 +59,7 @@ def _transposed_product(call: Instruction) -> Instruction:
 
 
 def _retyped(x: Instruction, dtype: str) -> Instruction:
-    """The same bytes in the same order as elements of another type, in any dimensions."""
+    """Gives the same bytes in the same order as elements of another type, in any dimensions."""
     if x.dtype == dtype:
         return x
     if x.dtype == "pred":

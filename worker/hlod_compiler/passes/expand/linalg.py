@@ -1,4 +1,4 @@
-"""Linear algebra that the libraries do not take as it is written."""
+"""Rewrites the linear algebra that the libraries do not take as it is written."""
 
 import json
 import math
@@ -19,7 +19,10 @@ def _in_f32(op: Instruction) -> Instruction | None:
 
 
 def _cholesky(op: Instruction) -> Instruction:
-    """The other triangle is zero, and a matrix that is not positive definite gives NaNs."""
+    """Rewrites `cholesky` as cuSOLVER's call.
+
+    The other triangle is zero, and a matrix that is not positive definite gives NaNs.
+    """
     (a,), lower, batch = op.operands, op.attrs["lower"], op.dims[:-2]
     call = build.op(
         "custom-call",
@@ -54,7 +57,9 @@ def _activation_without_bias(op: Instruction) -> Instruction | None:
 
 
 def _permutation(op: Instruction) -> Instruction:
-    """Step i swaps the elements at i and at pivots[i]. A thread follows one place back through all the steps.
+    """Turns an LU factorisation's pivots into a permutation.
+
+    Step i swaps the elements at i and at pivots[i]. A thread follows one place back through all the steps.
 
     That is a window over the steps, which a kernel visits in order. As in JAX, a pivot out of range swaps nothing.
     """

@@ -1,4 +1,4 @@
-"""`ragged-dot` where no kernel takes it: as a loop of ordinary dots over tiles of rows, or as one dense dot."""
+"""Rewrites a `ragged-dot` that no kernel takes, as a loop of ordinary dots over tiles of rows or as one dense dot."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -33,7 +33,10 @@ def _expanded(options: Options, op: Instruction) -> Instruction | None:
 
 
 def _best_tile(product: RaggedProduct, target: Target) -> int | None:
-    """Tall tiles waste work where a group ends, and short ones copy its matrix often. None says to go dense."""
+    """Returns the fastest number of rows for a tile, or None if the dense dot is faster.
+
+    Tall tiles waste work where a group ends, and short ones copy its matrix often.
+    """
     groups, length, matrix = product.groups, product.length, product.grouped.array.shape.size // product.groups
     lhs = product.lhs.array.shape
     row_seconds = 2 * matrix / (target.rates.f64 if lhs.dtype == "f64" else target.rates.tf32)
@@ -47,7 +50,10 @@ def _best_tile(product: RaggedProduct, target: Target) -> int | None:
 
 
 def _in_tiles(product: RaggedProduct, tile: int) -> Instruction:
-    """Each turn multiplies up to `tile` rows of one group. The turns that the sizes leave over have no rows."""
+    """Makes a loop in which each turn multiplies up to `tile` rows of one group.
+
+    The turns that the sizes leave over have no rows.
+    """
     op = product.result.array
     lhs = (product.lhs.transposed() if product.is_ragged_sum else product.lhs).stacked()
     rhs, zero = product.rhs.stacked(), build.constant("s32", 0)
@@ -99,7 +105,7 @@ def _table_of_tiles(product: RaggedProduct, tile: int) -> Sequence[Instruction]:
 
 
 def _dense(op: Instruction) -> Instruction:
-    """A dot over a copy of the left operand for each group, in which the other groups' rows are zero."""
+    """Makes a dot over a copy of the left operand for each group, in which the other groups' rows are zero."""
     (lhs, rhs, sizes), numbers, (ragged,) = op.operands, dot_dimensions(op), op.attrs["lhs_ragged_dims"]
     rank, dims = lhs.shape.rank, lhs.dims + sizes.dims
     if ragged in numbers.lhs_batch:

@@ -1,4 +1,4 @@
-"""The two counter-based generators of Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+"""Implements the two counter-based generators of Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
 
 Counters are dealt out to elements as XLA deals them, so a state gives the same bits here and there.
 """
@@ -20,7 +20,10 @@ Drawn = tuple[Instruction, list[Instruction]]  # the bits, and the counter's u64
 
 
 def threefry(key: Instruction, counter: Instruction, dims: Sequence[int], wide: bool) -> Drawn:
-    """u64 bits if `wide`, else u32. The key and the counter are u64 scalars."""
+    """Returns random bits, as u64 if `wide` and else as u32, and the next counter.
+
+    The key and the counter are u64 scalars.
+    """
     sizes = tuple(dims) or (1,)
     split = next((d for d, size in enumerate(sizes) if size % 2 == 0), sizes.index(max(sizes)))
     before, half, after = sizes[:split], -(-sizes[split] // 2), sizes[split + 1 :]
@@ -34,7 +37,7 @@ def threefry(key: Instruction, counter: Instruction, dims: Sequence[int], wide: 
 
 
 def philox(key: Instruction, counter: Sequence[Instruction], dims: Sequence[int], wide: bool) -> Drawn:
-    """As `threefry`, but its counter has a low and a high word."""
+    """Works like `threefry`, but its counter has a low and a high word."""
     size, per_counter = math.prod(dims), 2 if wide else 4
     drawn = (-(-size // per_counter), 1)
     low, high = counter

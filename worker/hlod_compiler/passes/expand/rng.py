@@ -1,4 +1,4 @@
-"""`rng-bit-generator`, whose state is an operand, and `rng`, whose state the program keeps."""
+"""Expands `rng-bit-generator`, whose state is an operand, and `rng`, whose state the program keeps."""
 
 import math
 
@@ -40,7 +40,7 @@ def _draw(dims: tuple[int, ...], wide: bool) -> Instruction:
 
 
 def _unit_interval(shape: Shape, digits: int) -> Instruction:
-    """The multiples of 2^-digits in [0, 1), as f32 unless `shape` is f64."""
+    """Draws uniformly from the multiples of 2^-digits in [0, 1), as f32 unless `shape` is f64."""
     wide = shape.dtype == "f64"
     whole = apply("shift-right-logical", _draw(shape.dims, wide), (64 if wide else 32) - digits)
     return apply("multiply", build.convert(whole, "f64" if wide else "f32"), 2.0**-digits)
@@ -60,7 +60,7 @@ def _uniform_floats(shape: Shape, low: Instruction, high: Instruction) -> Instru
 
 
 def _normal(shape: Shape, mean: Instruction, deviation: Instruction) -> Instruction:
-    """The Box-Muller transform."""
+    """Draws from a normal distribution, by the Box-Muller transform."""
     first, second = (_unit_interval(shape, 53 if shape.dtype == "f64" else 24) for _ in range(2))
     radius = apply("sqrt", apply("multiply", apply("log", apply("subtract", 1, first)), -2))
     standard = apply("multiply", radius, apply("cosine", apply("multiply", second, math.tau)))

@@ -52,7 +52,7 @@ def _select(condition: Value, chosen: Value, other: Value) -> Value:
 
 
 def _pick(index: Instruction, choices: Sequence[Value]) -> Value:
-    """The choice at `index`, which is clamped."""
+    """Returns the choice at `index`, which is clamped."""
     wide = build.convert(index, "s64" if index.shape.kind == "signed" else "u64")
     picked = choices[0]
     for number, choice in enumerate(choices[1:], 1):
@@ -119,7 +119,7 @@ class _Unroller:
         raise Fault(f"a reducer or comparator cannot hold a {op.opcode}: use elementwise ops")
 
     def conditional(self, op: Instruction, index: Value, *arguments: Value) -> Value:
-        """Every branch is computed, which is safe since no op traps."""
+        """Computes every branch and selects one result, which is safe since no op traps."""
         results = [self.call(branch, [argument]) for branch, argument in zip(op.callees, arguments, strict=True)]
         if op.operands[0].dtype == "pred":
             return _select(index, *results)

@@ -1,4 +1,4 @@
-"""`map` and `scan`: on whole arrays where that is right, else as a loop."""
+"""Expands `map` and `scan`, to ops on whole arrays where that is right, and otherwise to a loop."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,10 @@ def _map(op: Instruction) -> Instruction:
 
 
 class _Scan:
-    """The body takes slices of the inputs and then the carries, and gives slices of the outputs and new carries."""
+    """Expands one `scan`.
+
+    Its body takes slices of the inputs and then the carries, and gives slices of the outputs and new carries.
+    """
 
     def __init__(self, op: Instruction) -> None:
         self.op, self.body, self.reverse = op, op.attrs["to_apply"], op.attrs["is_reverse"]
@@ -48,7 +51,7 @@ class _Scan:
         return lift(self.body, arguments, self.kept)
 
     def running_totals(self) -> list[Instruction] | None:
-        """The carries as they would be without initial values, if the body lets them be found in parallel."""
+        """Returns the carries as they would be without initial values, if the body lets them be found in parallel."""
         if [x.dtype for x in self.inputs] != [x.dtype for x in self.initial]:
             return None
         dtype, is_associative = self.inputs[0].dtype, self.op.attrs["is_associative"]
@@ -62,7 +65,7 @@ class _Scan:
         return None
 
     def by_doubling(self) -> list[Instruction]:
-        """Hillis and Steele's scan: after each round, an element holds the total of twice as many."""
+        """Scans by Hillis and Steele's method: after each round, an element holds the total of twice as many."""
         totals = self.inputs
         for distance in (1 << power for power in range((self.length - 1).bit_length())):
             later, earlier = ([self.span(x, start, self.length - distance) for x in totals] for start in (distance, 0))
@@ -82,7 +85,7 @@ class _Scan:
         return results[: len(self.outputs)] + final
 
     def span(self, x: Instruction, start: int, count: int) -> Instruction:
-        """`start` counts in the order of the scan."""
+        """Slices `count` elements along the scanned dimension. `start` counts in the order of the scan."""
         first = self.length - start - count if self.reverse else start
         return build.slice_along(x, self.dimension, first, first + count)
 

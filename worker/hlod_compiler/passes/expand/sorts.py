@@ -1,4 +1,7 @@
-"""Top-k as a stable sort and a slice. `passes/sorting` later selects from the rows in place of sorting them."""
+"""Rewrites top-k as a stable sort and a slice.
+
+`passes/sorting` later selects from the rows in place of sorting them.
+"""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction
@@ -7,7 +10,10 @@ from hlod_compiler.passes.rewrite import Rule
 
 
 def _top(op: Instruction, comparator: Computation) -> Instruction:
-    """The comparator takes two values, and may take their positions too."""
+    """Returns the first k of each row, and their positions.
+
+    The comparator takes two values, and may take their positions too.
+    """
     (x,), k = op.operands, op.shape.elements[0].dims[-1]
     last, shapes = x.shape.rank - 1, [Shape(dtype) for dtype in (x.dtype, "s32") for _ in "lr"]
     is_before = build.computation(

@@ -1,4 +1,4 @@
-"""Fusion: decides which ops share a kernel."""
+"""Decides which ops share a kernel, and makes fusions of them."""
 
 from functools import partial
 
@@ -59,7 +59,7 @@ def _fused(computation: Computation, target: Target) -> Replacements:
 def _read_by_others(
     computation: Computation, unfused: list[Instruction], kernels: list[list[Group]]
 ) -> set[Instruction]:
-    """A value that only its own kernel reads needs no buffer after all."""
+    """Returns the values that are read outside their own kernels. Only those need buffers."""
     results = {computation.root, *(operand for op in unfused for operand in op.operands)}
     for clusters in map(_clusters, kernels):
         roots = {cluster.root for cluster in clusters}
@@ -72,7 +72,7 @@ def _clusters(kernel: list[Group]) -> list[Cluster]:
 
 
 def _one_kernel_an_op(computation: Computation) -> Replacements:
-    """Without optimising, each op is a kernel of its own. A reduce still takes its constant initial value in."""
+    """Makes each op a kernel of its own, for `optimize=false`. A reduce still takes in its constant initial value."""
     replacements: Replacements = []
     for op in computation.instructions():
         if is_fusible(op) and op.opcode != "constant":

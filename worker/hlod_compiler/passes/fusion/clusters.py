@@ -1,4 +1,4 @@
-"""Fusion's first step: which values are stored, and which are computed where they are read."""
+"""Decides which values are stored, and which are computed where they are read. This is fusion's first step."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -44,12 +44,14 @@ class Cluster:
 
 
 class Demand(NamedTuple):
+    """How much of a value a cluster asks for, and how deep in that cluster it is read."""
+
     elements: int  # in all
     repeats: int = 1  # for each element of the cluster's root
     moves: int = 0  # how many ops on the way from the root read their operands out of order
 
     def passed_on(self, op: Instruction, position: int, in_order: bool) -> "Demand":
-        """What `op` then asks of one of its operands."""
+        """Returns the demand that `op` then makes on one of its operands."""
         size, elements = op.operands[position].shape.size, self.elements * fan_in(op)
         if op.opcode == "concatenate":
             elements = elements * size // op.shape.size
@@ -62,7 +64,10 @@ Uses = dict[tuple[Cluster, Access], Demand]  # what is asked of a value, by whom
 
 
 def find_clusters(order: Sequence[Instruction], stored: set[Instruction], target: Target) -> dict[Instruction, Cluster]:
-    """By their roots. `stored` starts as the values that must be in memory, and ends as all that are."""
+    """Returns the clusters, by their roots.
+
+    `stored` starts as the values that must be in memory, and ends as all that are.
+    """
     finder = _Finder(Costs(order, target), stored)
     for op in reversed(order):
         finder.visit(op)
@@ -152,12 +157,15 @@ def _viewed(op: Instruction) -> Instruction:
 
 
 def _reads_what_is_updated(root: Instruction, op: Instruction) -> bool:
-    """Such a read has to be over before the update starts, or the update could not be made in place."""
+    """Says whether the op reads the array that the root updates.
+
+    Such a read has to be over before the update starts, or the update could not be made in place.
+    """
     return bool(updated_count(root)) and _viewed(root.operands[0]) in map(_viewed, op.operands)
 
 
 def _nests_too_deeply(op: Instruction, uses: Uses) -> bool:
-    """Whether it would stand behind too many moves, or its own loop in another that is long enough already."""
+    """Says whether inlining the op would put it behind too many moves, or its loop in one that is long enough."""
     if any(demand.moves >= _MOST_MOVES for demand in uses.values()):
         return True
     outer = max(demand.repeats for demand in uses.values())

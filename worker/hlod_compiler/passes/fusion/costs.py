@@ -1,4 +1,4 @@
-"""What it costs to compute a value again, against writing it once and reading it back."""
+"""Weighs the cost of computing a value again against that of writing it once and reading it back."""
 
 import math
 from collections import Counter
@@ -31,7 +31,7 @@ class Cost(NamedTuple):
 
 
 def small_bytes(target: Target) -> int:
-    """How many bytes a piece of work may move and still be worth less than a kernel of its own."""
+    """Says how many bytes a piece of work may move and still be worth less than a kernel of its own."""
     return _SMALL_ON_THE_HOST if target.is_host else target.launch_bytes
 
 
@@ -42,12 +42,12 @@ def is_fusible(op: Instruction) -> bool:
 
 
 def ends_a_kernel(op: Instruction) -> bool:
-    """Whether one thread cannot, or should not, compute one element of it."""
+    """Says whether the op must be the last in its cluster, since no one thread should compute an element of it."""
     return op.shape.is_tuple or bool(updated_count(op) or reduction_of(op) or scan_of(op))
 
 
 def fan_in(op: Instruction) -> int:
-    """How many elements of an operand go into one of the result."""
+    """Says how many elements of an operand go into one of the result."""
     if op.opcode == "reduce":
         return math.prod(pick(op.operands[0].dims, op.attrs["dimensions"]))
     if op.opcode in ("dot", "ragged-dot"):
@@ -58,7 +58,7 @@ def fan_in(op: Instruction) -> int:
 
 
 def repeats(op: Instruction, position: int) -> int:
-    """How many elements of one operand a thread computes, one after the other, for one element of the result."""
+    """Counts the elements of one operand that a thread computes in turn for one element of the result."""
     if op.opcode == "bitcast-convert":
         return max(op.operands[0].shape.size // max(op.shape.size, 1), 1)
     if op.opcode in ("gather", "scatter") and position == len(op.operands) // 2:
@@ -71,7 +71,7 @@ def is_slow(op: Instruction) -> bool:
 
 
 def weight(op: Instruction) -> int:
-    """What it adds to a kernel's code, and at least what it can add to its arguments."""
+    """Says how much the op adds to a kernel's code. That is also at least what it can add to the kernel's arguments."""
     if op.opcode in _SLOW_OPS and op.shape.kind in INEXACT:
         return max(_BRANCHING_OPS.get(op.opcode, 1), _SLOW_TYPES.get(op.dtype, 1))
     return max(len(op.operands) - 1, op.opcode not in _FREE_OPS)
@@ -105,7 +105,7 @@ class Costs:
         return self._of[op].work
 
     def is_cheap(self, op: Instruction) -> bool:
-        """Whether every reader may compute it for itself."""
+        """Says whether the op is so cheap that every reader may compute it for itself."""
         work, reads = self._of[op].work, sum(self._of[op].reads.values())
         size, stored = op.shape.size, op.shape.nbytes
         # Storing it would move its bytes twice, out and back in.

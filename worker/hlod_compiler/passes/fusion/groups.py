@@ -1,4 +1,4 @@
-"""Fusion's second step: which clusters share a kernel.
+"""Decides which clusters share a kernel. This is fusion's second step.
 
 Work is sorted into waves. Whatever a group reads from outside comes from an earlier wave, so any groups of one wave
 can be merged without making a cycle.
@@ -23,7 +23,7 @@ _MOST_LARGE_RESULTS = 5  # a kernel's results are all live at once; an optimiser
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """Clusters that one schedule computes together."""
+    """A set of clusters that one schedule computes together."""
 
     clusters: list[Cluster]
     wave: int
@@ -50,7 +50,7 @@ def find_kernels(
     unfused: Iterable[Instruction],
     target: Target,
 ) -> list[list[Group]]:
-    """The independent parts of each kernel."""
+    """Returns the kernels, each as the list of its independent parts."""
     groups = _follow_producers(computation, order, clusters)
     last = None if computation.effects else computation.root  # nothing waits for it
     _follow_consumers(groups, {operand for op in unfused if op is not last for operand in op.operands})
@@ -72,7 +72,7 @@ def _updates_of_private_arrays(order: Sequence[Instruction], root: Instruction) 
 def _follow_producers(
     computation: Computation, order: Sequence[Instruction], clusters: dict[Instruction, Cluster]
 ) -> dict[Instruction, Group]:
-    """A cluster joins its latest producers where each thread needs only what it, or its team, has computed."""
+    """Merges each cluster with its latest producers, where a thread needs only what it or its team has computed."""
     groups: dict[Instruction, Group] = {}
     waves: dict[Instruction, int] = {}
     earlier_effect = dict(zip(computation.effects[1:], computation.effects, strict=False))
@@ -91,7 +91,7 @@ def _follow_producers(
 
 
 def _follow_consumers(groups: dict[Instruction, Group], pinned: Container[Instruction]) -> None:
-    """A group that nothing else waits for moves on to join its first readers, unless that would hold more memory."""
+    """Merges a group that nothing else waits for with its first readers, unless that would hold more memory."""
     readers: dict[Instruction, list[Cluster]] = defaultdict(list)
     distinct = list(dict.fromkeys(groups.values()))
     for cluster in [cluster for group in distinct for cluster in group.clusters]:
@@ -117,7 +117,7 @@ def _bytes(values: Iterable[Instruction]) -> int:
 
 
 def _join_siblings(groups: dict[Instruction, Group]) -> None:
-    """Groups that read the same array in order then read it once."""
+    """Merges the groups that read the same array in order, so that they read it once."""
     last_reader: dict[tuple[Instruction, int, Space | None], Instruction] = {}
     for root, cluster in [(c.root, c) for group in dict.fromkeys(groups.values()) for c in group.clusters]:
         for read, accesses in cluster.reads.items():
@@ -147,7 +147,7 @@ def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups
 
 
 def _side_by_side(wave: list[Group], most_bytes: int, sociable: Container[Instruction]) -> list[list[Group]]:
-    """Groups too small to be worth a launch each take a range of one kernel's blocks."""
+    """Packs the groups that are too small to be worth a launch into kernels, where each takes a range of the blocks."""
     alone: list[list[Group]] = []
     shared: list[list[Group]] = []
     # In this order, waves that are alike make kernels that are equal, and those compile once.

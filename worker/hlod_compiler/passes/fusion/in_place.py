@@ -1,4 +1,4 @@
-"""Which of a kernel's results may lie in an operand's buffer."""
+"""Works out which of a kernel's results may lie in an operand's buffer."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ def results_of(computation: Computation) -> Sequence[Instruction]:
 
 
 def updater_of(computation: Computation) -> Instruction | None:
-    """The op that gives all the results by updating its first operands, if there is one."""
+    """Returns the op that gives all the results by updating its first operands, if there is one."""
     results = results_of(computation)
     root = results[0].operands[0] if results and results[0].opcode == "get-tuple-element" else computation.root
     if root is not computation.root:
@@ -38,14 +38,17 @@ def updated_values(computation: Computation, parts: Sequence[int]) -> dict[int, 
 
 
 def updated_count(op: Instruction) -> int:
-    """How many of its first operands it changes into its results."""
+    """Says how many of its first operands the op updates to make its results."""
     if op.opcode == "sort":
         return len(op.operands)
     return len(op.operands) // 2 if op.opcode == "scatter" else int(op.opcode == "dynamic-update-slice")
 
 
 def updated_operands(op: Instruction) -> dict[int, int]:
-    """The operand that each result should share a buffer with. Where it does not, the operand is copied first."""
+    """Maps each result to the operand whose buffer it should share.
+
+    Where it does not share it, the operand is copied first.
+    """
     if op.opcode == "fusion":
         body: Computation = op.attrs["calls"]
         if not (updated := updated_values(body, op.attrs["parts"]).items()):
@@ -63,7 +66,7 @@ def updated_operands(op: Instruction) -> dict[int, int]:
 
 
 def reusable_operands(op: Instruction) -> dict[int, list[int]]:
-    """The operands that each result may overwrite: a thread reads just the elements that it then writes."""
+    """Maps each result to the operands that it may overwrite, since a thread reads just the elements that it writes."""
     if op.opcode in ELEMENTWISE:
         return {0: [n for n, operand in enumerate(op.operands) if _lie_alike(op.shape, operand.shape)]}
     if op.opcode != "fusion" or op.attrs["schedule"] or updater_of(op.attrs["calls"]):
@@ -84,13 +87,13 @@ def reusable_operands(op: Instruction) -> dict[int, list[int]]:
 
 
 def parts_of(computation: Computation, counts: Sequence[int]) -> list[Sequence[Instruction]]:
-    """The results of each independent part of a fusion."""
+    """Returns the results of each independent part of a fusion."""
     results = iter(results_of(computation))
     return [[next(results) for _ in range(count)] for count in counts] or [list(results)]
 
 
 def _read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
-    """For each parameter that the results need, whether only the thread that writes an element reads it."""
+    """Says for each parameter that the results need whether only the thread that writes an element reads it."""
     order = postorder(results)
     spaces = {space for op in order if (space := reduction_of(op))}
     rows = spaces.pop() if len(spaces) == 1 else None

@@ -13,7 +13,10 @@ _HAVE_THEIR_OWN_OP = ELEMENTWISE | {"iota", "reduce", "scatter", "select-and-sca
 def outline(
     parts: Sequence[Sequence[Instruction]], inside: Sequence[Instruction], results: Container[Instruction]
 ) -> list[tuple[Instruction, Instruction]]:
-    """Each result of the parts, with what it is to become. `inside` has operands before their users."""
+    """Makes a fusion of the ops in `inside`, and pairs each result of the parts with what replaces it.
+
+    `inside` has operands before their users.
+    """
     roots = [root for part in parts for root in part if root in results]
     if len(inside) == 1 and inside[0].opcode in _HAVE_THEIR_OWN_OP:
         return []

@@ -1,4 +1,4 @@
-"""The gradient of a pool with small windows, in two passes that need no atomics.
+"""Computes the gradient of a pool with small windows, in two passes that need no atomics.
 
 The first records which element each window selects, in one byte. In the second, each element looks at the few windows
 that cover it, and collects the source of those that selected it.

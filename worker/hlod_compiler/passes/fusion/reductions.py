@@ -1,4 +1,4 @@
-"""Reductions, reshaped so that their kernels are accurate and fill the machine."""
+"""Rewrites reductions so that their kernels are accurate and fill the machine."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding
@@ -27,7 +27,7 @@ def accumulate_in_f32(op: Instruction) -> Instruction | None:
 
 
 def combine_in_order(op: Instruction) -> None:
-    """Of two candidates that carry their positions, the earlier one goes first, however a team has shared them out.
+    """Makes a reduce that carries positions combine the earlier candidate first, however a team shares them out.
 
     JAX's argmax needs that to find the first of several NaNs.
     """
@@ -48,7 +48,7 @@ def combine_in_order(op: Instruction) -> None:
 
 
 def split_long_reduction(target: Target, op: Instruction) -> Instruction | None:
-    """One with few results becomes two: many blocks each reduce a piece, and then the pieces are reduced."""
+    """Splits a reduction with few results in two: many blocks each reduce a piece, and then the pieces are reduced."""
     if not (space := reduction_of(op)):
         return None
     blocks = _PIECES_ON_THE_HOST if target.is_host else target.enough_blocks

@@ -1,4 +1,4 @@
-"""Scans of a few long rows, cut into pieces that fill the machine."""
+"""Cuts the scans of a few long rows into pieces that fill the machine."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _FEWEST_PIECES = 8
 
 
 def split_long_scan(target: Target, op: Instruction) -> Instruction | None:
-    """Each piece is scanned by itself, and offset by the total of the pieces before it. No block waits for another.
+    """Scans each piece by itself, and offsets it by the total of the pieces before it. No block waits for another.
 
     The input is read twice: once for the pieces' totals, and once for their scans.
     """

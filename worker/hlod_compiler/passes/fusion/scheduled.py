@@ -1,4 +1,4 @@
-"""Fusions that a pass makes for a schedule of its own, which their `schedule` attribute names."""
+"""Builds the fusions that a pass makes for one particular schedule, which their `schedule` attribute names."""
 
 from collections.abc import Callable, Container, Sequence
 

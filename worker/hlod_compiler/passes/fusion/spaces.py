@@ -1,4 +1,7 @@
-"""The shapes of iteration. Fusion groups ops by them, and a kernel picks its schedule by them."""
+"""Defines iteration spaces, which say how a kernel goes over its elements: as a reduction, a transpose or a scan.
+
+Fusion groups ops by their spaces, and a kernel picks its schedule by them.
+"""
 
 import math
 from collections.abc import Container, Sequence
@@ -43,7 +46,7 @@ class Reduction(NamedTuple):
 
     @property
     def result_sizes(self) -> tuple[int, ...]:
-        """The sizes of the arrays that a kernel over this space can write."""
+        """Gives the sizes of the arrays that a kernel over this space can write."""
         return math.prod(self.sizes), self.kept
 
 
@@ -77,7 +80,7 @@ Space = Reduction | Transposition | Scan
 
 
 def reduction_of(op: Instruction) -> Reduction | None:
-    """The space of a reduce that threads should work on together."""
+    """Returns the op's space if it is a reduce that threads should work on together."""
     if op.opcode != "reduce" or not op.operands[0].shape.size:
         return None
     space = Reduction.of(op.operands[0].dims, op.attrs["dimensions"])
@@ -85,7 +88,7 @@ def reduction_of(op: Instruction) -> Reduction | None:
 
 
 def scan_of(op: Instruction, longer_than: int = FEW_TO_SCAN) -> Scan | None:
-    """The space of a reduce-window that gives running totals, if threads should work on them together."""
+    """Returns the op's space if it is a reduce-window of running totals that threads should work on together."""
     if op.opcode != "reduce-window" or not op.operands[0].shape.size:
         return None
     dims, window = op.operands[0].dims, op.attrs["window"]
@@ -96,7 +99,7 @@ def scan_of(op: Instruction, longer_than: int = FEW_TO_SCAN) -> Scan | None:
 
 
 def transposition_of(op: Instruction) -> Transposition | None:
-    """The space of a transpose that should go through tiles."""
+    """Returns the op's space if it is a transpose that should go through tiles."""
     if op.opcode != "transpose" or not op.shape.size:
         return None
     sizes, order = merged_dimensions(op)
@@ -106,7 +109,7 @@ def transposition_of(op: Instruction) -> Transposition | None:
 
 
 def merged_dimensions(transpose: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The operand's sizes and their new order, with the dimensions that stay side by side merged."""
+    """Returns the operand's sizes and their new order, with the dimensions that stay side by side merged."""
     dims = transpose.operands[0].dims
     ranks = {d: rank for rank, d in enumerate(d for d, size in enumerate(dims) if size != 1)}
     moved = [d for d in transpose.attrs["dimensions"] if d in ranks]
@@ -116,7 +119,7 @@ def merged_dimensions(transpose: Instruction) -> tuple[tuple[int, ...], tuple[in
 
 
 def is_relabelling(op: Instruction) -> bool:
-    """Whether it gives its operand's elements in their order, under other dimensions."""
+    """Says whether the op gives its operand's elements in their order, only under other dimensions."""
     if op.opcode not in ("transpose", "broadcast"):
         return op.opcode == "reshape"
     sizes = (op if op.opcode == "transpose" else op.operands[0]).dims
@@ -125,18 +128,18 @@ def is_relabelling(op: Instruction) -> bool:
 
 
 def keeps_order(op: Instruction) -> bool:
-    """Whether its nth element needs just the nth element of each operand."""
+    """Says whether the op's nth element needs just the nth element of each operand."""
     if op.opcode in ELEMENTWISE or op.opcode == "copy":
         return True
     return op.dims == op.operands[0].dims if op.opcode == "bitcast-convert" else is_relabelling(op)
 
 
 def domain_of(op: Instruction) -> int:
-    """How many elements it gives, in each of its results."""
+    """Returns the number of elements in each of the op's results."""
     return (op.shape.elements[0] if op.shape.elements else op.shape).size
 
 
 def broadcast_space(op: Instruction) -> Reduction | None:
-    """The reduction that would undo a broadcast."""
+    """Returns the space of the reduction that would undo a broadcast, or None if the broadcast also transposes."""
     mapped = [d for d, size in zip(op.attrs["dimensions"], op.operands[0].dims, strict=True) if size != 1]
     return Reduction.of(op.dims, set(range(len(op.dims))).difference(mapped)) if mapped == sorted(mapped) else None

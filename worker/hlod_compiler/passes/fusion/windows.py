@@ -1,4 +1,4 @@
-"""Large windows. A kernel walks a window on one thread, so these become ops that spread the work."""
+"""Rewrites ops with large windows as ops that spread the work, since a kernel walks a window on one thread."""
 
 import math
 
@@ -12,7 +12,7 @@ _LONGEST_WALK = 128  # elements that one thread may visit for one result
 
 
 def pooling_as_reduce(op: Instruction) -> Instruction | None:
-    """Windows that lie side by side are dimensions of their own, which a team of threads can reduce."""
+    """Rewrites a pool whose windows lie side by side as a reduce, so that a team of threads can share each window."""
     window, combine = op.attrs["window"], op.attrs["to_apply"]
     if math.prod([part.size for part in window]) <= _LONGEST_WALK or combine.lone_opcode not in MONOIDS:
         return None
@@ -25,7 +25,10 @@ def pooling_as_reduce(op: Instruction) -> Instruction | None:
 
 
 def select_then_scatter(op: Instruction) -> Instruction | None:
-    """Each window is searched once, where `select-and-scatter`'s kernel would do so for each element under it."""
+    """Rewrites a `select-and-scatter` as a search of each window and a scatter.
+
+    Its own kernel would search a window again for each element under it.
+    """
     (_, source, initial), window, size = op.operands, op.attrs["window"], op.shape.size
     if math.prod([part.size * -(-part.size // part.stride) for part in window]) <= _LONGEST_WALK:
         return None

@@ -23,7 +23,7 @@ def assign_layouts(module: Module, options: Options) -> None:
 
 
 def lay_out_signature(module: Module) -> None:
-    """An optimised module's parameters and results get their layouts. Doing it again changes nothing."""
+    """Gives an optimised module's parameters and results their layouts. Doing it again changes nothing."""
     entry = module.entry
     declared = zip(entry.parameters, module.parameter_shapes, strict=True)
     changed = {parameter: shape for parameter, shape in declared if not lies_as(parameter.shape, shape)}
@@ -41,7 +41,7 @@ def lay_out_signature(module: Module) -> None:
 
 
 def _chosen_results(module: Module) -> Shape:
-    """Row-major, unless a result shares a parameter's buffer and layout.
+    """Returns the results' layouts, which are row-major unless a result shares a parameter's buffer and layout.
 
     Callers get logical values whatever the layout, and JAX declares others by accident, after a transpose.
     """
@@ -55,7 +55,7 @@ def _chosen_results(module: Module) -> Shape:
 
 
 def _forwarded(op: Instruction) -> Instruction | None:
-    """An element of a tuple of converted arrays, so that those that nobody reads are not converted."""
+    """Takes an element straight from its tuple, so that the arrays that nobody reads are not converted."""
     is_forwarded = op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple"
     return op.operands[0].operands[op.attrs["index"]] if is_forwarded else None
 
@@ -82,7 +82,7 @@ def _keep_declared(options: Options, computation: Computation, parameters: tuple
 
 
 def _keep_consistent(options: Options, op: Instruction) -> Instruction | None:
-    """An op that only passes buffers on has their layouts. A loop keeps those that it starts with."""
+    """Gives an op that only passes buffers on the layouts of those buffers. A loop keeps those that it starts with."""
     if op.opcode == "tuple":
         op.shape = tuple_of(operand.shape for operand in op.operands)
     elif op.opcode == "get-tuple-element":

@@ -1,4 +1,4 @@
-"""From one layout to another.
+"""Converts an array from one layout to another.
 
 An optimised module changes a layout with a row-major `transpose` and a `bitcast`, so that the ops that fuse only ever
 see row-major arrays. Without `optimize`, kernels take any layout, and a `copy` changes it.
@@ -36,7 +36,7 @@ def laid_out(x: Instruction, wanted: Shape, optimize: bool) -> Instruction:
 
 
 def as_row_major(x: Instruction) -> Instruction:
-    """A dynamic array stays as it is, for the PadToStatic that reads it."""
+    """Returns the array in row-major order. A dynamic array stays as it is, for the PadToStatic that reads it."""
     if not x.shape.layout or x.shape.dynamic:
         return x
     if has_layout(x.shape, row_major(x.shape.rank)):

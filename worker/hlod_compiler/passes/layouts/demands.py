@@ -23,7 +23,7 @@ from hlod_targets import HOST
 
 
 def _split_or_joined(op: Instruction) -> Demand:
-    """NCCL moves flat chunks, so the dimension along which they lie must be the major one."""
+    """Makes the dimension that a collective splits or joins the major one, since NCCL moves flat chunks."""
     major, given = op.attrs.get("dimensions", ()), operand_shapes(op)
     models = given[:1] * len(given) if op.opcode == "all-to-all" and not major else given
     layouts = [(*(d for d in model.minor_to_major if d not in major), *major) for model in models]
@@ -55,7 +55,10 @@ _DEMANDS: dict[str, Callable[[Instruction], Demand]] = {
 
 
 def _with_lower_triangle(convention: Convention, op: Instruction) -> Convention:
-    """cuSOLVER factors a batch of upper triangles by mirroring them there and back, so it is given lower ones."""
+    """Picks the order in which cuSOLVER sees a lower triangle.
+
+    It factors a batch of upper ones by mirroring them there and back.
+    """
     is_lower = flag(op.attrs["backend_config"], "lower", op.attrs["custom_call_target"] == POTRF.target)
     return replace(convention, orders=(column_major if is_lower else row_major,))
 

@@ -1,4 +1,4 @@
-"""Dots and convolutions become library calls."""
+"""Turns dots and convolutions into library calls."""
 
 from hlod_compiler.hlo.graph import Module
 from hlod_compiler.options import Options
@@ -14,7 +14,10 @@ _CONTRACTIONS = {"dot": dot_to_library, "convolution": convolution_to_library}
 
 
 def use_libraries(module: Module, options: Options) -> None:
-    """What the libraries cannot do, and every dot and convolution if `optimize` is off, is left to a kernel."""
+    """Makes the calls.
+
+    What the libraries cannot do is left to a kernel, as is every dot and convolution if `optimize` is off.
+    """
     if options.optimize:
         lay_out_signature(module)  # now, so that the calls can absorb its transposes
     for computation in module.sequences():

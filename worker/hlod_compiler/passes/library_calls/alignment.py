@@ -49,7 +49,7 @@ def pad_products(computation: Computation, target: Target) -> None:
 
 
 def _padded_sizes(op: Instruction, target: Target) -> Sizes | None:
-    """None unless it is one of our own calls, for the tensor cores, and padding it pays."""
+    """Returns a product's padded sizes, or None unless it is our own call for the tensor cores and padding it pays."""
     if op.attrs.get("custom_call_target") not in (GEMM, GEMM_EPILOGUE) or op.attrs["operand_layout_constraints"]:
         return None
     dtype = op.operands[0].dtype
@@ -87,7 +87,7 @@ def _is_computed(x: Instruction) -> bool:
 
 
 def _names(product: Instruction) -> list[str]:
-    """For each operand, which of the product's sizes each of its dimensions is."""
+    """Names each dimension of each operand by the product's size that it has: b, m, n or k."""
     config: GemmConfig = product.attrs["backend_config"]
     numbers = config.dimensions
 
@@ -113,7 +113,7 @@ def _padded(x: Instruction, names: str, sizes: Sizes, pads: list[Instruction]) -
 
 
 def _in_memory_order(x: Instruction) -> Instruction:
-    """The same bytes as a row-major array, by a reshape if it can, since a bitcast does not fuse."""
+    """Gives the same bytes as a row-major array, by a reshape if it can, since a bitcast does not fuse."""
     dims = pick(x.dims, x.shape.minor_to_major[::-1])
     source = x.operands[0] if x.opcode == "bitcast" else x
     return (

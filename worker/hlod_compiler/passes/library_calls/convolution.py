@@ -1,4 +1,4 @@
-"""A convolution as a cuDNN call, which absorbs the scale, bias, side input and ReLU after a forward one."""
+"""Turns a convolution into a cuDNN call, which absorbs the scale, bias, side input and ReLU after a forward one."""
 
 import math
 
@@ -33,7 +33,10 @@ def convolution_to_library(editor: Editor, convolution: Instruction) -> None:
 
 
 def _epilogue(editor: Editor, convolution: Instruction, form: Form) -> Epilogue | None:
-    """cuDNN's fused engines take neither f64 nor, at any speed, depthwise filters."""
+    """Returns the ops after a convolution that its call can absorb.
+
+    cuDNN's fused engines take neither f64 nor, at any speed, depthwise filters.
+    """
     kernel = form.operands[1]
     depthwise = form.groups > 1 and kernel.dims[1] == 1
     if form.target != CONV_FORWARD or depthwise or not convolution.dtype == kernel.array.dtype in (*HALVES, "f32"):
@@ -48,7 +51,10 @@ def _epilogue(editor: Editor, convolution: Instruction, form: Form) -> Epilogue 
 
 
 def _storage_order(form: Form) -> tuple[int, ...]:
-    """cuDNN wants the channels of all three arrays first, or last. Tensor cores read halves with channels last."""
+    """Chooses the order of the images' dimensions.
+
+    cuDNN wants the channels of all three arrays first, or last. Tensor cores read halves with channels last.
+    """
     image = form.operands[0]
     channels_first = tuple(range(len(image.order)))
     if image.order == channels_first and image.array.dtype not in HALVES:
@@ -57,7 +63,10 @@ def _storage_order(form: Form) -> tuple[int, ...]:
 
 
 def _filter_order(form: Form, target: str) -> tuple[int, ...]:
-    """That of the images, except that the host also reads HWIO, which is how JAX and TensorFlow keep filters."""
+    """Chooses the order of the filter's dimensions.
+
+    It is that of the images, except that the host also reads HWIO, which is how JAX and TensorFlow keep filters.
+    """
     stored = _storage_order(form)
     given = form.order if form.target == CONV_BACKWARD_FILTER else form.operands[1].order
     hwio = (*range(2, len(stored)), 1, 0)
@@ -65,7 +74,7 @@ def _filter_order(form: Form, target: str) -> tuple[int, ...]:
 
 
 def _call(editor: Editor, form: Form, convolution: Instruction, epilogue: Epilogue | None) -> Instruction:
-    """The result has the convolution's dimensions."""
+    """Makes the cuDNN call, and gives its result with the convolution's dimensions."""
     image, kernel = _storage_order(form), _filter_order(form, editor.options.target)
     second, stored = (image, kernel) if form.target == CONV_BACKWARD_FILTER else (kernel, image)
     operands = [form.operands[0].stored_as(image), form.operands[1].stored_as(second)]
@@ -96,7 +105,7 @@ def _labels(leading: str, order: tuple[int, ...]) -> str:
 
 
 def _is_pointwise(convolution: Instruction) -> bool:
-    """Whether it is just a matrix product over features that are the minor dimension."""
+    """Says whether a convolution is just a matrix product over features that are the minor dimension."""
     attrs = convolution.attrs
     ungrouped = attrs["feature_group_count"] == attrs["batch_group_count"] == 1
     minor = attrs["dim_labels"].input[-1] == attrs["dim_labels"].output[-1] == "f"
@@ -104,7 +113,10 @@ def _is_pointwise(convolution: Instruction) -> bool:
 
 
 def _pointwise_to_library(editor: Editor, convolution: Instruction) -> None:
-    """cuBLAS reads the filter in either order, where cuDNN would need it transposed."""
+    """Turns a 1x1 convolution into a GEMM.
+
+    cuBLAS reads the filter in either order, where cuDNN would need it transposed.
+    """
     (lhs, rhs), (input_order, kernel_order, order) = convolution.operands, convolution.attrs["dim_labels"].orders()
     image = build.transpose(lhs, pick(input_order, inverse(order)))
     matrix_order = sorted(kernel_order[:2])

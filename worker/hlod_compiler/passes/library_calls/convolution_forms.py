@@ -14,7 +14,7 @@ from hlod_compiler.hlo.shapes import pick
 
 
 class Ordered(NamedTuple):
-    """An array, and where in it those dimensions are. Reordering them makes no instruction."""
+    """An array, and where in it the dimensions N, C and so on are. Reordering them makes no instruction."""
 
     array: Instruction
     order: tuple[int, ...]
@@ -35,7 +35,7 @@ class Ordered(NamedTuple):
         return Ordered(build.pad(self.array, build.constant(self.array.dtype, 0), by_dimension), self.order)
 
     def reversed(self, flags: Sequence[bool]) -> "Ordered":
-        """A reversal that is already there cancels."""
+        """Reverses the flagged spatial dimensions. A reversal that is already there cancels."""
         array, dimensions = self.array, {d for d, flag in zip(self.order[2:], flags, strict=True) if flag}
         if dimensions and array.opcode == "reverse":
             array, dimensions = array.operands[0], dimensions ^ set(array.attrs["dimensions"])
@@ -69,7 +69,10 @@ def swap_leading(order: Sequence[int]) -> tuple[int, ...]:
 
 
 def recognise(convolution: Instruction, lhs: Instruction, rhs: Instruction) -> Form:
-    """Every form is right for every convolution that reaches it. The choice only avoids copies and wasted work."""
+    """Chooses the cuDNN form for a convolution.
+
+    Every form is right for every convolution that reaches it. The choice only avoids copies and wasted work.
+    """
     attrs = convolution.attrs
     labels, window = attrs["dim_labels"], attrs["window"]
     groups, batch_groups = attrs["feature_group_count"], attrs["batch_group_count"]
@@ -91,7 +94,10 @@ def recognise(convolution: Instruction, lhs: Instruction, rhs: Instruction) -> F
 def _backward_filter(
     x: Ordered, dy: Ordered, dims: tuple[int, ...], order: tuple[int, ...], window: Window, groups: int
 ) -> Form:
-    """The gradient slides dy over x: it steps by the forward dilation, and is dilated by the forward stride."""
+    """Sees a convolution as a filter's gradient.
+
+    The gradient slides dy over x: it steps by the forward dilation, and is dilated by the forward stride.
+    """
     forward = tuple(
         WindowDimension(taps, part.dilation, part.low, part.high, dilation=part.stride)
         for part, taps in zip(window, dims[2:], strict=True)
@@ -103,7 +109,10 @@ def _backward_filter(
 def _backward_input(
     dy: Ordered, kernel: Ordered, dims: tuple[int, ...], order: tuple[int, ...], window: Window, groups: int
 ) -> Form:
-    """The result is a stretch of the full correlation. cuDNN cuts both ends alike, and `trim` does the rest."""
+    """Sees a convolution as an input's gradient.
+
+    The result is a stretch of the full correlation. cuDNN cuts both ends alike, and `trim` does the rest.
+    """
     forward, sizes, trim = [], [], []
     for part, given, wanted in zip(window, dy.dims[2:], dims[2:], strict=True):
         full, start = (given - 1) * part.base_dilation + part.extent, part.extent - 1 - part.low
@@ -119,7 +128,10 @@ def _backward_input(
 
 
 def _padded_alike(x: Ordered, window: Window, positions: Sequence[int]) -> tuple[Ordered, Window]:
-    """cuDNN pads both ends alike and dilates no input, so a `pad` op does the rest."""
+    """Returns the input and a window that cuDNN accepts.
+
+    cuDNN pads both ends alike and dilates no input, so a `pad` op does the rest.
+    """
     parts, paddings = [], []
     for part, size, count in zip(window, x.dims[2:], positions, strict=True):
         dilated = (size - 1) * part.base_dilation + 1

@@ -1,4 +1,4 @@
-"""Dots that are bound by memory, as a multiplication and a sum, which fuse with the ops around them."""
+"""Rewrites dots that are bound by memory as a multiplication and a sum, which fuse with the ops around them."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
@@ -8,7 +8,10 @@ from hlod_compiler.hlo.strided import dot_groupings
 
 
 def multiply_and_sum(dot: Instruction, dtype: str) -> Instruction:
-    """Outer and inner products move more bytes than they compute, so they are better fused with their neighbours."""
+    """Rewrites an outer or an inner product.
+
+    These move more bytes than they compute, so they are better fused with their neighbours.
+    """
     lhs, rhs = dot.operands
     left, right, (batch, m, n) = dot_groupings(dot_dimensions(dot), lhs.shape.rank, rhs.shape.rank)
     dims = dot.dims + pick(lhs.dims, left[2])
@@ -25,7 +28,10 @@ def multiply_and_sum(dot: Instruction, dtype: str) -> Instruction:
 
 
 def matrix_times_vector(dot: Instruction, dtype: str) -> Instruction:
-    """The products are formed in the matrix's own order, so it is read as it lies, by rows or by columns."""
+    """Rewrites a product with a vector.
+
+    The terms are formed in the matrix's own order, so it is read as it lies, by rows or by columns.
+    """
     (lhs, rhs), numbers = dot.operands, dot_dimensions(dot)
     sides = [(lhs, numbers.lhs_batch, numbers.lhs_contracting), (rhs, numbers.rhs_batch, numbers.rhs_contracting)]
     (vector, *own), (matrix, batch, summed) = sorted(sides, key=lambda side: side[0].shape.size)

@@ -1,4 +1,4 @@
-"""One computation, as a contraction sees it when it looks for neighbours that its library call can absorb."""
+"""Lets a dot or a convolution find the neighbours that its library call can absorb, and replace them."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,10 @@ from hlod_ir.diagnostics import NOWHERE
 
 
 class Editor:
-    """A replaced instruction keeps its identity, so its users, which are found once, stay right."""
+    """Edits one computation.
+
+    A replaced instruction keeps its identity, so its users, which are found once, stay right.
+    """
 
     def __init__(self, computation: Computation, options: Options) -> None:
         self._users = computation.users()
@@ -17,7 +20,7 @@ class Editor:
         self.options = options
 
     def users(self, x: Instruction) -> Sequence[Instruction]:
-        """Those that may be absorbed, which is none at all if `x` must be kept."""
+        """Returns the users of `x` that may be absorbed, which is none at all if `x` must be kept."""
         return () if x in self._kept else self._users.get(x, ())
 
     def sole_user(self, x: Instruction) -> Instruction | None:
@@ -28,14 +31,20 @@ class Editor:
         return len(self._users.get(x, ())) > 1
 
     def precision(self, contraction: Instruction) -> tuple[str, str]:
-        """Always explicit, since a library call without one may not use TF32."""
+        """Returns the precision of both operands.
+
+        It is always explicit, since a library call without one may not use TF32.
+        """
         algorithm = contraction.attrs.get("algorithm")
         exact = algorithm not in (None, "unset", "dot_tf32_tf32_f32")
         highest = exact or "highest" in (self.options.precision, *contraction.attrs["operand_precision"])
         return ("highest", "highest") if highest else ("default", "default")
 
     def replace(self, old: Instruction, new: Instruction, origin: Instruction) -> None:
-        """`new` must be new. What was made for it takes the location of `origin`."""
+        """Turns `old` into `new`, which must be a new instruction.
+
+        What was made for it takes the location of `origin`.
+        """
         for made in postorder([new], self._known):
             self._known.add(made)
             self._kept.update(made.operands)

@@ -1,4 +1,4 @@
-"""The element types in which the libraries do a contraction."""
+"""Chooses the element types in which the libraries do a contraction."""
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import COMPLEX_OF, REAL_PART
@@ -7,7 +7,7 @@ HALVES = ("f16", "bf16")
 
 
 def library_types(contraction: Instruction) -> tuple[str, str] | None:
-    """One for both operands, which loses nothing of either, and one for the sums. None for integers."""
+    """Returns one type that holds both operands exactly, and one for the sums. Returns None for integers."""
     result = contraction.dtype
     if contraction.shape.kind not in ("float", "complex"):
         return None

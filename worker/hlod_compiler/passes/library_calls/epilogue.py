@@ -1,4 +1,6 @@
-"""The work after a product that its library call can do too: activation(scale product + addend_scale addend + bias).
+"""Finds the work after a product that its library call can do too.
+
+The call computes activation(scale product + addend_scale addend + bias).
 
 A step is absorbed only if it is the one reader of the step before, so nothing is computed twice.
 """
@@ -26,7 +28,10 @@ class Epilogue:
     activation: str | None = None  # RELU or GELU
 
     def absorb_sums(self, editor: Editor, addend: bool, features: tuple[int, int, int] | None) -> None:
-        """A bias needs `features`: the result's sizes as (outer, features, inner)."""
+        """Takes in the scale, bias and addend that follow.
+
+        A bias needs `features`, which are the result's sizes as (outer, features, inner).
+        """
         while user := self._next_step(editor):
             step, other = user
             if step.opcode == "multiply" and not self.addend and not self.bias and _is_scale(other, self.scale):
@@ -49,7 +54,7 @@ class Epilogue:
             self.last, self.activation = result, "GELU"
 
     def bias_or_zeros(self, features: int) -> Instruction:
-        """The libraries have no activation without a bias."""
+        """Returns the bias, or zeros, since the libraries have no activation without a bias."""
         return self.bias or build.full(self.last.dtype, (features,), 0)
 
     def _after_reshapes(self, editor: Editor) -> Instruction:
@@ -59,7 +64,7 @@ class Epilogue:
         return x
 
     def _next_step(self, editor: Editor) -> tuple[Instruction, Instruction] | None:
-        """The binary op that reads the result so far, and its other operand."""
+        """Returns the binary op that reads the result so far, and its other operand."""
         x = self._after_reshapes(editor)
         step = editor.sole_user(x)
         if step is None or len(step.operands) != 2:
@@ -72,7 +77,7 @@ def _is_scale(x: Instruction, times: float = 1) -> bool:
 
 
 def _vector_in(x: Instruction, features: tuple[int, int, int]) -> Instruction | None:
-    """The vector that `x` repeats, if it has one element a feature."""
+    """Returns the vector that `x` repeats, if it has one element a feature."""
     source, strided = view_of(x, (*MOVES, "broadcast"))
     regrouped = strided.reshaped(features)
     if regrouped and regrouped.has_strides((0, 1, 0)) and source.shape.size == features[1]:
@@ -81,7 +86,10 @@ def _vector_in(x: Instruction, features: tuple[int, int, int]) -> Instruction | 
 
 
 def _stored_term(editor: Editor, x: Instruction) -> tuple[Instruction, float] | None:
-    """An array and its scale, if the array is in memory anyway. If not, one kernel can both compute and add it."""
+    """Returns a term as an array and its scale, if the array is in memory anyway.
+
+    If it is not, one kernel can both compute and add it.
+    """
     if x.opcode == "multiply" and not editor.is_shared(x):
         for array, factor in (x.operands, x.operands[::-1]):
             if _is_scale(factor) and is_stored(editor, array):

@@ -12,7 +12,7 @@ _ROUNDING = {"bf16": 2**-8, "f16": 2**-11, "f32": 1e-6}  # how far a constant of
 
 
 def gelu_of(editor: Editor, x: Instruction) -> Instruction | None:
-    """The GELU of `x`, if nothing else reads `x` or a step on the way."""
+    """Returns the op that is the GELU of `x`, if nothing else reads `x` or a step on the way."""
     users = editor.users(x)
     for user in users if len(users) <= _MOST_USES else ():
         for candidate in filter(None, (user, editor.sole_user(user))):
@@ -57,7 +57,7 @@ class _Match:
         return None
 
     def _factors(self, product: Instruction, coefficient: float) -> list[Instruction]:
-        """Those that are not constant, if the constant ones multiply to `coefficient`."""
+        """Returns the factors that are not constant, if the constant ones multiply to `coefficient`."""
         found, factors, pending = 1.0, [], [product]
         for _ in range(2 * _MOST_FACTORS):
             factor = pending.pop()

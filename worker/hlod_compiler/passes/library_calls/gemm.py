@@ -1,4 +1,4 @@
-"""A dot as a cuBLAS call, which absorbs the transposes around it, and the scale, sums and activation after it."""
+"""Turns a dot into a cuBLAS call, which absorbs the transposes around it, and the scale, sums and activation after."""
 
 import math
 from typing import NamedTuple
@@ -58,7 +58,7 @@ def dot_to_library(editor: Editor, dot: Instruction) -> None:
 
 
 def _would_write_matrix(editor: Editor, dot: Instruction, groupings: tuple[Grouping, ...], dtype: str) -> bool:
-    """Whether a large matrix would be written out only for cuBLAS to multiply it by a vector.
+    """Says whether a large matrix would be written out only for cuBLAS to multiply it by a vector.
 
     That triples the bytes moved, where a reduction converts, slices or transposes the matrix as it reads it.
     """
@@ -92,7 +92,7 @@ def _to_gemm(editor: Editor, dot: Instruction, groupings: tuple[Grouping, ...], 
 def _write_in_place(
     editor: Editor, dot: Instruction, operands: list[_Operand], stack: Strided, epilogue: Epilogue
 ) -> None:
-    """The call writes the product in the order in which the epilogue's first step holds it."""
+    """Makes a call that writes the product in the order in which the epilogue's first step holds it."""
     is_column = stack.dims[2] == stack.strides[1] == 1
     if is_column or not stack.is_contiguous(2):  # the transpose of a product is that of the transposes
         operands, stack = operands[::-1], stack.transposed((0, 2, 1))
@@ -111,7 +111,10 @@ def _sizes(dims: tuple[int, ...], grouping: Grouping) -> tuple[int, ...]:
 
 
 def _operand(view: View, arrangement: Arrangement, contracting: int) -> _Operand:
-    """`contracting` is the dimension of the stack, (batch, rows, columns), that is summed over."""
+    """Makes one operand of the call, with a copy if it needs one.
+
+    `contracting` is the dimension of the stack, (batch, rows, columns), that is summed over.
+    """
     source, stack = view.source, arrangement.stack
     if stack is None:
         source, stack = _copied(view, arrangement)
@@ -130,14 +133,17 @@ def _copied(view: View, arrangement: Arrangement) -> tuple[Instruction, Strided]
 
 
 def _keeping_minor(array: Strided, grouping: Grouping) -> Grouping:
-    """The order of a packed copy. A transpose that leaves the minor dimension where it is needs no tiles."""
+    """Chooses the order of a packed copy. A transpose that leaves the minor dimension where it is needs no tiles."""
     batch, rows, columns = grouping
     minor = [d for d in array.major_to_minor if array.dims[d] > 1][-1]
     return (batch, columns, rows) if minor in rows else grouping
 
 
 def _result_shape(dtype: str, stack: Strided) -> Shape:
-    """The stack is row-major, except that its matrices may be interleaved row by row."""
+    """Returns the shape of the call's result.
+
+    The stack is row-major, except that its matrices may be interleaved row by row.
+    """
     (count, m, n), (batch_stride, row_stride, _) = stack
     if count == 1:
         return Shape(dtype, (m, n))
@@ -160,5 +166,5 @@ def _call(operands: list[_Operand], shape: Shape, epilogue: Epilogue, precision:
 
 
 def _viewed(x: Instruction, shape: Shape) -> Instruction:
-    """The same bytes. Unlike a reshape, a bitcast is never fused into a second copy of `x`."""
+    """Views the same bytes as another shape. Unlike a reshape, a bitcast is never fused into a second copy of `x`."""
     return x if x.shape == shape else build.op("bitcast", x, shape=shape)

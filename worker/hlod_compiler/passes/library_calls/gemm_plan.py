@@ -1,4 +1,4 @@
-"""How to see a dot's three arrays as stacks of matrices, with the least copying.
+"""Chooses how to see a dot's three arrays as stacks of matrices, with the least copying.
 
 A dot's dimensions fall in four groups: the batch, m (lhs's free ones), n (rhs's) and k (the contracting ones). Each
 group becomes one dimension, in any order that its arrays agree on. An array whose strides do not allow that is copied.
@@ -23,7 +23,7 @@ class Arrangement(NamedTuple):
 
 
 def arrange(arrays: tuple[Strided, ...], groupings: tuple[Grouping, ...]) -> list[Arrangement]:
-    """For lhs, rhs and the result. `groupings` are the dot's own."""
+    """Returns the arrangements of lhs, rhs and the result that copy the least. `groupings` are the dot's own."""
     wishes: dict[str, dict[tuple[int, ...], None]] = {name: {} for name in "bmnk"}
     for array, grouping, names in zip(arrays, groupings, _GROUPS, strict=True):
         for name, group in zip(names, grouping, strict=True):

@@ -19,7 +19,10 @@ Dims = tuple[int, ...]
 
 
 def work_on_padded_arrays(computation: Computation, slices: Sequence[Instruction], pads: Sequence[Instruction]) -> None:
-    """`slices` cut the results of padded products to size, and `pads` fill their operands up with zeros."""
+    """Makes the ops between `slices` and `pads` work on the padded arrays.
+
+    `slices` cut the results of padded products to size, and `pads` fill their operands up with zeros.
+    """
     order = computation.instructions()
     widener = _Widener(_padded_dims(order, {op: op.operands[0].dims for op in slices}))
     widener.wide.update((op, op.operands[0]) for op in slices)
@@ -46,7 +49,7 @@ def work_on_padded_arrays(computation: Computation, slices: Sequence[Instruction
 
 
 def _padded_dims(order: Sequence[Instruction], sources: dict[Instruction, Dims]) -> dict[Instruction, Dims]:
-    """The dimensions that each value would have, if it were computed from the sources as they are padded."""
+    """Returns the dimensions that each value would have, if it were computed from the sources as they are padded."""
     found = dict(sources)
     for op in order:
         padded = next((found[x] for x in op.operands if x in found), None)
@@ -62,7 +65,7 @@ def _padded_dims(order: Sequence[Instruction], sources: dict[Instruction, Dims])
 
 
 def _across_reshape(old: Dims, padded: Dims, new: Dims) -> Dims | None:
-    """None if the reshape splits or merges a dimension that is padded."""
+    """Returns the padded dimensions after a reshape, or None if it splits or merges a dimension that is padded."""
     dims = list(new)
     for before, after in reshape_groups(old, new):
         if any(old[d] != padded[d] for d in before):
@@ -79,7 +82,7 @@ class _Widener:
         self.used: set[Instruction] = set()
 
     def widened(self, x: Instruction, dims: Dims) -> Instruction:
-        """An array of those dimensions that starts with `x` along each of them, and holds anything at all beyond."""
+        """Returns an array of these dimensions that starts with `x` along each, and holds anything at all beyond."""
         if x.dims == dims:
             return x
         if self.padded_dims.get(x) == dims:
@@ -113,7 +116,7 @@ def _masked_reduce(op: Instruction, widener: _Widener) -> Instruction | None:
 
 
 def _masked(wide: Instruction, dims: Dims, filler: Instruction) -> Instruction:
-    """`wide` within `dims`, and the scalar `filler` beyond them."""
+    """Returns an array that is `wide` within `dims`, and the scalar `filler` beyond them."""
     for d, size in enumerate(dims):
         if size != wide.dims[d]:
             inside = build.compare(build.iota("s32", wide.dims, d), "LT", size)

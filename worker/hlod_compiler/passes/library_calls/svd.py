@@ -17,7 +17,10 @@ def is_gesvd(op: Instruction) -> bool:
 
 
 def as_gesvdj(call: Instruction) -> Instruction:
-    """The runtime's SVD is gesvdj's, which gives V. gesvd gives Vᴴ, and before U if it is `transposed`."""
+    """Returns gesvd's results, from a call of gesvdj.
+
+    gesvdj gives V, where gesvd gives Vᴴ, and gives it before U if it is `transposed`.
+    """
     config = call.attrs["backend_config"]
     compute_uv = flag(config, "compute_uv", default=True)
     own_config = config if compute_uv else _VALUES_ALONE

@@ -40,7 +40,7 @@ def _moved(strided: Strided, move: Instruction) -> Strided | None:
 
 
 def moves_after(editor: Editor, x: Instruction) -> tuple[list[Instruction], Strided]:
-    """The moves that alone read `x`, as far as strides can follow them, and where its elements lie after them."""
+    """Returns the moves that alone read `x`, as far as strides can follow them, and where its elements then lie."""
     moves: list[Instruction] = []
     destination = Strided.of(x.shape)
     while (user := editor.sole_user(x)) and user.opcode in MOVES and len(moves) < _LONGEST_CHAIN:
@@ -61,7 +61,7 @@ def _seen_from_before(moves: Sequence[Instruction]) -> Strided | None:
 
 
 def uniform_value(x: Instruction) -> float | None:
-    """The one real number that an array holds, if it is a broadcast constant."""
+    """Returns the one real number that an array holds, if it is a broadcast constant."""
     while x.opcode in ("broadcast", "reshape"):
         x = x.operands[0]
     if x.opcode != "constant" or x.shape.size != 1:

@@ -1,4 +1,4 @@
-"""Rewrites that make a module smaller and change no result: none assumes real numbers or drops a rounding."""
+"""Makes a module smaller, by rewrites that change no result: none assumes real numbers or drops a rounding."""
 
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Module
 from hlod_compiler.passes.cse import Combiners, Subexpressions

@@ -1,4 +1,4 @@
-"""Identities that hold for every value: for infinities, NaN, both zeros, and integers that wrap."""
+"""Applies identities that hold for every value: for infinities, NaN, both zeros, and integers that wrap."""
 
 import math
 from functools import cache
@@ -22,7 +22,7 @@ def _identity_literal(opcode: str, dtype: str) -> bytes:
 
 
 def _is_identity(x: Instruction, opcode: str) -> bool:
-    """Compares bits, since -0 is the identity of addition and +0 is not."""
+    """Says whether `x` is the op's identity. It compares bits, since -0 is the identity of addition and +0 is not."""
     scalar = x.operands[0] if x.opcode == "broadcast" else x
     if scalar.opcode != "constant" or scalar.shape.kind == "complex":
         return False
@@ -72,7 +72,10 @@ def _self_comparison(op: Instruction) -> Instruction | None:
 
 
 def _comparison_of_iota(op: Instruction) -> Instruction | None:
-    """JAX wraps negative indices around, even those that count up from 0."""
+    """Folds `iota < 0` and `iota >= 0`.
+
+    JAX writes these to wrap negative indices around, even those that count up from 0.
+    """
     x, bound = op.operands
     counter = x.operands[0] if x.opcode in ("broadcast", "reshape") else x
     if counter.opcode != "iota" or counter.dtype not in ("s32", "s64") or counter.shape.size >= 1 << 31:

@@ -1,4 +1,4 @@
-"""Constants: one repeated value is a broadcast scalar, and arithmetic on scalars is done now.
+"""Folds constants: one repeated value becomes a broadcast scalar, and arithmetic on scalars is done now.
 
 Only what IEEE 754 defines exactly is folded, so a result does not depend on whether its operands were constants.
 """
@@ -48,7 +48,7 @@ _MOVES: dict[str, Callable[[Instruction, Any], Any]] = {
 
 
 def splat_value(x: Instruction) -> Any:
-    """The Python number in every element of `x`, or None if there is no such constant."""
+    """Returns the Python number in every element of `x`, or None if there is no such constant."""
     scalar = x.operands[0] if x.opcode == "broadcast" else x
     if scalar.opcode != "constant" or scalar.shape.dims:
         return None
@@ -91,7 +91,7 @@ def _rearranged(op: Instruction) -> Instruction | None:
 
 
 def _scalars(op: Instruction) -> list[Any] | None:
-    """The operands, if all are real, finite scalar constants of a type that NumPy computes in."""
+    """Returns the operands' values, if all are real, finite scalar constants of a type that NumPy computes in."""
     if op.shape.dims or any(x.opcode != "constant" or x.shape.kind == "complex" for x in op.operands):
         return None
     values = [array_of(x.attrs["literal"], x.shape) for x in op.operands]
@@ -115,7 +115,7 @@ def _comparison(op: Instruction) -> Instruction | None:
 
 
 def _conversion(op: Instruction) -> Instruction | None:
-    """Folds one that keeps its value, or rounds once to f32 or f64."""
+    """Folds a conversion that keeps its value, or rounds once to f32 or f64."""
     if not (values := _scalars(op)) or op.shape.kind == "complex":
         return None
     value, (lowest, highest) = values[0].item(), extremes(op.dtype)

@@ -1,4 +1,4 @@
-"""Tuples, and branches that are decided already."""
+"""Simplifies tuples, and branches that are decided already."""
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.passes.expand.forms import element_of_tuple

@@ -1,4 +1,4 @@
-"""Chains of data movement, as one step or none.
+"""Shortens chains of data movement to one step or none.
 
 The form that they end in: a broadcast's operand has no dimension of size 1, and is no broadcast itself.
 """
@@ -15,7 +15,7 @@ from hlod_compiler.passes.simplify.constants import splat_value
 
 
 def reshaped_broadcast(x: Instruction, dims: Sequence[int]) -> Instruction | None:
-    """A reshape of the broadcast `x` as another broadcast, unless it merges a kept dimension with a new one."""
+    """Writes a reshape of the broadcast `x` as another broadcast, unless it merges a kept dimension with a new one."""
     source, kept = x.operands[0], x.attrs["dimensions"]
     images: dict[int, Sequence[int]] = {}
     for old, new in reshape_groups(x.dims, dims) if kept else ():

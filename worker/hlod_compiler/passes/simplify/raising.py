@@ -12,7 +12,7 @@ from hlod_compiler.passes.simplify.updates import update_before_transpose
 
 
 def raise_transposes(computation: Computation) -> bool:
-    """Says whether it moved any. It leaves those that met for the other rules to cancel."""
+    """Moves the transposes, and says whether it moved any. It leaves those that met for the other rules to cancel."""
     instructions = computation.instructions()
     reads = Counter(operand for op in instructions for operand in op.operands)
     moved = False
@@ -30,7 +30,7 @@ def raise_transposes(computation: Computation) -> bool:
 
 
 def _updates_between_transposes(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
-    """The updates, first to last, of an array that is transposed before them and back after them."""
+    """Returns the updates, first to last, of an array that is transposed before them and back after them."""
     updates, x = list[Instruction](), transpose.operands[0]
     while x.opcode == "dynamic-update-slice" and (not updates or reads[x] == 1):
         updates.append(x)
@@ -40,7 +40,7 @@ def _updates_between_transposes(transpose: Instruction, reads: Counter[Instructi
 
 
 def _inputs_above(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
-    """What is read by `transpose` and by the elementwise ops that serve nothing else."""
+    """Returns the values that are read by `transpose` and by the elementwise ops that serve nothing else."""
     region, reads_inside = [transpose], Counter[Instruction]()
     for op in region:
         for operand in op.operands:

@@ -10,7 +10,7 @@ from hlod_compiler.passes.simplify.constants import splat_value
 
 
 def _as_update(op: Instruction) -> Instruction | None:
-    """One window that is set at a constant place, as `cache.at[layer].set(x)` is written."""
+    """Rewrites a scatter that sets one window at a constant place, as `cache.at[layer].set(x)` does."""
     attrs, combiner = op.attrs, op.attrs["to_apply"]
     if len(op.operands) != 3 or op.operands[1].shape.size != 1 or combiner.root is not combiner.parameters[1]:
         return None
@@ -25,7 +25,10 @@ def _as_update(op: Instruction) -> Instruction | None:
 
 
 def _as_select(op: Instruction) -> Instruction | None:
-    """One update for each row of a constant array. A cross-entropy's gradient is that, as large as the logits."""
+    """Rewrites a scatter of one update into each row of a constant array.
+
+    A cross-entropy's gradient is that, and is as large as the logits.
+    """
     if len(op.operands) != 3 or splat_value(op.operands[0]) is None or not all(x.shape.size for x in op.operands):
         return None
     (operand, indices, updates), attrs, combiner = op.operands, op.attrs, op.attrs["to_apply"]

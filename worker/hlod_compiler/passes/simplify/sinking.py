@@ -42,7 +42,10 @@ def _before_broadcasts(op: Instruction) -> Instruction | None:
 
 
 def _before_reshapes(op: Instruction, reshape: Instruction) -> Instruction | None:
-    """Only those that add dimensions of size 1, as `keepdims` does: any other would complicate the indices."""
+    """Moves an op ahead of reshapes that only add dimensions of size 1, as `keepdims` does.
+
+    Any other reshape would complicate the indices.
+    """
     dims = reshape.operands[0].dims
     if len(dims) >= len(op.dims) or [n for n in dims if n != 1] != [n for n in op.dims if n != 1]:
         return None
@@ -58,13 +61,13 @@ def _before_reshapes(op: Instruction, reshape: Instruction) -> Instruction | Non
 
 
 def _shared_order(arrays: Sequence[Instruction]) -> tuple[int, ...] | None:
-    """The one permutation by which the arrays are transposed, but for those that can be made in any order."""
+    """Returns the one permutation by which the arrays are transposed, but for those that can be made in any order."""
     orders = {x.attrs["dimensions"] if _can_sink(x) else None for x in arrays if not _is_generated(x)}
     return orders.pop() if len(orders) == 1 else None
 
 
 def _can_sink(x: Instruction) -> bool:
-    """A dot's result is transposed for free where it is made."""
+    """Says whether `x` is a transpose that is worth moving. A dot's result is transposed for free where it is made."""
     return x.opcode == "transpose" and x.operands[0].opcode != "dot"
 
 

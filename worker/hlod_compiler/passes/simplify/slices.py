@@ -54,7 +54,7 @@ class _Window:
     def _before_reshape(
         self, x: Instruction, starts: Starts, sizes: tuple[int, ...]
     ) -> tuple[Starts, tuple[int, ...]] | None:
-        """There is such a window if the reshape neither splits nor merges a dimension that the window cuts."""
+        """Returns the same window in a reshape's operand, unless a dimension that it cuts is split or merged."""
         old_starts, old_sizes = [self._zero] * x.operands[0].shape.rank, list(x.operands[0].dims)
         for old, new in reshape_groups(x.operands[0].dims, x.dims):
             if any(sizes[d] != x.dims[d] for d in new):

@@ -23,7 +23,7 @@ def update_before_transpose(update: Instruction) -> None:
 
 
 def _written_back(op: Instruction) -> Instruction | None:
-    """A window that is read, perhaps updated in part, and put back where it was.
+    """Simplifies a window that is read, perhaps updated in part, and put back where it was.
 
     Only that part is then written. The updated window's other readers, such as attention, read it in the array.
     """

@@ -1,4 +1,7 @@
-"""Rewrites of a `while` and of what it carries. Each keeps a large array from being copied, or work from repeating."""
+"""Rewrites a `while` and what it carries.
+
+Each rewrite keeps a large array from being copied, or work from repeating.
+"""
 
 from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.hlo.loops import Loops
@@ -31,7 +34,7 @@ class LoopRewriter:
 
 
 def _writable(module: Module, computation: Computation) -> set[Instruction]:
-    """The arrays that a computation is given and may overwrite: donated parameters, or what a loop's body replaces."""
+    """Returns the given arrays that a computation may overwrite: donated parameters, or what a loop's body replaces."""
     paths = tuple_of(module.parameter_shapes).paths()
     donated = {paths[leaf] for leaf in module.aliases.values()}
     root, loops, writable = computation.root, Loops(), set()

@@ -22,7 +22,7 @@ def carry_untransposed(loop: OpenLoop) -> None:
 
 
 def _wanted_order(loop: OpenLoop, slot: Instruction) -> tuple[int, ...] | None:
-    """The transpose that would make the slot from the array that is better carried."""
+    """Returns the transpose that would make the slot from the array that is better carried, if there is one."""
     initial, readers = loop.initial[slot], loop.readers_after.get(slot, [])
     if initial.opcode == "transpose":
         pays = is_resident(initial.operands[0]) or not transposition_of(initial)
@@ -35,7 +35,7 @@ def _wanted_order(loop: OpenLoop, slot: Instruction) -> tuple[int, ...] | None:
 
 
 def _is_updated_in_windows(loop: OpenLoop, slot: Instruction, users: Users) -> bool:
-    """Whether its next value is itself, changed by updates and inner loops, with no use of the whole on the way."""
+    """Says whether a slot's next value is itself, changed by updates and inner loops and never used whole."""
     x = loop.next[slot]
     while x is not slot:
         if x.opcode == "dynamic-update-slice":

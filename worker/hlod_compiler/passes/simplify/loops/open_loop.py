@@ -1,4 +1,4 @@
-"""A loop in a form that is easy to edit, and the way back to a `while` that carries only what it needs."""
+"""Puts a loop in a form that is easy to edit, and turns that back into a `while` that carries only what it needs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container
@@ -45,7 +45,7 @@ def _expendable(loop: Instruction, users: Users, writable: Container[Instruction
 
 
 def is_resident(x: Instruction) -> bool:
-    """Whether it lies in memory whatever its computation does, as a parameter or a constant does."""
+    """Says whether a value lies in memory whatever its computation does, as a parameter or a constant does."""
     while x.opcode in ("get-tuple-element", "bitcast"):
         x = x.operands[0]
     return x.opcode in ("parameter", "constant")
@@ -79,11 +79,14 @@ class OpenLoop:
         return [slot for slot, following in self.next.items() if following is not slot]
 
     def body(self) -> list[Instruction]:
-        """The instructions of one turn, without the slots."""
+        """Returns the instructions of one turn, without the slots."""
         return postorder([*self._effects, *self.next.values()], self.next)
 
     def users(self) -> Users:
-        """In the body and the condition. A carried slot counts as a user of its next value."""
+        """Maps each value to its users in the body and the condition.
+
+        A carried slot counts as a user of its next value.
+        """
         users: Users = defaultdict(list)
         for op in postorder([self._test, *self._test_effects, *self._effects, *self.next.values()], self.next):
             for operand in dict.fromkeys(op.operands):
@@ -93,32 +96,32 @@ class OpenLoop:
         return users
 
     def add_slot(self, initial: Instruction, placeholder: Instruction | None = None) -> Instruction:
-        """Adds an invariant one. An instruction of the body that is given as `placeholder` turns into it."""
+        """Adds an invariant slot. An instruction of the body that is given as `placeholder` turns into it."""
         slot = placeholder or build.parameter(0, initial.shape)
         slot.become(build.parameter(len(self.initial), initial.shape))
         self.initial[slot], self.next[slot], self.is_edited = initial, slot, True
         return slot
 
     def slot_for(self, value: Instruction) -> Instruction:
-        """The invariant slot that brings a value in from outside."""
+        """Returns the invariant slot that brings a value in from outside."""
         if self._slot_of.get(value) not in self.next:
             self._slot_of[value] = self.add_slot(value)
         return self._slot_of[value]
 
     def compute_inside(self, slot: Instruction, value: Instruction) -> None:
-        """The slot is no longer carried, and what read it reads `value`, which must be a new instruction."""
+        """Stops carrying a slot. What read it now reads `value`, which must be a new instruction."""
         slot.become(value)
         slot.location = value.location
         del self.next[slot]
         self.is_edited = True
 
     def replace_slot(self, old: Instruction, new: Instruction, restore: Callable[[Instruction], Instruction]) -> None:
-        """`new` is carried in place of `old`, and `restore` makes the old one's value from the new one's."""
+        """Carries `new` in place of `old`. `restore` makes the old slot's value from the new one's."""
         self._successors[old] = new, restore
         self.compute_inside(old, restore(new))
 
     def closed(self) -> Instruction | None:
-        """What replaces the loop's result, or None if the loop is as it was."""
+        """Builds the edited loop and returns what replaces the old one's result, or None if the loop is as it was."""
         read = [slot for slot in self.readers_after if slot not in self._unchanging]
         wanted = [self._successors[slot][0] if slot in self._successors else slot for slot in read]
         kept = self._needed_by([self._test, *self._test_effects, *self._effects, *wanted])

@@ -44,7 +44,7 @@ def overwrite_scanned_inputs(loop: OpenLoop) -> None:
 
 
 def _counters(loop: OpenLoop) -> dict[Instruction, NDArray[Any]]:
-    """The value in each turn of the slots that move by a constant from a constant."""
+    """Returns the value in each turn of the slots that start at a constant and move by a constant."""
     turns = loop.op.attrs["trip_count"] or Loops().trip_count(loop.op)
     counters = {}
     for slot in loop.carried if turns and turns <= _MOST_TURNS else ():
@@ -60,7 +60,7 @@ def _counters(loop: OpenLoop) -> dict[Instruction, NDArray[Any]]:
 def _rows(
     op: Instruction, starts: tuple[Instruction, ...], sizes: tuple[int, ...], counters: dict[Instruction, NDArray[Any]]
 ) -> Rows | None:
-    """None unless the turns take the rows of one dimension, each exactly once."""
+    """Returns the rows that the turns take, or None unless they take those of one dimension, each exactly once."""
     dims = op.operands[0].dims
     cut = [d for d, size in enumerate(sizes) if size != dims[d]]
     if len(cut) != 1 or sizes[cut[0]] != 1:
@@ -76,7 +76,7 @@ def _rows(
 
 
 def _edited_array(update: Instruction) -> Instruction | None:
-    """The array whose window, with some updates of its own, is what `update` writes."""
+    """Returns the array whose window, with some updates of its own, is what `update` writes."""
     x = without_reshapes(update.operands[1])
     while x.opcode in ("dynamic-update-slice", "scatter", "transpose"):
         x = without_reshapes(x.operands[0])

@@ -40,7 +40,10 @@ def sink_producers(loop: OpenLoop) -> None:
 
 
 def _sinkable_ops(x: Instruction) -> Sequence[Instruction]:
-    """The ops that make `x`, as far back as moving them leaves the least to be kept in memory. It may be none."""
+    """Returns the ops that make `x`, as far back as moving them leaves the least to be kept in memory.
+
+    There may be none.
+    """
     ops: list[Instruction] = []
     inputs, least, count = [x], x.shape.nbytes, 0
     while len(ops) < _MOST_SUNK and (movable := [op for op in inputs if _can_move(op)]):
@@ -62,7 +65,10 @@ def _is_free_inside(op: Instruction) -> bool:
 
 
 def _only_kernels_read(x: Instruction, users: Users) -> bool:
-    """If a library read it, or another loop, it would be written out on every turn."""
+    """Says whether only kernels read `x`.
+
+    If a library or another loop read it, it would be written out on every turn.
+    """
     return all(
         user.opcode in ELEMENTAL
         and user.opcode not in ("dot", "convolution")
@@ -72,7 +78,7 @@ def _only_kernels_read(x: Instruction, users: Users) -> bool:
 
 
 def _copied_inside(loop: OpenLoop, x: Instruction, ops: Sequence[Instruction]) -> Instruction:
-    """A copy of the `ops` that make `x`, over slots that bring in whatever else they read."""
+    """Copies the `ops` that make `x` into the loop, over slots that bring in whatever else they read."""
     copies: dict[Instruction, Instruction] = {}
 
     def copy(op: Instruction) -> Instruction:

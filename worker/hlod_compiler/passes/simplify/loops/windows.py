@@ -1,4 +1,4 @@
-"""Whether a loop touches an array only a window at a time, as a scan over stacked layers does."""
+"""Finds whether a loop touches an array only a window at a time, as a scan over stacked layers does."""
 
 from collections import defaultdict
 
@@ -8,14 +8,17 @@ Users = dict[Instruction, list[Instruction]]
 
 
 class WindowAnalysis:
-    """It remembers what it has learnt of inner loops, so those must not change while it is in use."""
+    """Follows an array's uses.
+
+    It remembers what it has learnt of inner loops, so those must not change while it is in use.
+    """
 
     def __init__(self) -> None:
         self._users: dict[Computation, Users] = {}
         self._elements: dict[Computation, dict[int, list[Instruction]] | None] = {}
 
     def is_read_in_windows(self, x: Instruction, users: Users, *, may_update: bool = False) -> bool:
-        """Whether every user takes at most half of it, or hands it to an inner loop that does no more.
+        """Says whether every user takes at most half of `x`, or hands it to an inner loop that does no more.
 
         With `may_update`, a user may also write a window of it, and the updated array is then held to the same.
         """
@@ -53,7 +56,7 @@ class WindowAnalysis:
         return True
 
     def _elements_of_state(self, callee: Computation) -> dict[int, list[Instruction]] | None:
-        """By their positions. None if the state is also used whole."""
+        """Returns the elements of a callee's state by their positions, or None if the state is also used whole."""
         if callee not in self._elements:
             self._users[callee], (state,) = callee.users(), callee.parameters
             elements: dict[int, list[Instruction]] = defaultdict(list)
