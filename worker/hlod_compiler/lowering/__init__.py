@@ -1,1 +1,1 @@
-"""From scheduled HLO to LMHLO, and from LMHLO to the tfrt_gpu program."""
+"""Lowers fused HLO to LMHLO, and LMHLO to the tfrt_gpu program."""

@@ -1,11 +1,11 @@
-"""Which bytes a memref stands for."""
+"""Finds which bytes a memref stands for."""
 
 from hlod_ir.core import Value
 from hlod_ir.diagnostics import Fault
 
 
 def extent(memref: Value) -> tuple[Value, int, int]:
-    """The memref that is not a view, the offset in it and the size, both in bytes."""
+    """Returns the memref that this one is a view of, or else itself, with the offset and the size in bytes."""
     root, offset = memref, 0
     while root.op and root.op.name == "memref.view":
         root, shift = root.op.operands

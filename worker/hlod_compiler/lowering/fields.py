@@ -1,4 +1,4 @@
-"""Attributes and operand types, which may be a user's and so may be anything."""
+"""Reads and checks an op's attributes and operand types, which may be a user's and so may be anything."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -24,7 +24,7 @@ def laid_out(shape: Shape, layout: tuple[int, ...], name: str) -> Shape:
 
 
 def keyword(op: Op, name: str, meanings: Mapping[str, Meaning]) -> Meaning:
-    """An attribute that is written either as `"NAME"` or as `#dialect<"kind NAME">`."""
+    """Reads an attribute that is written either as `"NAME"` or as `#dialect<"kind NAME">`."""
     text = spelling(op.attrs[name])
     require(text in meanings, f"{name} must be one of {', '.join(meanings)}, not {text}")
     return meanings[text]
@@ -36,7 +36,7 @@ def library_type(dtype: str, names: Mapping[str, Meaning], library: str) -> Mean
 
 
 def integers(op: Op, name: str, rank: int = 1) -> tuple[int, ...]:
-    """The elements of a dense attribute."""
+    """Returns the elements of a dense attribute."""
     dense: Dense = op.attrs[name]
     sound = dense.type.element.kind in ("int", "index") and dense.type.bits <= 64 and dense.type.size <= 1 << 20
     if not sound or (dense.type.size and len(dense.type.shape) != rank):

@@ -1,4 +1,4 @@
-"""The names and attributes of mhlo's ops, to and from HLO's. One table serves both directions."""
+"""Converts the names and attributes of mhlo's ops to and from HLO's. One table serves both directions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -67,7 +67,10 @@ def _i32(name: str) -> _Codec:
 
 
 def _struct(mhlo: str, kind: str, **names: str) -> _Codec:
-    """`names` gives each field's name in HLO. As in MLIR, an empty list or a zero is left out."""
+    """Makes the codec of a struct attribute.
+
+    `names` gives each field's name in HLO. As in MLIR, an empty list or a zero is left out.
+    """
 
     def write(attrs: Attrs) -> Attrs:
         return {mhlo: Struct(kind, {field: attrs[hlo] for field, hlo in names.items() if attrs[hlo]})}
@@ -84,7 +87,7 @@ def _struct(mhlo: str, kind: str, **names: str) -> _Codec:
 
 
 def _columns(hlo: str, record: Callable[..., Any], *names: str) -> _Codec:
-    """HLO has one record a dimension, and mhlo one list a field."""
+    """Makes the codec of an attribute for which HLO has one record a dimension, and mhlo one list a field."""
 
     def write(attrs: Attrs) -> Attrs:
         return {name: dense_integers(tuple([row[at] for row in attrs[hlo]])) for at, name in enumerate(names)}
@@ -98,7 +101,7 @@ def _columns(hlo: str, record: Callable[..., Any], *names: str) -> _Codec:
 
 
 def _window(*, lists_even_padding: bool = False, omits_ones: Sequence[str] = (), **names: str) -> _Codec:
-    """`names` gives the attribute that holds each field of the window's dimensions."""
+    """Makes the codec of a window. `names` gives the attribute that holds each field of the window's dimensions."""
 
     def write(attrs: Attrs) -> Attrs:
         window = attrs["window"]
@@ -245,7 +248,7 @@ def write_attributes(opcode: str, attrs: Attrs) -> dict[str, Any]:
 
 
 def read_attributes(opcode: str, op: Op) -> dict[str, Any]:
-    """Those of `CALLEES` are left for the caller to fill in."""
+    """Returns an op's attributes as HLO has them. Those in `CALLEES` are left for the caller to fill in."""
     attrs = dict(OPS[opcode].attrs)
     for codec in _CODECS.get(opcode, ()):
         attrs.update(codec.read(op))

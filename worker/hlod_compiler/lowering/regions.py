@@ -1,4 +1,4 @@
-"""LMHLO's kernel ops, read back as verified HLO computations. The LMHLO may be a user's, and so may hold anything.
+"""Reads LMHLO's kernel ops back as verified HLO computations. The LMHLO may be a user's, and so may hold anything.
 
 It must have passed `hlod_ir.verifier.verify_forms`, which checks the kinds of operands and attributes.
 """
@@ -36,7 +36,7 @@ def is_kernel(op: Op) -> bool:
 
 
 def read_kernel(op: Op) -> KernelSource:
-    """Raises InvalidModule."""
+    """Reads a fusion or a lone op as a computation and its buffers. Raises InvalidModule if it is unsound."""
     reader = _Reader(op.location)
     try:
         return reader.fusion(op) if op.name == "lmhlo.fusion" else reader.lone(op)
@@ -48,7 +48,7 @@ def read_kernel(op: Op) -> KernelSource:
 
 
 def read_computation(region: Region) -> Computation:
-    """A region of scalars, such as a combiner. Raises a Fault, for the caller to locate."""
+    """Reads a region of scalars, such as a combiner. Raises a Fault, for the caller to locate."""
     return _Reader(Location()).scalar_region(region)
 
 
@@ -152,7 +152,7 @@ def _check_access(memref: Value, tensor: Value, stored: set[Value]) -> None:
 
 
 def _root(results: list[Instruction]) -> Instruction:
-    """All the results of one op, in order, are that op."""
+    """Returns a tuple of the results, or the op itself if they are all the results of one op, in order."""
     if results[0].opcode == "get-tuple-element":
         whole = results[0].operands[0]
         picked = [(result.attrs.get("index"), *result.operands) for result in results]
@@ -173,7 +173,7 @@ def _constant(op: Op, shape: Shape) -> Instruction:
 
 
 def _drop_stretched_dimensions(broadcast: Instruction) -> None:
-    """Unlike HLO's broadcast, mhlo's may stretch a dimension of size 1."""
+    """Reshapes away the dimensions of size 1 that a broadcast stretches, which mhlo allows and HLO does not."""
     dimensions = broadcast.attrs["dimensions"]
     if len(broadcast.operands) == 1 and 1 in (sizes := broadcast.operands[0].dims) and len(sizes) == len(dimensions):
         pairs = zip(dimensions, sizes, strict=True)

@@ -1,4 +1,4 @@
-"""What an LMHLO function takes and gives.
+"""Writes and reads the attributes that say what an LMHLO function takes and gives.
 
 Ours say so in their arguments' attributes. In any other, an argument that is only read is a parameter, one that is
 written is a result, and one that serves only as a library's scratch is neither.
@@ -32,7 +32,7 @@ class Signature(NamedTuple):
 
 
 def argument_attributes(plan: MemoryPlan) -> dict[Buffer, dict[str, Any]]:
-    """The function's arguments, in order."""
+    """Returns the attributes of each of the function's arguments, in their order."""
     attributes: dict[Buffer, dict[str, Any]] = defaultdict(dict)
     for number, (buffer, shape) in plan.program.parameters:
         attributes[buffer] |= {"lmhlo.params": Typed(number, INDEX), _PARAMETER: shape.text()}
@@ -44,7 +44,7 @@ def argument_attributes(plan: MemoryPlan) -> dict[Buffer, dict[str, Any]]:
 
 
 def read_signature(function: Op) -> Signature:
-    """The function's forms must have been verified."""
+    """Returns a function's parameters, results and arguments. The forms of its ops must have been verified."""
     faults = Faults()
     with faults.at(function.location):
         signature = _signature(function)
@@ -79,7 +79,7 @@ def _signature(function: Op) -> Signature:
 
 
 def _written_roots(function: Op) -> tuple[set[Value], set[Value]]:
-    """Those that ops write results to, and those that they use as scratch."""
+    """Returns the underlying memrefs that ops write results to, and those that they use as scratch."""
     written: set[Value] = set()
     scratch: set[Value] = set()
     for op in function.walk():

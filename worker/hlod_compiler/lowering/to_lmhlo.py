@@ -1,4 +1,4 @@
-"""Fused HLO to LMHLO: one function, whose arguments are the parameters, the results and an arena, all as bytes."""
+"""Lowers fused HLO to one LMHLO function, whose arguments are the parameters, the results and an arena, as bytes."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,7 @@ def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
 
 
 class _Memory:
-    """What every region of the function can name: its arguments and the module's globals."""
+    """Holds what every region of the function can name: its arguments and the module's globals."""
 
     def __init__(self, plan: MemoryPlan, arguments: dict[Buffer, Value], function_name: str) -> None:
         self.places = plan.places
@@ -91,7 +91,7 @@ class _Writer:
         return Op("lmhlo.case", self.memrefs(step.inputs[:1]), (), {}, self.regions(step), step.instruction.location)
 
     def start_reduction(self, step: Step) -> Op:
-        """Its outputs lie on its inputs, but have views of their own."""
+        """Writes an `all-reduce-start`. Its outputs lie on its inputs, but have views of their own."""
         op, inputs = step.instruction, self.memrefs(step.inputs)
         self.reductions[op] = CALLS[op.opcode](Call(op, inputs, [self.new_view(array) for array in step.outputs], ()))
         return self.reductions[op]

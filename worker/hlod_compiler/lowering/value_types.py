@@ -1,4 +1,4 @@
-"""MLIR's types for HLO's shapes."""
+"""Converts between HLO's shapes and MLIR's types."""
 
 from functools import lru_cache
 

@@ -1,4 +1,4 @@
-"""The LMHLO ops that a library or the runtime carries out."""
+"""Writes the LMHLO ops that a library or the runtime carries out."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     shapes: Sequence[Shape]  # of the inputs and then the outputs
 
     def op(self, name: str | None = None, /, **attrs: Any) -> Op:
-        """Named after the instruction, unless it is given a name."""
+        """Makes the call's op, which is named after the instruction unless it is given a name."""
         name = name or f"lmhlo.{self.instruction.opcode.replace('-', '_')}"
         present = {key: value for key, value in attrs.items() if value is not None}
         return Op(name, [*self.inputs, *self.outputs], attrs=present, location=self.instruction.location)
@@ -112,7 +112,7 @@ def _custom_call(call: Call) -> Op:
 
 
 def _target_arg_mapping(op: Instruction) -> Struct | None:
-    """Tokens have no buffers, so a call that has some says where its buffers stand among its operands and results."""
+    """Says where a call's buffers stand among its operands and results, if some of those are tokens and have none."""
     arguments, results = list(tuple_of(operand.shape for operand in op.operands).leaves()), list(op.shape.leaves())
     if all(leaf.is_array for leaf in arguments + results):
         return None

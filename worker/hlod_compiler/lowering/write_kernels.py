@@ -1,4 +1,4 @@
-"""The LMHLO ops that become kernels, with their regions of mhlo ops. `regions` reads them back."""
+"""Writes the LMHLO ops that become kernels, with their regions of mhlo ops. `regions` reads them back."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -55,7 +55,10 @@ def _load(body: Region, memref: Value, location: Location) -> Value:
 
 
 def _write_ops(region: Region, computation: Computation, arguments: Iterable[Value], around: Location) -> list[Value]:
-    """Gives the root's leaves. Tuples are not written: an op has one result a leaf."""
+    """Writes a computation's ops into a region, and gives the root's leaves.
+
+    Tuples are not written: an op has one result for each leaf.
+    """
     remaining = iter(arguments)
 
     def assemble(shape: Shape) -> _Tree:

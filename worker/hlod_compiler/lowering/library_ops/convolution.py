@@ -1,4 +1,4 @@
-"""The five convolutions."""
+"""Reads LMHLO's five convolution ops."""
 
 from typing import NamedTuple
 

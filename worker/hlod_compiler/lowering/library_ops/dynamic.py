@@ -1,4 +1,4 @@
-"""Arrays with dynamic dimensions. The data is padded to the bounds, and each dimension's size follows as an i32."""
+"""Describes arrays with dynamic dimensions. The data is padded to the bounds, and each size follows as an i32."""
 
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.fields import shape_of
@@ -10,14 +10,14 @@ SIZE_BYTES = 4
 
 
 def size_offsets(array: Value) -> range:
-    """Where each dimension's size is, in bytes from the start of the data."""
+    """Says where each dimension's size is, in bytes from the start of the data."""
     shape = shape_of(array)
     start = TensorSpec(shape.dtype, shape.dims, shape.minor_to_major).sizes_offset
     return range(start, start + SIZE_BYTES * shape.rank, SIZE_BYTES)
 
 
 def fed_shapes(feed: Op) -> list[Shape]:
-    """Those of an infeed's or an outfeed's arrays, with their dynamic dimensions."""
+    """Returns the shapes of an infeed's or an outfeed's arrays, with their dynamic dimensions."""
     shapes = [shape_of(array) for array in feed.operands]
     dynamic = feed.attrs.get("dynamic_dimensions", [[]] * len(shapes))
     sound = len(dynamic) == len(shapes) and all(

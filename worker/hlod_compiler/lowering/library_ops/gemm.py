@@ -1,4 +1,4 @@
-"""gemm, gemm_bias and gemm_bias_activation."""
+"""Reads the ops `gemm`, `gemm_bias` and `gemm_bias_activation`."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Matrices(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """output = activation(alpha lhs rhs + beta addend + bias)"""
+    """A product that computes output = activation(alpha lhs rhs + beta addend + bias)."""
 
     lhs: Matrices
     rhs: Matrices

@@ -1,4 +1,4 @@
-"""Triangular solves and factorisations, which take packed stacks of matrices."""
+"""Reads triangular solves and factorisations, which take packed stacks of matrices."""
 
 import math
 from typing import NamedTuple

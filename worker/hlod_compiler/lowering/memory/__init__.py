@@ -1,4 +1,4 @@
-"""In which order a module's instructions run, and where each array lies.
+"""Decides in which order a module's instructions run, and where each array lies.
 
 1. `flatten` turns instructions into steps over buffers, with a copy wherever one could be needed.
 2. `ordering` orders the steps of each block.

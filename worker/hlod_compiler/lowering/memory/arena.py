@@ -1,4 +1,4 @@
-"""Places for the temporaries: the largest first, each at the lowest offset that is free whenever it is live.
+"""Places the temporaries in the arena: the largest first, each at the lowest offset that is free while it is live.
 
 One that would make the arena grow is first offered the buffer of a result that has not been written yet.
 """
@@ -26,7 +26,7 @@ class _Ranges(list[int]):
     """Half-open ranges of integers, merged and in order, as a flat list of their ends."""
 
     def add(self, start: int, stop: int) -> bool:
-        """Says whether that changed anything."""
+        """Adds a range, and says whether that changed anything."""
         left, right = bisect_left(self, start), bisect_right(self, stop)
         ends = [start] * (1 - left % 2) + [stop] * (1 - right % 2)
         if self[left:right] == ends:
@@ -35,7 +35,7 @@ class _Ranges(list[int]):
         return True
 
     def past(self, start: int, length: int) -> int:
-        """The end of the last range that meets the one given, or `start` if none does."""
+        """Returns the end of the last range that meets the one given, or `start` if none does."""
         at = bisect_left(self, start + length)
         if at % 2:
             return self[at]
@@ -51,7 +51,10 @@ class _Occupancy:
         self.ever: dict[int, _Ranges] = defaultdict(_Ranges)  # used by a node's `throughout`, or by one below it
 
     def first_fit(self, spans: Sequence[Span], length: int, patience: int) -> int:
-        """After `patience` tries, each one skips half of what is left, so that no search is long."""
+        """Returns the lowest offset at which `length` bytes are free during all the spans.
+
+        After `patience` tries, each try skips half of what is left, so that no search is long.
+        """
         busy = self._busy(spans)
         offset, top = 0, max([ranges[-1] for ranges in busy], default=0)
         while True:
@@ -100,7 +103,10 @@ class _Room(NamedTuple):
 
 
 class _Hosts:
-    """The results' buffers. They are asked for ever smaller temporaries, so each is cut to size as it is taken."""
+    """Lends the results' buffers to temporaries.
+
+    The requests only get smaller, so each gap is cut to size as it is taken.
+    """
 
     def __init__(self, results: Iterable[Group]) -> None:
         rooms = (
@@ -130,7 +136,7 @@ def _size(room: _Room) -> int:
 
 
 def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
-    """The arena, and each group's place."""
+    """Returns the arena, and each group's place."""
     arena = Buffer(0)
     places = {group: Place(group.owner) for group in groups if group.owner.role != "temporary"}
     hosts = _Hosts(group for group in places if group.owner.role == "result")

@@ -14,14 +14,14 @@ _span = itemgetter(0, 1)
 
 @dataclass(eq=False, slots=True)
 class Group:
-    """Buffers that are the same memory."""
+    """A set of logical buffers that share the same memory."""
 
     owner: Buffer  # the one that is not a temporary, if there is one
     tenancies: list[_Tenancy]  # in order of time
 
     @property
     def spans(self) -> list[Span]:
-        """When it is in use, with the tenancies that follow one another joined."""
+        """Gives the spans in which the memory is in use, with those that follow one another joined."""
         spans: list[Span] = []
         for start, end, _ in self.tenancies:
             spans.append((spans.pop()[0], end) if spans and start <= spans[-1][1] + 1 else (start, end))
@@ -29,7 +29,10 @@ class Group:
 
 
 def coalesce(body: Block, live: Liveness) -> dict[Buffer, Group]:
-    """Copies in inner loops go first, since they run most often. Reuse that only saves memory comes last."""
+    """Returns each buffer's group.
+
+    Copies in inner loops are removed first, since they run most often. Reuse that only saves memory comes last.
+    """
     groups = _Groups(live)
     steps = [step for step, _ in sorted(body.walk(), key=lambda found: (-found[1], found[0].is_copy))]
     wanted = [groups.permit(step, updates(step)) for step in steps]
@@ -50,7 +53,10 @@ class _Groups:
         self.handovers: set[tuple[int, Buffer, Buffer]] = set()  # when an input may share with an output
 
     def could_reuse(self, step: Step) -> bool:
-        """A quick test, to spare most steps the analysis of how they read their inputs."""
+        """Says whether the step might reuse an input's buffer.
+
+        This quick test spares most steps the analysis of how they read their inputs.
+        """
         moment, sizes = self.live.moments[step], {array.buffer.nbytes for array in step.outputs}
         return any(
             buffer.nbytes in sizes and buffer.role != "read-only" and (moment, buffer) in self.last_reads

@@ -1,4 +1,4 @@
-"""Double buffering, for a loop that cannot compute its next state over its last.
+"""Gives a second set of buffers to a loop that cannot compute its next state over its last.
 
 A stencil reads the neighbours of the element that it writes, so a turn `u = f(u)` needs a second buffer and a copy:
 

@@ -1,4 +1,4 @@
-"""Instructions to steps. Wherever two values might need one buffer there is a copy, for `coalesce` to remove.
+"""Turns instructions into steps. Wherever two values might need one buffer it adds a copy, for `coalesce` to remove.
 
 A loop keeps its state in buffers of its own. Its body starts by copying them out, and ends by copying the next state
 in, so the state may be swapped or shifted in any way. Branches copy their results into one place. An aliased
@@ -18,7 +18,7 @@ Tree: TypeAlias = "Array | list[Tree] | None"  # an array, a tuple or a token
 
 
 def flatten(module: Module, reduce_parameters_in_place: bool, unrolled: Container[Instruction] = ()) -> FlatProgram:
-    """The loops in `unrolled` take two turns in one body."""
+    """Returns the module as steps. The loops in `unrolled` take two turns in one body."""
     loops, entry = Loops(), module.entry
     signature = tuple_of(module.parameter_shapes)
     aliases = {**(_reduced_parameters(module, loops) if reduce_parameters_in_place else {}), **module.aliases}
@@ -40,7 +40,7 @@ def flatten(module: Module, reduce_parameters_in_place: bool, unrolled: Containe
 
 
 def _reduced_parameters(module: Module, loops: Loops) -> dict[int, int]:
-    """As aliases, the results that are an asynchronous all-reduce of a parameter."""
+    """Returns an alias for each result that is an asynchronous all-reduce of a parameter."""
     leaves = {path: leaf for leaf, path in enumerate(tuple_of(module.parameter_shapes).paths())}
     taken, aliases = set(module.aliases.values()), {}
     for result, path in enumerate(module.result_shape.paths()):
@@ -57,7 +57,7 @@ def _reduced_parameters(module: Module, loops: Loops) -> dict[int, int]:
 
 
 class _Sequence:
-    """The steps of one computation."""
+    """Collects the steps of one computation."""
 
     def __init__(self, loops: Loops, unrolled: Container[Instruction], computation: Computation) -> None:
         self.loops = loops
@@ -137,7 +137,10 @@ class _Sequence:
         return outputs
 
     def start_reduction(self, op: Instruction) -> Sequence[Array]:
-        """It works in place until it is done, so it gets copies that nothing else reads or writes."""
+        """Adds an `all-reduce-start`.
+
+        It works in place until it is done, so it gets copies that nothing else touches.
+        """
         inputs = [self.copied(op, array, array.shape) for array in self.arrays(op.operands)]
         outputs = [new_array(array.shape) for array in inputs]
         self.steps.append(Step(op, inputs, outputs))
@@ -176,7 +179,7 @@ class _Sequence:
 
 
 class _Loop:
-    """The steps inside a `while`. The state that its body never changes stays where it is, with no copy."""
+    """Makes the steps inside a `while`. The state that its body never changes stays where it is, with no copy."""
 
     def __init__(self, outer: _Sequence, op: Instruction) -> None:
         self.outer, self.op = outer, op

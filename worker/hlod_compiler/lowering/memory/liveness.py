@@ -1,4 +1,4 @@
-"""When each buffer holds a value that will be read.
+"""Finds when each buffer holds a value that will be read.
 
 Each step is one moment, and blocks follow one another as they are printed. A buffer is live in several spans where it
 is not needed in between: a loop's state in the middle of the body, or an operand in a branch that does not read it.
@@ -26,7 +26,7 @@ def liveness(body: Block) -> Liveness:
 
 
 class _BackwardWalk:
-    """Starts at the end, so moments count down from zero."""
+    """Visits the steps from the last to the first, so moments count down from zero."""
 
     def __init__(self) -> None:
         self.now = 0
@@ -69,6 +69,6 @@ class _BackwardWalk:
             self.needed_until.setdefault(array.buffer, self.now)
 
     def close(self, buffers: Iterable[Buffer]) -> None:
-        """Their spans start now."""
+        """Records a span for each buffer, from this moment to its last read."""
         for buffer in buffers:
             self.spans[buffer].append((self.now, self.needed_until.pop(buffer, self.now)))

@@ -1,4 +1,4 @@
-"""An order of a block's steps that keeps few bytes live and needs few copies.
+"""Orders a block's steps so that few bytes are live and few copies are needed.
 
 Steps run depth first from the results, with two exceptions. A step that frees as much as it allocates runs as soon as
 it can. A step that could overwrite a buffer waits for that buffer's other readers.
@@ -17,7 +17,10 @@ _FEW_READERS = 4  # each of a buffer's last few readers is credited with a share
 
 
 def in_order(steps: Sequence[Step], results: Mapping[Buffer, Buffer | None]) -> list[Step]:
-    """`results` gives, for each buffer that the block returns, the one whose place it will take, if any."""
+    """Returns the steps in the order in which they should run.
+
+    `results` maps each buffer that the block returns to the one whose place it will take, if any.
+    """
     if len(steps) < 2:
         return list(steps)
     needs, overwrites = _needs(steps), {step: _overwritten(step, results) for step in steps}
@@ -25,7 +28,7 @@ def in_order(steps: Sequence[Step], results: Mapping[Buffer, Buffer | None]) -> 
 
 
 def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
-    """The steps that must run before each, those at the end of the longest chains first."""
+    """Maps each step to the steps that must run before it, with those that end the longest chains first."""
     needs: dict[Step, list[Step]] = {}
     chain: dict[Step, int] = {}
     writers: dict[Buffer, Step] = {}
@@ -42,7 +45,7 @@ def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
 
 
 def _rivals(steps: Sequence[Step], overwrites: Mapping[Step, list[Buffer]]) -> dict[Step, list[Step]]:
-    """For each step that could overwrite buffers, the other steps that read them and had better run first.
+    """Maps each step that could overwrite buffers to the other readers of those buffers, which had better run first.
 
     A large array is not made early just to save the copy of a small one, such as a loop's counter.
     """
@@ -61,7 +64,9 @@ def _is_small(step: Step) -> bool:
 
 
 def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, list[Buffer]]) -> list[Step]:
-    """With the longest chain first, a weight is converted just before its layer, and not before the whole network.
+    """Orders the steps depth first, with the longest chain first.
+
+    A weight is then converted just before its layer, and not before the whole network.
 
     A step's rivals go before it too, unless they need its result.
     """
@@ -72,7 +77,10 @@ def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, lis
     blocked_by: dict[Step, Step] = {}
 
     def advances_a_counter(step: Step) -> bool:
-        """All of a loop's body may read the counter, so such a step goes last."""
+        """Says whether a step overwrites a small buffer.
+
+        All of a loop's body may read its counter, so that goes last.
+        """
         return any(buffer.nbytes <= _SMALL_BYTES for buffer in overwrites[step])
 
     def push(step: Step, is_rival: bool) -> None:
@@ -100,7 +108,10 @@ def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, lis
 
 
 class _Ordering:
-    """A step is known by its position in the depth-first order."""
+    """A list scheduler that moves steps which free memory ahead.
+
+    It knows a step by its place in the depth-first order.
+    """
 
     def __init__(
         self,

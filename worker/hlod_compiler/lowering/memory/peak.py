@@ -1,4 +1,4 @@
-"""What the arena holds at the moment when it holds the most, which is the first thing to ask of a large one."""
+"""Finds what the arena holds at the moment when it holds the most, which explains a large arena."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -38,7 +38,10 @@ def _live_at_peak(plan: MemoryPlan) -> Iterator[Buffer]:
 
 
 def _described(buffer: Buffer, writers: dict[Buffer, tuple[Step, int]]) -> PeakBuffer:
-    """A copy, such as a loop's state, goes by the op that made the value that it started as."""
+    """Describes a buffer by the op that writes it.
+
+    A copy, such as a loop's state, is listed under the op that made its first value.
+    """
     step, position = writers[buffer]
     shape, seen = step.outputs[position].shape, {buffer}
     while step.is_copy and (source := step.inputs[0].buffer) in writers and source not in seen:
@@ -51,7 +54,7 @@ def _described(buffer: Buffer, writers: dict[Buffer, tuple[Step, int]]) -> PeakB
 
 
 def _maker(op: Instruction, position: int) -> Instruction:
-    """The op in a fusion that computes one of its results."""
+    """Returns the op in a fusion that computes one of its results."""
     results = results_of(op.attrs["calls"]) if op.opcode == "fusion" else [op]
     maker = results[position] if position < len(results) else results[0]
     while maker.opcode in ("get-tuple-element", "reshape") and maker.operands[0].opcode != "parameter":

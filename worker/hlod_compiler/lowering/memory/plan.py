@@ -1,4 +1,4 @@
-"""The stages of this package, in order."""
+"""Runs the stages of this package in order, to make a module's memory plan."""
 
 from collections.abc import Container
 from typing import NamedTuple

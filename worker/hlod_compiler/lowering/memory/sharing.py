@@ -1,4 +1,4 @@
-"""Which outputs of a step may lie in the buffers of its inputs."""
+"""Says which outputs of a step may lie in the buffers of its inputs."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,7 @@ Pair = tuple[Buffer, Buffer]  # an input and an output
 
 
 def updates(step: Step) -> list[Pair]:
-    """The pairs that cost a copy unless they are one buffer."""
+    """Returns the pairs of an input and an output that cost a copy unless they are one buffer."""
     op = step.instruction
     if step.is_copy or op.opcode == "all-reduce-start":
         return _pairs(step, {position: [position] for position in range(len(step.outputs))})
@@ -22,14 +22,14 @@ def updates(step: Step) -> list[Pair]:
 
 
 def reuses(step: Step) -> list[Pair]:
-    """The pairs that only save memory."""
+    """Returns the pairs of an input and an output that may be one buffer, only to save memory."""
     return (
         [] if step.is_copy or not _takes_arrays(step.instruction) else _pairs(step, reusable_operands(step.instruction))
     )
 
 
 def _takes_arrays(op: Instruction) -> bool:
-    """If so, its operands and its step's inputs have the same positions."""
+    """Says whether all operands are arrays, in which case they have the same positions as the step's inputs."""
     return all(operand.shape.is_array for operand in op.operands)
 
 
@@ -39,7 +39,10 @@ def _overwritten_by_library(op: Instruction) -> Mapping[int, int]:
 
 
 def _pairs(step: Step, allowed: dict[int, list[int]]) -> list[Pair]:
-    """Two operands may be views of one buffer. The output may then have it only if both allow that."""
+    """Returns the pairs of buffers for the allowed positions.
+
+    Two operands may be views of one buffer, and an output may then have it only if both allow that.
+    """
     if not allowed:
         return []
     positions: dict[Buffer, list[int]] = {}

@@ -1,4 +1,4 @@
-"""A module without tuples, tokens or views: steps that read and write buffers."""
+"""Defines a module without tuples, tokens or views, as steps that read and write logical buffers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ Role = Literal["temporary", "read-only", "result"]
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """The bytes of one value, before they have a place. Several logical buffers may end up in the same memory."""
+
     nbytes: int
     role: Role = "temporary"  # an aliased parameter's is a result
     constant: Instruction | None = None
@@ -42,7 +44,10 @@ class Block:
     ends_loop: bool = False  # it is a branch that a loop's body takes only in its last pass
 
     def walk(self, depth: int = 0) -> Iterator[tuple[Step, int]]:
-        """Every step, with how many blocks lie around it. One that ends a loop counts as lying outside it."""
+        """Yields every step, with the number of blocks around it.
+
+        A branch that ends a loop counts as lying outside that loop.
+        """
         for step in self.steps:
             yield step, depth
             for block in step.blocks:

@@ -1,4 +1,4 @@
-"""The gpu stage to the tfrt_gpu program, which is what runs."""
+"""Lowers the gpu stage to the tfrt_gpu program, which is what runs."""
 
 from typing import Any, NamedTuple
 

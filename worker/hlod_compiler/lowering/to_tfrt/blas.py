@@ -1,4 +1,4 @@
-"""cuBLAS. It reads columns, so it sees a row-major matrix as its transpose.
+"""Lowers products and triangular solves to cuBLAS. It reads columns, so it sees a row-major matrix as its transpose.
 
 The specification fixes the order of the constants and the handle, and wants no two constants merged.
 """
@@ -58,7 +58,7 @@ def _gemm(f: FunctionBuilder, op: Op) -> None:
 
 
 def _column_major(matrices: Matrices) -> tuple[str, int]:
-    """Whether cuBLAS must transpose what it reads to get these matrices, and the leading dimension of that."""
+    """Says whether cuBLAS must transpose what it reads to get these matrices, and gives the leading dimension."""
     (_, rows, columns), (_, row_stride, column_stride) = matrices.stack
     if matrices.stack.is_contiguous(1):
         return "CUBLAS_OP_N", max(column_stride if columns > 1 else 1, rows)
@@ -72,7 +72,10 @@ def _compute_type(dtype: str, tf32: bool) -> str:
 
 
 def _algorithm(op: Op) -> str:
-    """The name of a cublasGemmAlgo_t. A number that has none is another library's, and leaves the choice to cuBLAS."""
+    """Returns the name of the op's cublasGemmAlgo_t.
+
+    A number that has none is another library's, and leaves the choice to cuBLAS.
+    """
     number = op.attrs.get("algorithm", -1)
     if 0 <= number <= 23:
         return f"CUBLAS_GEMM_ALGO{number}"
@@ -82,7 +85,10 @@ def _algorithm(op: Op) -> str:
 
 
 def _triangular_solve(f: FunctionBuilder, op: Op) -> None:
-    """With row-major data, the transposed equation is solved: a changes sides, and its triangle is the other one."""
+    """Lowers a triangular solve.
+
+    With row-major data, the transposed equation is solved: a changes sides, and its triangle is the other one.
+    """
     a_shape, b_shape, output_shape = triangular_solve_shapes(op)
     stack, (a, b, output) = read_stack(TRIANGULAR_SOLVE, b_shape, a_shape, output_shape), op.operands
     left = op.attrs["left_side"] != stack.transposed
@@ -100,7 +106,10 @@ def _triangular_solve(f: FunctionBuilder, op: Op) -> None:
 
 
 def scale_in_place(f: FunctionBuilder, array: Value, factor: float) -> None:
-    """A complex array is scaled as its real parts, since multiplying by (factor, 0) makes NaNs of infinities."""
+    """Multiplies an array by a real factor.
+
+    A complex array is scaled as its real parts, since multiplying by (factor, 0) makes NaNs of infinities.
+    """
     shape = shape_of(array)
     dtype = REAL_PART.get(shape.dtype, shape.dtype)
     count = shape.size * (1 if dtype == shape.dtype else 2)

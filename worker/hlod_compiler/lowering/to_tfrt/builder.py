@@ -1,4 +1,4 @@
-"""What every lowering writes with: the program's shared parts, and one function's chain, stream and buffers."""
+"""Builds a tfrt_gpu program: its shared parts, and each function's chain, stream and buffers."""
 
 import itertools
 from collections import defaultdict
@@ -50,7 +50,7 @@ class ProgramBuilder:
         return self.define(name, body, results)
 
     def place_constant(self, data: bytes) -> int:
-        """Its offset in the file of constants."""
+        """Adds the data to the file of constants, unless it is there already, and returns its offset."""
         if data not in self.constant_offsets:
             alignment = _CONSTANT_ALIGNMENT if len(data) >= _CONSTANT_ALIGNMENT else _SMALL_CONSTANT_ALIGNMENT
             self.constants += bytes(-len(self.constants) % alignment)
@@ -105,7 +105,7 @@ class FunctionBuilder(Emitter):
                 self.program.faults.add(op.location, str(fault))
 
     def effect(self, op_name: str, /, *operands: Value, **attrs: Any) -> None:
-        """An op that takes the latest chain after its other operands, and gives the next."""
+        """Adds an op that takes the latest chain after its other operands, and gives the next."""
         self.chain = self.value(op_name, *operands, self.chain, **attrs)
 
     def call(self, op_name: str, function: Op, operands: Sequence[Value]) -> list[Value]:
@@ -113,7 +113,10 @@ class FunctionBuilder(Emitter):
         return self.body.add(op_name, operands, function.attrs["result_types"], attrs).results
 
     def once(self, stem: str, argument: Value, make: Maker, key: Hashable = None) -> Value:
-        """What `make` gives, in a function of its own that runs only once. Equal stems and keys share one."""
+        """Returns what `make` gives, computed in a function of its own that runs only once.
+
+        Calls with equal stems and keys share that function.
+        """
         identity = (stem, key)
         if identity not in self.program.makers:
             maker = Emitter(Region([argument.type]))
@@ -124,7 +127,7 @@ class FunctionBuilder(Emitter):
         return self._made[identity]
 
     def from_context(self, op_name: str, /, **attrs: Any) -> Value:
-        """The result of an op that takes just the context, such as a library's handle."""
+        """Returns the result of an op that takes just the context, such as a library's handle."""
         return self.once(op_name, self.context, lambda f, context: f.value(op_name, context, **attrs), repr(attrs))
 
     @cached_property
@@ -163,7 +166,7 @@ class FunctionBuilder(Emitter):
         self.effect("tfrt_gpu.mem.set", target, self.shared_constant("ui32", bits), self.stream)
 
     def overwritable(self, output: Value, source: Value) -> Value:
-        """The output's buffer, holding a copy of the source, for a library that works in place."""
+        """Copies the source into the output's buffer and returns that, for a library that works in place."""
         target = self.buffer(output)
         self.copy(target, self.buffer(source))
         return target

@@ -1,4 +1,4 @@
-"""Loops and branches. Each region becomes a function of the chain, the stream and the buffers that the op uses."""
+"""Lowers loops and branches. Each region becomes a function of the chain, the stream and the buffers that it uses."""
 
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering
@@ -26,7 +26,7 @@ def _while(f: FunctionBuilder, op: Op) -> None:
 
 
 def _counted_loop(f: FunctionBuilder, body: FunctionBuilder, roots: list[Value], trips: int) -> None:
-    """The host counts, so it need never wait for the device."""
+    """Lowers a loop with a trip count. The host counts, so it need never wait for the device."""
     body.body.arguments.append(counter := Value(I64))
     following = body.value("tfrt.add.i64", counter, body.constant("i64", 1))
     again = body.value("tfrt.less.i64", following, body.constant("i64", trips))

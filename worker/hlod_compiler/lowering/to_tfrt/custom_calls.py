@@ -30,7 +30,10 @@ _DYNAMIC = {"SliceToDynamic": _slice_to_dynamic, "PadToStatic": _pad_to_static}
 
 
 def _library_call(f: FunctionBuilder, op: Op) -> None:
-    """An operand that the library overwrites is first copied to its result's buffer, unless that is its own."""
+    """Lowers a call that has a record.
+
+    An operand that the library overwrites is first copied to its result's buffer, unless that is its own.
+    """
     invocation, inputs, outputs = read_library_op(op)
     call = invocation.call
     if convention_of_record(call).order_of([*map(shape_of, inputs + outputs)]) is row_major:

@@ -1,4 +1,4 @@
-"""cuDNN. A function of its own builds each distinct plan, and `tfrt.once` calls it."""
+"""Lowers convolutions to cuDNN. A function of its own builds each distinct plan, and `tfrt.once` calls it."""
 
 from typing import Any
 

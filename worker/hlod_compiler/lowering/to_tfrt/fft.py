@@ -1,4 +1,4 @@
-"""cuFFT."""
+"""Lowers `lmhlo.fft` to cuFFT."""
 
 import math
 
@@ -50,7 +50,7 @@ def _fft(f: FunctionBuilder, op: Op) -> None:
 
 
 def _strides(shape: Shape, rank: int) -> list[int]:
-    """The distance between batches, and then the strides of the transformed dimensions."""
+    """Returns the distance between batches, and then the strides of the transformed dimensions."""
     return list(strides_of((1, *shape.dims[-rank:])))
 
 

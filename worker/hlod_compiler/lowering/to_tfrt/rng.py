@@ -9,7 +9,7 @@ _RNG_SEED = 0x7012395  # XLA's
 
 
 def reset_rng_state(f: FunctionBuilder) -> None:
-    """Every run starts from the same state, so that it gives the same numbers."""
+    """Sets the counter to its first value, so that every run gives the same numbers."""
     nbytes = _RNG_STATE.nbytes
     f.rng_state = Value(_RNG_STATE)
     f.roots[f.rng_state] = f.allocate(nbytes)

@@ -1,4 +1,7 @@
-"""Where buffers come from: arguments, globals, allocations and views. The parser has refused layouts with gaps."""
+"""Checks the sources of buffers: arguments, globals, allocations and views.
+
+The parser has refused layouts with gaps.
+"""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""What many checks ask."""
+"""Holds the checks that the verifiers of many ops share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Collectives. NCCL moves flat chunks, so a dimension that is split or joined must be the major one."""
+"""Checks collectives. NCCL moves flat chunks, so a dimension that is split or joined must be the major one."""
 
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.buffers_of import extent

@@ -1,4 +1,4 @@
-"""The five convolutions. x, w and y must be those of one forward convolution, whichever of them is written."""
+"""Checks convolutions. x, w and y must be those of one forward convolution, whichever of them is written."""
 
 from hlod_compiler.hlo.attributes import Window
 from hlod_compiler.hlo.conventions import CONVOLUTION

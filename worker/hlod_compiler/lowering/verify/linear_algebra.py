@@ -1,4 +1,4 @@
-"""Products, solves, factorisations and transforms."""
+"""Checks products, solves, factorisations and transforms."""
 
 from hlod_compiler.hlo import conventions
 from hlod_compiler.hlo.rules import reductions

@@ -1,4 +1,4 @@
-"""Control flow, custom calls, and the other ops that the runtime does itself."""
+"""Checks control flow, custom calls, and the other ops that the runtime does itself."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def _case(op: Op) -> None:
 
 
 def _custom_call(op: Op) -> None:
-    """A target that we do not know is refused later, when it is to be lowered."""
+    """Checks a custom call. A target that we do not know is refused later, when it is to be lowered."""
     target, operands = op.attrs["call_target_name"], operands_of(op)
     if has_record(op):
         check_against_record(op)
