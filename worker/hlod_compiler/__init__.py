@@ -1,4 +1,4 @@
-"""The compiler. What is named here is all that the rest of hlod uses."""
+"""Compiles HLO or LMHLO to a bundle. The names that are exported here are all that the rest of hlod uses."""
 
 from hlod_compiler.kernel_code import KernelCache
 from hlod_compiler.options import Limits, Options

@@ -1,4 +1,4 @@
-"""One module on its way through the stages."""
+"""Holds the state of one module on its way through the stages."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,10 @@ from hlod_runtime.bundle import Peak
 
 @dataclass
 class Compilation:
-    """The stages fill in the fields, and change the module in place."""
+    """A module and all that the stages have made of it.
+
+    The stages fill in the fields, and change the module in place.
+    """
 
     options: Options
     limits: Limits
@@ -67,5 +70,5 @@ def read_module(source: str, options: Options, limits: Limits, canonical: bool, 
 
 
 def refusal(message: str) -> InvalidModule:
-    """An error that is about the request as a whole, and no one line of it."""
+    """Makes an error that is about the request as a whole, and no one line of it."""
     return InvalidModule([Diagnostic(Location(1, 1), message)])

@@ -14,7 +14,7 @@ from hlod_targets import Target
 
 
 class KernelCache(Protocol):
-    """Keys are 64 hex digits."""
+    """A store of compiled kernels, whose keys are 64 hex digits."""
 
     def get(self, key: str, /) -> bytes | None: ...
 
@@ -36,7 +36,10 @@ class KernelCode:
         self._compiled: dict[str, CompiledKernel] = {}
 
     def aim_at_machine_code(self, cache: KernelCache | None, versions: Mapping[str, str]) -> None:
-        """`versions` names all that the code depends on besides the kernel."""
+        """Asks for machine code, and not just text to print.
+
+        `versions` names all that the code depends on besides the kernel.
+        """
         self._cache, self._versions = cache, versions
 
     def emit(self, kernels: Sequence[Kernel]) -> None:
@@ -51,7 +54,10 @@ class KernelCode:
         self.llvm = {each.attrs["sym_name"]: backends.llvm_ir(each, self._target) for each in self.functions}
 
     def generate_ptx(self) -> None:
-        """ptxas starts on each kernel at once, on another thread, while LLVM works on the next."""
+        """Makes each kernel's PTX.
+
+        ptxas starts on each kernel at once, on another thread, while LLVM works on the next.
+        """
         for name, text in self.llvm.items():
             self.ptx[name] = backends.ptx(text, self._target)
             if self._versions is not None:

@@ -1,4 +1,4 @@
-"""What a caller can ask of the compiler."""
+"""Defines the options and limits that a caller can give the compiler."""
 
 from dataclasses import dataclass
 

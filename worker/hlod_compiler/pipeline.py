@@ -1,4 +1,4 @@
-"""The ways through the stages: to one stage's text, or to a bundle."""
+"""Runs a module through the stages, either to the text of one stage or all the way to a bundle."""
 
 import gc
 import hashlib
@@ -51,7 +51,7 @@ class Prepared(NamedTuple):
         return executable_id(self.key)
 
     def locate(self, path: Sequence[int]) -> Location:
-        """Where this module's text has the instruction that a manifest names by its path."""
+        """Finds where this module's text has the instruction that a manifest names by its path."""
         return self.source_map.locate(path) if self.source_map and path else NOWHERE
 
 
@@ -94,6 +94,7 @@ def lower(
 
 
 def prepare(source: str, options: Options, limits: Limits = _USUAL_LIMITS) -> Prepared:
+    """Parses a module and works out its cache key, so that a caller can look for the bundle before building it."""
     start = time.perf_counter()
     with _compiling():
         compilation = read_module(source, replace(options, verify=True), limits, canonical=False, must_run=True)
@@ -115,7 +116,10 @@ def build(
     on_stage: Callable[[str], None] | None = None,
     configs: Mapping[str, Mapping[str, int]] | None = None,
 ) -> Compiled:
-    """`configs` has tuned configs by the digests of their kernels' problems. They become a part of the id."""
+    """Runs every stage of a prepared module, and returns its bundle.
+
+    `configs` has tuned configs by the digests of their kernels' problems. They become a part of the id.
+    """
     if configs:
         prepared.compilation.configs = configs
         digest = hashlib.sha256(json.dumps(configs, sort_keys=True).encode()).hexdigest()
@@ -151,7 +155,7 @@ def compile_variant(kernel: TunableKernel, config: Mapping[str, int], cache: Ker
 
 
 def fingerprint(target: str) -> dict[str, str]:
-    """All that decides a bundle's bytes, besides the module and the options."""
+    """Returns the versions of all that decides a bundle's bytes, besides the module and the options."""
     return {"target": target, "compiler": _source_digest(), **backends.versions(target)}
 
 
@@ -194,7 +198,10 @@ def _bundle(prepared: Prepared, tunable: list[TunableKernel]) -> Bundle:
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    """A compile makes millions of objects that live to its end: looking for garbage among them is time lost."""
+    """Pauses the garbage collector and raises the recursion limit.
+
+    A compile makes millions of objects that live to its end, so looking for garbage among them is time lost.
+    """
     was_collecting, depth = gc.isenabled(), sys.getrecursionlimit()
     gc.disable()
     sys.setrecursionlimit(max(depth, _DEEPEST_FUSION))
@@ -208,7 +215,10 @@ def _compiling() -> Iterator[None]:
 
 @cache
 def _source_digest() -> str:
-    """The compiler's version is its source: any change to it makes new ids, and no cache can go stale."""
+    """Hashes the compiler's source, which serves as its version.
+
+    Any change to it makes new ids, so no cache can go stale.
+    """
     digest = hashlib.sha256()
     for package in (Path(file).parent for file in (__file__, hlod_ir.__file__, hlod_targets.__file__)):
         for path in sorted(package.rglob("*.py")):

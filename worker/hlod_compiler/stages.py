@@ -1,4 +1,4 @@
-"""The stages, in their order. Each consumes what an earlier one made, and can print what it made."""
+"""Lists the compiler's stages in their order. Each consumes what an earlier one made, and can print what it made."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -100,7 +100,10 @@ STAGES = {
 
 
 def stages_for(compilation: Compilation, last: str | None = None) -> dict[str, Stage]:
-    """Those that the target has, in their order. With `last`, only that stage and those that lead to it."""
+    """Returns the target's stages, in their order.
+
+    With `last`, it returns only that stage and those that lead to it.
+    """
     wanted = [last]
     while wanted[-1]:
         wanted.append(STAGES[wanted[-1]].source)

@@ -1,4 +1,4 @@
-"""What a tuner needs of the compiler: a kernel's candidate configs, and the machine code of each."""
+"""Gives a tuner what it needs of the compiler: a kernel's candidate configs, and the machine code of each."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -34,12 +34,12 @@ class TunableKernel:
 
     @property
     def configs(self) -> list[dict[str, int]]:
-        """The default comes first."""
+        """Gives the candidate configs, with the default first."""
         return [config._asdict() for config in self._fusions[0].configs]
 
     @property
     def kernel_names(self) -> list[str]:
-        """Those that it has under the default config."""
+        """Gives the names of its kernels under the default config."""
         return list(dict.fromkeys(kernel.name for fusion in self._fusions for kernel in fusion.kernels()))
 
     def variant(self, config: Mapping[str, int], cache: KernelCache | None = None) -> Variant:

@@ -1,4 +1,4 @@
-"""Kernels to machine code: LLVM IR, then PTX and a cubin for a GPU, or an object for the host."""
+"""Compiles kernels to machine code: LLVM IR, then PTX and a cubin for a GPU, or an object for the host."""
 
 from hlod_compiler.backends.compiled import CompiledKernel
 from hlod_compiler.backends.driver import (

@@ -1,4 +1,4 @@
-"""A compiled kernel, as a bundle and the kernel cache hold it."""
+"""Defines a compiled kernel, as a bundle and the kernel cache hold it."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -12,13 +12,13 @@ class CompiledKernel:
     files: dict[str, bytes]  # by their paths in a bundle
 
     def to_bytes(self) -> bytes:
-        """A line of JSON, then the files end to end."""
+        """Serialises the kernel as a line of JSON, and then its files end to end."""
         header = {"info": asdict(self.info), "sizes": {path: len(data) for path, data in self.files.items()}}
         return b"".join([json.dumps(header).encode(), b"\n", *self.files.values()])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "CompiledKernel":
-        """Raises ValueError if they are damaged."""
+        """Reads what `to_bytes` wrote. Raises ValueError if the bytes are damaged."""
         line, _, rest = data.partition(b"\n")
         try:
             header = json.loads(line)

@@ -1,4 +1,4 @@
-"""PTX to a cubin, with ptxas.
+"""Assembles PTX to a cubin, with ptxas.
 
 nvJitLink would save starting a process, but it makes relocatable code, for which ptxas stops weighing registers
 against occupancy: a column reduction that takes 40 registers here takes 255 there.
@@ -22,7 +22,11 @@ class AssemblyError(Exception):
 
 
 def assemble(name: str, ptx: str, target: str) -> tuple[bytes, KernelInfo]:
-    """ptxas may spill a few registers to fit one more block on a multiprocessor. It is then told that one is enough."""
+    """Returns a kernel's cubin and its use of resources.
+
+    ptxas may spill a few registers to fit one more block on a multiprocessor. It is then run again, and told that one
+    block is enough.
+    """
     image, info = _run_ptxas(name, ptx, target)
     if info.spill_bytes and info.registers < _MOST_REGISTERS:
         retried = _run_ptxas(name, ptx, target, "--minnctapersm=1")

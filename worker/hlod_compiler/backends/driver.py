@@ -41,7 +41,7 @@ def compile_kernel(kernel: Op, target: Target) -> CompiledKernel:
 
 @cache
 def versions(target: str) -> dict[str, str]:
-    """Everything outside this package that the machine code depends on."""
+    """Returns the versions of everything outside this package that the machine code depends on."""
     if target == HOST:
         return {"llvm": machine.LLVM_VERSION, "cpu": " ".join((x86.this_cpu().level, *host_features()))}
     return {"llvm": machine.LLVM_VERSION, "ptxas": toolkit.version()}

@@ -1,4 +1,7 @@
-"""NVIDIA's maths library. Linking all of it costs more than compiling a kernel, so it is cut up once a process."""
+"""Links NVIDIA's maths library.
+
+Linking all of it costs more than compiling a kernel, so it is cut up once a process.
+"""
 
 from collections.abc import Collection
 from functools import cache
@@ -27,14 +30,14 @@ def link(module: Any, context: Any) -> None:
 
 
 def prepare_common_functions() -> None:
-    """The others take some 20 ms each when they are first met."""
+    """Prepares the most used functions ahead of time. The others take some 20 ms each when they are first met."""
     for name in _COMMON:
         _function(PREFIX + name)
 
 
 @cache
 def _function(name: str) -> bytes:
-    """The bitcode of one function and of what it calls. It is optimised here, so that kernels need not be."""
+    """Returns the bitcode of one function and of what it calls. It is optimised here, so that kernels need not be."""
     with machine.parsed(_used_part()) as (module, _):
         _keep_only(module, [name])
         machine.optimise(module, _oldest_target())

@@ -1,4 +1,4 @@
-"""What both targets need of llvmlite."""
+"""Wraps the parts of llvmlite that both the GPU and the host need."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,10 @@ def target(triple: str) -> Any:
 
 @contextmanager
 def parsed(source: str | bytes) -> Iterator[tuple[Any, Any]]:
-    """A module from text or bitcode, in a context of its own: that keeps the output independent of earlier work."""
+    """Parses a module from text or bitcode.
+
+    It gets a context of its own, which keeps the output independent of earlier work.
+    """
     parse = llvm.parse_assembly if isinstance(source, str) else llvm.parse_bitcode
     with llvm.create_context() as context, parse(source, context) as module:
         module.verify()  # code generation would end the process instead
@@ -27,7 +30,7 @@ def parsed(source: str | bytes) -> Iterator[tuple[Any, Any]]:
 
 
 def run_passes(module: Any, target_machine: Any, *names: str) -> None:
-    """The passes are named as in llvmlite's `add_NAME_pass`."""
+    """Runs some of LLVM's passes, which are named as in llvmlite's `add_NAME_pass`."""
     with _pass_builder(target_machine) as builder, llvm.create_new_module_pass_manager() as passes:
         for name in names:
             getattr(passes, f"add_{name}_pass")()
@@ -35,7 +38,7 @@ def run_passes(module: Any, target_machine: Any, *names: str) -> None:
 
 
 def optimise(module: Any, target_machine: Any) -> None:
-    """All of -O2, which is too slow to spend on each kernel."""
+    """Runs all of -O2, which is too slow to spend on each kernel."""
     with _pass_builder(target_machine) as builder, builder.getModulePassManager() as passes:
         passes.run(module, builder)
 

@@ -1,4 +1,4 @@
-"""Floats narrower than f32, held as integers, and their conversions where a target has no instruction for them."""
+"""Converts floats narrower than f32, which are held as integers, where a target has no instruction for that."""
 
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ FORMATS = {
 
 
 def widen(out: Writer, code: Operand, narrow: Format) -> Operand:
-    """To f32, which is exact."""
+    """Converts a narrow float to f32, which is exact."""
     high = out.binary("shl", out.resize(code, "i32"), 32 - narrow.bits)
     if narrow.bias == _BIAS:
         return out.cast("bitcast", high, "float")
@@ -52,7 +52,7 @@ def widen(out: Writer, code: Operand, narrow: Format) -> Operand:
 
 
 def round_to(out: Writer, value: Operand, narrow: Format) -> Operand:
-    """From f32, to nearest even."""
+    """Rounds an f32 to a narrow float, to nearest even."""
     bits = out.as_integer(value)
     magnitude, dropped = out.binary("and", bits, ~_SIGN), _FRACTION - narrow.fraction
     odd = out.binary("and", out.binary("lshr", magnitude, dropped), 1)
@@ -68,7 +68,7 @@ def round_to(out: Writer, value: Operand, narrow: Format) -> Operand:
 
 
 def round_to_odd(out: Writer, value: Operand) -> Operand:
-    """From f64 to f32, such that rounding the result again gives what one rounding of the value would."""
+    """Rounds an f64 to f32, such that rounding the result again gives what one rounding of the value would."""
     nearest = out.cast("fptrunc", value, "float")
     size, rounded_size = (out.intrinsic("fabs", number) for number in (value, out.cast("fpext", nearest, "double")))
     went_up, inexact = (out.resize(out.compare(test, rounded_size, size), "i32") for test in ("ogt", "one"))
@@ -76,7 +76,10 @@ def round_to_odd(out: Writer, value: Operand) -> Operand:
 
 
 def _subnormal(out: Writer, magnitude: Operand, narrow: Format) -> Operand:
-    """Adding a float whose last place is the format's smallest number makes the adder do the rounding."""
+    """Rounds to a subnormal number of the format.
+
+    Adding a float whose last place is the format's smallest number makes the adder do the rounding.
+    """
     exponent = 1 - narrow.bias - narrow.fraction + _FRACTION
     total = out.binary("fadd", out.cast("bitcast", magnitude, "float"), 2.0**exponent)
     return out.binary("sub", out.as_integer(total), _BIAS + exponent << _FRACTION)

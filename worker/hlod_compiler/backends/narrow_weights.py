@@ -45,7 +45,10 @@ def field_of(value: Value, signed: bool) -> Field | None:
 
 
 def _unpacked(value: Value, depth: int = 4) -> Field | None:
-    """The field is exact in the low bits of the value, and so in all of them if its range fits."""
+    """Reads a value as a field of bits.
+
+    The field is exact in the value's low bits, and so in all of them if its range fits.
+    """
     op, width = value.op, value.type.element.bits
     if not op or not op.operands or not depth or width < 8:
         return None
@@ -72,7 +75,10 @@ def _constant(value: Value) -> int | None:
 
 
 def from_integers(out: Writer, source: Operand, field: Field, half: Format) -> Operand:
-    """In a float whose last place is worth one, the low byte counts as an integer that is added to the rest."""
+    """Converts a field of bits to halves.
+
+    In a float whose last place is worth one, the low byte counts as an integer that is added to the rest.
+    """
     unit, words = 1 << half.fraction, out.binary("lshr", _as_words(out, out.resize(source, "i8")), field.shift)
     tops = constant(half.encode(unit) >> 8, "i8", source.lanes)
 
@@ -90,7 +96,10 @@ def from_integers(out: Writer, source: Operand, field: Field, half: Format) -> O
 
 
 def from_f8(out: Writer, codes: Operand, narrow: Format, half: Format) -> Operand:
-    """An e5m2 is the top byte of an f16, and can only become that. An e4m3 is moved into place and scaled."""
+    """Converts f8 to halves.
+
+    An e5m2 is the top byte of an f16, and can only become that. An e4m3 is moved into place and scaled.
+    """
     zeros, lanes = constant(0, "i8", codes.lanes), codes.lanes
     if narrow is _E5M2:
         return _interleaved(out, zeros, codes)
@@ -110,7 +119,10 @@ def _interleaved(out: Writer, low: Operand, high: Operand) -> Operand:
 
 
 def _as_words(out: Writer, vector: Operand) -> Operand:
-    """A GPU shifts only whole words. Bits then stray into the next lane, so a mask must follow."""
+    """Views a vector as words, since a GPU shifts only those.
+
+    Bits then stray into the next lane, so a mask must follow.
+    """
     bits = vector.bits * vector.lanes
     word = math.gcd(bits, 32)
     return out.cast("bitcast", vector, f"i{word}", bits // word)

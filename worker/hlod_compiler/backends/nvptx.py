@@ -1,4 +1,4 @@
-"""The GPU targets: LLVM IR for NVPTX, and from it PTX."""
+"""Translates a kernel for the GPU targets, to LLVM IR for NVPTX and from that to PTX."""
 
 import re
 from collections.abc import Sequence
@@ -45,11 +45,14 @@ class NvptxTranslator(Translator):
         return f"{_GLOBAL}{promises} align {memory.align} {memory.base.name}"
 
     def is_split(self, type: Type) -> bool:
-        """From sm_100 on, LLVM keeps a pair of floats in one 64-bit register, which ptxas then copies at each phi."""
+        """Splits pairs of floats.
+
+        From sm_100 on, LLVM keeps a pair of floats in one 64-bit register, which ptxas then copies at each phi.
+        """
         return type is vector(2, F32)
 
     def scf_for(self, op: Op, lower: Operand, upper: Operand, step: Operand, *initial: Operand) -> None:
-        """A loop that is marked `rolled` gets the pragma that keeps ptxas from unrolling it."""
+        """Writes a loop. One that is marked `rolled` gets the pragma that keeps ptxas from unrolling it."""
         super().scf_for(op, lower, upper, step, *initial)
         if op.attrs.get("rolled"):
             back_edge = max(n for n, line in enumerate(self.out.lines) if line.startswith("  br label %for"))
@@ -74,7 +77,10 @@ class NvptxTranslator(Translator):
         self.memories[op.result] = Memory(Operand(name, _SHARED), WIDEST_ACCESS)
 
     def gpu_dynamic_shared_memory(self, op: Op) -> None:
-        """An external array of no length is the launch's memory. The comment is for `dynamic_shared_bytes`."""
+        """Declares the launch's shared memory, as an external array of no length.
+
+        The comment on it is for `dynamic_shared_bytes`.
+        """
         name, size = f"@shared{len(self.globals)}", op.result.type.nbytes
         self.globals.append(f"{name} = external addrspace(3) global [0 x i8], align {WIDEST_ACCESS} ; {size} bytes")
         self.memories[op.result] = Memory(Operand(name, _SHARED), WIDEST_ACCESS)
@@ -83,7 +89,7 @@ class NvptxTranslator(Translator):
         self.out.call("llvm.nvvm.barrier.cta.sync.aligned.all", [constant(0, "i32")], "void")
 
     def gpu_shuffle(self, op: Op, value: Operand, offset: Operand) -> Operand:
-        """Each lane trades with the one whose number is its own xor the offset, 32 bits at a time."""
+        """Has each lane trade with the one whose number is its own xor the offset, 32 bits at a time."""
         out = self.out
 
         def exchange(word: Operand) -> Operand:
@@ -169,7 +175,7 @@ class NvptxTranslator(Translator):
         return self.round_to(self.widen(codes, half), wanted) if wanted else self.widen(codes, half)
 
     def narrow_arithmetic(self, compute: Arithmetic, codes: Sequence[Operand], narrow: Format) -> Operand:
-        """One instruction does two lanes, and nothing is converted."""
+        """Computes on f16 and bf16 directly, where one instruction does two lanes and nothing is converted."""
         if narrow in _NATIVE_FLOATS:
             return self.out.as_integer(compute([self.out.cast("bitcast", x, _NATIVE_FLOATS[narrow]) for x in codes]))
         return super().narrow_arithmetic(compute, codes, narrow)

@@ -1,4 +1,4 @@
-"""The parts of the CUDA toolkit that the compiler needs. They come in one of NVIDIA's wheels."""
+"""Finds the parts of the CUDA toolkit that the compiler needs. They come in one of NVIDIA's wheels."""
 
 from functools import cache
 from importlib.metadata import distribution

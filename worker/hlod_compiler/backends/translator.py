@@ -1,4 +1,4 @@
-"""A gpu.func as LLVM IR. This holds what all targets share; each subclass adds what is its own."""
+"""Translates a gpu.func to LLVM IR. This holds what all targets share, and each subclass adds what is its own."""
 
 import ctypes
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from hlod_ir.types import INDEX, Type
 
 
 def _pairs(text: str) -> dict[str, str]:
-    """`a:b c` is {a: b, c: c}."""
+    """Reads words such as `a:b c` as the mapping {a: b, c: c}."""
     return {word.partition(":")[0]: word.rpartition(":")[2] for word in text.split()}
 
 
@@ -62,7 +62,7 @@ class Address(NamedTuple):
 
 
 class Translator(ABC):
-    """Each op is translated by the method of its name, or by a table above."""
+    """Translates one kernel. Each op is handled by the method of its name, or by a table above."""
 
     atomic_order = "monotonic"
 
@@ -78,11 +78,11 @@ class Translator(ABC):
 
     @abstractmethod
     def module(self) -> str:
-        """The whole text. A translator makes it once."""
+        """Returns the kernel's whole LLVM module as text. It may be called only once."""
 
     @abstractmethod
     def library(self, name: str, arguments: Sequence[Operand]) -> Operand:
-        """A function of the maths library, by the name of its form for doubles."""
+        """Calls a function of the maths library, by the name of its form for doubles."""
 
     @abstractmethod
     def fast_exp2(self, x: Operand) -> Operand:
@@ -95,7 +95,10 @@ class Translator(ABC):
         return narrow_floats.round_to(self.out, value, narrow)
 
     def narrow_arithmetic(self, compute: Arithmetic, codes: Sequence[Operand], narrow: Format) -> Operand:
-        """f32 has so many more digits that rounding twice gives what rounding once would."""
+        """Computes on narrow floats by way of f32.
+
+        f32 has so many more digits that rounding twice gives what rounding once would.
+        """
         return self.round_to(compute([self.widen(code, narrow) for code in codes]), narrow)
 
     # The walk.
@@ -108,7 +111,7 @@ class Translator(ABC):
             self.memories[argument] = Memory(pointer, attrs["llvm.align"], unchanging)
 
     def region(self, region: Region, arguments: Sequence[Operand] = ()) -> list[Operand]:
-        """Returns what it yields."""
+        """Translates a region's ops, and returns what it yields."""
         values = self.values
         values.update(zip(region.arguments, arguments, strict=False))
         for op in region.ops:
@@ -205,7 +208,7 @@ class Translator(ABC):
         return self.out.gather([function(*(self.out.extract(value, lane) for value in arguments)) for lane in lanes])
 
     def call_scalar(self, prefix: str, name: str, arguments: Sequence[Operand]) -> Operand:
-        """A function that is named in C's way."""
+        """Calls a function for each lane. As in C, its name ends in `f` for floats."""
         element = arguments[0].element
         symbol = f"{prefix}{name}{'f' if element == 'float' else ''}"
         return self.lane_by_lane(lambda *scalars: self.out.call(symbol, scalars, element, traits=PURE), arguments)
@@ -266,7 +269,10 @@ class Translator(ABC):
         )
 
     def update(self, address: Address, change: Callable[[Operand], Operand]) -> None:
-        """A compare-and-swap loop. LLVM widens it to the enclosing word where the target needs that."""
+        """Changes memory atomically, in a compare-and-swap loop.
+
+        LLVM widens it to the enclosing word where the target needs that.
+        """
         out, order, word = self.out, self.atomic_order, f"i{BITS[address.element]}"
         retry, done = out.fresh("retry"), out.fresh("swapped")
         first = out.assign(f"load atomic {word}, {address.pointer} {order}, {address.suffix}", word)
@@ -342,7 +348,7 @@ class Translator(ABC):
 
 
 def _written(kernel: Op) -> set[Value]:
-    """The arguments and buffers that the kernel may write."""
+    """Returns the arguments and buffers that the kernel may write."""
     written = set()
     for op in kernel.walk():
         if (position := _WRITTEN_OPERAND.get(op.name)) is not None:

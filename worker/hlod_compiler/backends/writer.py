@@ -23,7 +23,7 @@ class Operand:
 
     @property
     def bits(self) -> int:
-        """Of one element."""
+        """Gives the width of one element."""
         return BITS[self.element]
 
     @property
@@ -36,12 +36,15 @@ def type_text(element: str, lanes: int) -> str:
 
 
 def type_suffix(element: str, lanes: int) -> str:
-    """How the name of an overloaded intrinsic spells a type."""
+    """Spells a type as the name of an overloaded intrinsic does."""
     return f"{f'v{lanes}' if lanes else ''}{_IN_INTRINSIC_NAMES.get(element, element)}"
 
 
 def constant(value: float, element: str, lanes: int = 0) -> Operand:
-    """A splat. A float must be exact in its type; LLVM spells every one by the bits of the equal double."""
+    """Makes a constant with one value in every lane.
+
+    A float must be exact in its type; LLVM spells every one by the bits of the equal double.
+    """
     if element[0] == "i":
         half = 1 << BITS[element] - 1
         text = str((int(value) + half) % (2 * half) - half)
@@ -133,7 +136,7 @@ class Writer:
         return Operand("", element)
 
     def intrinsic(self, name: str, first: Operand, *rest: Operand | float) -> Operand:
-        """One that gives the type of its first argument."""
+        """Calls an intrinsic whose result has the type of its first argument."""
         full_name = f"llvm.{name}.{type_suffix(first.element, first.lanes)}"
         return self.call(full_name, [first, *(like(first, value) for value in rest)], first.element, first.lanes)
 

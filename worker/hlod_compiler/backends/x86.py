@@ -1,4 +1,4 @@
-"""The host target: `void NAME(void** arguments, int64 first_block, int64 end_block)`, as an x86-64 object."""
+"""Compiles a kernel for the host, to an x86-64 `void NAME(void** arguments, int64 first_block, int64 end_block)`."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -108,12 +108,15 @@ class X86Translator(Translator):
         return self._zero_below(_EXP_IS_ZERO_BELOW[first.element], first, lambda rest: self._call_vector(name, [rest]))
 
     def _zero_below(self, limit: float, x: Operand, function: Callable[[Operand], Operand]) -> Operand:
-        """A masked softmax is full of lanes that underflow, and libmvec would do those one at a time."""
+        """Applies a function, but gives zero for lanes below the limit.
+
+        A masked softmax is full of lanes that underflow, and libmvec would do those one at a time.
+        """
         vanishes = self.out.compare("olt", x, limit)
         return self.out.select(vanishes, 0.0, function(self.out.select(vanishes, 0.0, x)))
 
     def _call_vector(self, name: str, arguments: Sequence[Operand]) -> Operand:
-        """libmvec takes one register at a time: a shorter vector is padded, and a longer one goes in pieces."""
+        """Calls libmvec, one register at a time. A shorter vector is padded, and a longer one goes in pieces."""
         out, element, lanes, bits = self.out, arguments[0].element, arguments[0].lanes, arguments[0].bits
         register = min(self.cpu.vector_bits, max(128, 1 << (lanes * bits - 1).bit_length()))
         width, suffix = register // bits, "f" * (element == "float")

@@ -1,4 +1,4 @@
-"""What a scalar computation is, and the same computation on whole arrays."""
+"""Analyses the scalar computations that ops such as `reduce` apply, and lifts them to whole arrays."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def combiner(opcode: str, dtype: str) -> Computation:
 
 
 def is_pointwise(op: Instruction) -> bool:
-    """Whether each element of its result comes from the same element of each operand."""
+    """Says whether each element of the op's result comes from the same element of each operand."""
     is_candidate = op.opcode in ELEMENTWISE or op.opcode in ("bitcast-convert", "copy")
     return is_candidate and op.shape.is_array and all(operand.dims == op.dims for operand in op.operands)
 
@@ -50,7 +50,10 @@ def can_lift(computation: Computation) -> bool:
 
 
 def lift(computation: Computation, arguments: Sequence[Instruction], kept: Sequence[int] = ()) -> list[Instruction]:
-    """The results of `computation` at each position of larger arguments. `kept` are its own dimensions in theirs."""
+    """Applies a computation at each position of larger arguments, and returns its results.
+
+    `kept` says where the computation's own dimensions are among those of the arguments.
+    """
     dims = arguments[0].dims
     varying = dict(zip(computation.parameters, arguments, strict=True))
     fixed: dict[Instruction, Instruction] = {}

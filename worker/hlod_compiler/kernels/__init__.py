@@ -1,4 +1,4 @@
-"""The gpu stage: LMHLO's fusions become launches of kernels in the gpu dialect."""
+"""Runs the gpu stage, in which LMHLO's fusions become launches of kernels in the gpu dialect."""
 
 from hlod_compiler.kernels.function import Kernel
 from hlod_compiler.kernels.launches import add_gpu_module, launch_kernels

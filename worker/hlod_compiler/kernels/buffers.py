@@ -1,4 +1,4 @@
-"""Arrays in memory, read and written by their elements' row-major positions."""
+"""Reads and writes a kernel's arrays in memory, by their elements' row-major positions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Buffer:
             self._store(offset, stored_form(number).value)
 
     def offsets(self, position: Index) -> list[Index]:
-        """Where the element is in the flat memref: a complex one is in two places."""
+        """Says where an element is in the flat memref. A complex one is in two places."""
         if self.shape.layout:
             position = weighted_sum(zip(coordinates(position, self.shape.dims), self.shape.strides, strict=True))
         offsets = [position * 2, position * 2 + 1] if self.shape.kind == "complex" else [position]
@@ -102,7 +102,10 @@ def shared_bytes_of(shapes: Iterable[Shape]) -> int:
 
 
 def stored_form(number: Number) -> Number:
-    """A pred is a byte of 0 or 1, and a narrow integer leaves its byte's high bits clear."""
+    """Returns a number as memory holds it.
+
+    A pred is a byte of 0 or 1, and a narrow integer leaves its byte's high bits clear.
+    """
     if number.kind == "pred":
         return number.resized("u8")
     return number & (1 << number.bits) - 1 if number.bits < 8 else number

@@ -17,7 +17,10 @@ def lanes_of(value: Value) -> int:
 
 class Builder:
     def __init__(self, argument_types: Sequence[Type], dynamic_shared_bytes: int = 0) -> None:
-        """With `dynamic_shared_bytes`, the block's shared buffer is the memory that the launch provides."""
+        """Starts a kernel.
+
+        With `dynamic_shared_bytes`, the block's shared buffer is the memory that the launch provides.
+        """
         self.known: dict[Hashable, Any] = {}  # whatever has been computed, and is in scope
         self.largest_index = 0
         self._region = self._body = Region(argument_types)
@@ -48,7 +51,7 @@ class Builder:
         return self._constants[key]
 
     def shared_memory(self, type: Type) -> Value:
-        """The start of the block's one shared buffer, which grows to fit."""
+        """Returns the start of the block's one shared buffer, which grows to fit."""
         if self._shared.result not in self._used:
             self._prologue.ops.append(self._shared)
         self._shared.result.type = memref((max(self.shared_bytes, type.nbytes),), I8)
@@ -76,7 +79,7 @@ class Builder:
         return found
 
     def lanewise(self, name: str, operands: Sequence[Value], element: Type, **attrs: Any) -> Value:
-        """An op on scalars, or on vectors if any operand is one."""
+        """Writes an op on scalars, or on vectors if any operand is one."""
         for operand in operands:
             if operand.type.kind == "vector":
                 lanes = operand.type.shape[0]
@@ -103,7 +106,7 @@ class Builder:
         return self.pure("vector.from_elements", values, vector(len(values), values[0].type))
 
     def region(self, argument_types: Sequence[Type], body: Callable[..., Sequence[Value]]) -> Region:
-        """One that yields what `body` makes of its arguments."""
+        """Makes a region that yields what `body` makes of its arguments."""
         region = Region(argument_types)
         with self._inside(region):
             self.add("scf.yield", body(*region.arguments))

@@ -1,4 +1,4 @@
-"""Elementwise ops on complex numbers. The inverse functions follow Kahan's paper on branch cuts (1987)."""
+"""Computes elementwise ops on complex numbers. The inverse functions follow Kahan's paper on branch cuts (1987)."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from hlod_compiler.kernels.numbers import Complex, Number, Real, where
 
 
 def compare(z: Complex, relation: Callable[[Number, Number], Number], w: Complex) -> Number:
-    """By the real parts, and where those are equal by the imaginary ones."""
+    """Compares by the real parts, and where those are equal by the imaginary ones."""
     return where(z.re.eq(w.re), relation(z.im, w.im), relation(z.re, w.re))
 
 
@@ -53,7 +53,7 @@ def _magnitude(z: Complex) -> Number:
 
 
 def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
-    """-i f(iz): a circular function from its hyperbolic one, or the other way round."""
+    """Returns z -> -i f(iz), which makes a circular function from its hyperbolic one, or the other way round."""
 
     def turned(z: Complex) -> Complex:
         result = function(Complex(-z.im, z.re))
@@ -63,7 +63,7 @@ def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Compl
 
 
 def _divide(z: Complex, w: Complex) -> Complex:
-    """Smith's method, which does not square `w`, with the infinities of C99's annex G."""
+    """Divides by Smith's method, which does not square `w`, with the infinities of C99's annex G."""
     steep = abs(w.re) < abs(w.im)
     large, small = where(steep, w.im, w.re), where(steep, w.re, w.im)
     ratio = small / large
@@ -134,7 +134,7 @@ def _hyperbolic(real: str, imaginary: str) -> Callable[[Complex], Complex]:
         root = (abs(z.re) * 0.5).math("exp")
 
         def part(size: Number, factor: Number) -> Number:
-            """A size that overflows may still give a part that does not."""
+            """Multiplies a size by a factor. A size that overflows may still give a product that does not."""
             return where(abs(size).eq(math.inf), (root * 0.5).math("copysign", size) * factor * root, size * factor)
 
         im = part(z.re.math(imaginary), z.im.math("sin"))

@@ -1,4 +1,4 @@
-"""One element as another type: by its value, or by its bits."""
+"""Converts one element to another type, by its value or by its bits."""
 
 import ml_dtypes
 
@@ -40,13 +40,13 @@ def convert_number(x: Number, dtype: str) -> Number:
 
 
 def wrapped(x: Number, dtype: str) -> Number:
-    """An integer narrower than a byte, from the low bits of one. Any other number is left as it is."""
+    """Makes an integer narrower than a byte from the low bits of a byte. Any other number is left as it is."""
     spare = 8 - ELEMENT_TYPES[dtype].bits
     return x.reinterpreted(dtype) << spare >> spare if 0 < spare < 7 else x
 
 
 def to_bits(x: Element) -> Number:
-    """As an unsigned integer of its width."""
+    """Returns an element's bits, as an unsigned integer of its width."""
     if isinstance(x, Complex):
         whole = f"u{2 * x.re.bits}"
         return to_bits(x.re).resized(whole) | to_bits(x.im).resized(whole) << x.re.bits
@@ -54,7 +54,7 @@ def to_bits(x: Element) -> Number:
 
 
 def from_bits(bits: Number, dtype: str) -> Element:
-    """From the low bits of an unsigned integer."""
+    """Makes an element from the low bits of an unsigned integer."""
     if part := REAL_PART.get(dtype):
         return Complex(_from_bits(bits, part), _from_bits(bits >> ELEMENT_TYPES[part].bits, part))
     return bits if dtype == "pred" else _from_bits(bits, dtype)
@@ -65,7 +65,7 @@ def _from_bits(bits: Number, dtype: str) -> Number:
 
 
 def in_total_order(x: Number) -> Number:
-    """An integer that sorts as IEEE 754's totalOrder does: -NaN, -inf, ..., -0, +0, ..., +inf, +NaN."""
+    """Maps a float to an integer that sorts as IEEE 754's totalOrder does: -NaN, -inf, ..., -0, +0, ..., +inf, +NaN."""
     signed = x.reinterpreted(f"s{x.bits}")
     return where(signed < 0, signed ^ (1 << x.bits - 1) - 1, signed)
 

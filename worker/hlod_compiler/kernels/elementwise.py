@@ -1,4 +1,4 @@
-"""What each elementwise op means for one element."""
+"""Defines what each elementwise op means for one element."""
 
 import math
 import operator
@@ -55,7 +55,7 @@ def _compare(op: Instruction, x: Element, y: Element) -> Number:
 
 
 def _guarded_divisor(x: Number, y: Number) -> Number:
-    """1 in place of a divisor on which the machine would trap."""
+    """Returns the divisor, or 1 in place of one on which the machine would trap."""
     if y.constant not in (None, 0, -1):
         return y
     traps = y.eq(0) | x.eq(-(1 << x.bits - 1)) & y.eq(-1) if x.kind == "signed" else y.eq(0)
@@ -63,7 +63,7 @@ def _guarded_divisor(x: Number, y: Number) -> Number:
 
 
 def _shifted(shift: Callable[[Number, Number], Number], x: Number, amount: Number) -> Number:
-    """Shifting by the type's width or more leaves nothing."""
+    """Shifts as HLO does, where a shift by the type's width or more gives zero."""
     if amount.constant is not None and 0 <= amount.constant < x.bits:
         return shift(x, amount)
     return where(to_bits(amount) < x.bits, shift(x, amount & x.bits - 1), 0)

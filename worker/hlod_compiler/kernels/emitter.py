@@ -19,11 +19,11 @@ class Emitter:
     def __init__(
         self, builder: Builder, rules: Rules, read_parameter: Callable[[int, Index], Element], lanes: int = 1
     ) -> None:
-        """`lanes` is for parameters that are vectors at any position: those of a combiner."""
+        """Makes an emitter. `lanes` is for parameters that are vectors at any position, as those of a combiner are."""
         self.builder, self.read_parameter, self._rules, self._lanes = builder, read_parameter, rules, lanes
 
     def element(self, op: Instruction, position: Index) -> Element:
-        """The one at a row-major position, which must lie in the array."""
+        """Returns the op's element at a row-major position, which must lie in the array."""
         return self.elements(op, position)[0]
 
     def at(self, op: Instruction, coordinates: Sequence[Index]) -> Element:
@@ -35,7 +35,7 @@ class Emitter:
         return found
 
     def elements(self, op: Instruction, position: Index) -> list[Element]:
-        """One for each result of the op."""
+        """Returns the element at a position of each of the op's results."""
         found: list[Element] | None = self.builder.known.get((self, op, position))
         if found is None:
             computed = self._compute(op, position)

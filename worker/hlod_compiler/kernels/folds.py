@@ -1,4 +1,4 @@
-"""Ops whose every element is a loop over other elements, run by one thread."""
+"""Computes the ops whose every element is a loop over other elements, which one thread runs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,14 +23,14 @@ def inputs_and_initial(emitter: Emitter, op: Instruction) -> tuple[Sequence[Inst
 
 
 def _placed(values: Sequence[Index], dimensions: Sequence[int]) -> list[Index]:
-    """The values, moved to the dimensions that they belong to."""
+    """Returns the values, each moved to the dimension that it belongs to."""
     return [values[n] for n in inverse(dimensions)]
 
 
 def _under_window(
     builder: Builder, window: Window, dims: Sequence[int], at: Sequence[Index], taps: Sequence[Index]
 ) -> tuple[list[Index], Number]:
-    """The element under one tap of the window at a place, and whether there is one rather than padding."""
+    """Returns the coordinates under one tap of the window at a place, and whether they are inside the array."""
     source, inside = [], Number.of(builder, True, "pred")
     for part, size, place, tap in zip(window, dims, at, taps, strict=True):
         spread = place * part.stride + tap * part.dilation - part.low
@@ -66,7 +66,7 @@ def _reduce_window(emitter: Emitter, op: Instruction, position: Index) -> list[E
 
 
 def _select_and_scatter(emitter: Emitter, op: Instruction, position: Index) -> list[Element]:
-    """Each element asks the windows that cover it whom they select, so no two threads write one place."""
+    """Has each element ask the windows that cover it which one they select, so no two threads write one place."""
     builder, (_, source, initial), window = emitter.builder, op.operands, op.attrs["window"]
     at, covering = coordinates(position, op.dims), [-(-part.size // part.stride) for part in window]
 
@@ -85,7 +85,7 @@ def _select_and_scatter(emitter: Emitter, op: Instruction, position: Index) -> l
 
 
 def _selected_position(emitter: Emitter, op: Instruction, place: Sequence[Index], lanes: int) -> Number:
-    """-1 if the window covers nothing but padding."""
+    """Returns the position of the element that a window selects, or -1 if it covers nothing but padding."""
     builder, operand, window = emitter.builder, op.operands[0], op.attrs["window"]
     sizes = [part.size for part in window]
 
@@ -106,7 +106,7 @@ def _sum_of_products(
     count: int,
     factors: Callable[[Index], tuple[Element, Element, Number]],
 ) -> Element:
-    """`factors` gives the two of a term, and whether the term counts."""
+    """Adds up `count` products. For each term, `factors` gives its two factors and whether it counts."""
     dtype = "f32" if op.dtype in NARROW_FLOATS else op.dtype
 
     def step(n: Index, so_far: list[Element]) -> list[Element]:

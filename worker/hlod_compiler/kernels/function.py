@@ -1,4 +1,4 @@
-"""Schedules as one `gpu.func`."""
+"""Writes a kernel's schedules as one `gpu.func`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,10 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """All that a launch needs is known from the start. The body is only written for a kernel that no cache has."""
+    """One launch's kernel.
+
+    All that the launch needs is known from the start, and the body is only written for a kernel that no cache has.
+    """
 
     opcode: str  # of the dominant op
     digest: str  # of everything that the body depends on
@@ -58,7 +61,7 @@ class Kernel:
 
     @property
     def shared_bytes(self) -> int:
-        """The dynamic shared memory that a launch must ask for. It is 0 where a static buffer is enough."""
+        """Gives the dynamic shared memory that a launch must ask for. It is 0 where a static buffer is enough."""
         needed: int = max(getattr(schedule, "shared_bytes", 0) for schedule in self.schedules)
         return needed if needed > _MOST_STATIC_SHARED_BYTES and not self.machine.is_host else 0
 

@@ -1,4 +1,4 @@
-"""Symbolic positions in arrays: sums of multiples of atoms, each of which lies between 0 and its `high`.
+"""Represents positions in arrays symbolically, as sums of multiples of atoms. An atom lies between 0 and its `high`.
 
 Taking a position apart into coordinates and putting it together again gives the same sum. That is how a kernel learns
 that neighbouring lanes read neighbouring elements, and that two readers of a value want the same element.
@@ -19,7 +19,7 @@ class Variable(NamedTuple):
 
 
 class Digit(NamedTuple):
-    """base // divisor % modulus"""
+    """An atom that stands for `base // divisor % modulus`."""
 
     base: "Index"
     divisor: int
@@ -29,7 +29,7 @@ class Digit(NamedTuple):
 
 
 class Confined(NamedTuple):
-    """The base, or the nearer of 0 and `high` where it lies outside them."""
+    """An atom that stands for its base, or for the nearer of 0 and `high` where the base lies outside them."""
 
     base: "Index"
     high: int
@@ -44,7 +44,7 @@ class Index:
     __slots__ = ("_hash", "constant", "high", "lanes", "low", "terms")
 
     def __init__(self, terms: Sequence[Term] = (), constant: int = 0) -> None:
-        """The terms come in falling order of their factors' sizes."""
+        """Makes the sum of the terms and the constant. The terms must come in falling order of their factors' sizes."""
         self.terms, self.constant = tuple(terms), constant
         self.low = self.high = constant
         self.lanes = 1
@@ -83,7 +83,7 @@ class Index:
         return divmod(self, divisor)[1]
 
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
-        """Of a position, which is never negative."""
+        """Divides an index that is a position, and so is never negative."""
         if divisor == 1:
             return self, ZERO
         if self.low >= 0 and self.high < divisor:
@@ -105,7 +105,7 @@ class Index:
         return whole + _digit(large, divisor // unit, None), _digit(large, 1, divisor // unit) * unit + small
 
     def first_lane(self) -> "Index | None":
-        """Where lane 0 is, if the other lanes follow it one by one."""
+        """Returns the position of lane 0, if the other lanes follow it one by one."""
         if self.lanes == 1:
             return None
         uniform = [term for term in self.terms if term[0].lanes == 1]
@@ -113,14 +113,14 @@ class Index:
         return Index(uniform, self.constant) if follows else None
 
     def chunk(self) -> "Index | None":
-        """The n for which the lanes are at n * lanes, n * lanes + 1 and so on, if there is one."""
+        """Returns the n for which the lanes are at n * lanes, n * lanes + 1 and so on, if there is one."""
         first, lanes = self.first_lane(), self.lanes
         if first is None or first.constant % lanes or any(factor % lanes for _, factor in first.terms):
             return None
         return Index([(atom, factor // lanes) for atom, factor in first.terms], first.constant // lanes)
 
     def confined(self, size: int) -> "Index":
-        """Itself wherever it lies in [0, size), and elsewhere some position that does."""
+        """Returns an index that equals this one wherever this lies in [0, size), and that always lies there."""
         if self.low >= 0 and self.high < size:
             return self
         if size <= 1 or self.high <= 0 or self.low >= size:
@@ -138,12 +138,12 @@ def lane(lanes: int) -> Index:
 
 
 def variable(value: Value, size: int) -> Index:
-    """For a value that is known to lie in [0, size)."""
+    """Makes the index of a value that is known to lie in [0, size)."""
     return _just(Variable(value, size - 1, value.type.size))
 
 
 def coordinates(position: Index, dims: Sequence[int]) -> list[Index]:
-    """Of a row-major position."""
+    """Splits a row-major position into one coordinate for each dimension."""
     found = []
     for size in dims[:0:-1]:
         position, coordinate = divmod(position, size)

@@ -31,7 +31,10 @@ _MONOTONIC = _MAY_WRAP | {"minimum", "maximum", "select", "compare"}
 
 
 class Interval(NamedTuple):
-    """For a predicate, `low` says that it holds everywhere, and `high` that it may hold somewhere."""
+    """The bounds of a value over a tile.
+
+    For a predicate, `low` says that it holds everywhere, and `high` that it may hold somewhere.
+    """
 
     low: Number
     high: Number
@@ -51,7 +54,10 @@ class Intervals:
         return Interval(interval.low & self._is_sound, interval.high | ~self._is_sound)
 
     def is_bounded(self, predicate: Instruction) -> bool:
-        """Whether the bounds can say that it holds everywhere. Those of a stored mask of the tile's size cannot."""
+        """Says whether the bounds can show that a predicate holds everywhere.
+
+        Those of a stored mask of the tile's size cannot.
+        """
         fresh = Intervals(self.emitter, self.sizes, self.locate)
         fresh.of_predicate(predicate)
         return not fresh._unbounded
@@ -111,7 +117,7 @@ class Intervals:
         return Interval(*numbers_in(fold(self.emitter.builder, self.sizes[axis], [at(ZERO)] * 2, step)))
 
     def _axes(self, op: Instruction, position: Index) -> frozenset[int]:
-        """Which of the tile's two axes the element at a position depends on."""
+        """Says which of the tile's two axes the element at a position depends on."""
         key, known = (self, "axes", op, position), self.emitter.builder.known
         if key not in known:
             if op.opcode in _MOVES:
@@ -129,7 +135,7 @@ class Intervals:
         return frozenset(axis for axis, value in enumerate(self._placeholders) if value in values).union(*nested)
 
     def _is_linear(self, op: Instruction, position: Index) -> bool:
-        """Whether it is an iota that rises or falls steadily along both of the tile's axes."""
+        """Says whether the op is an iota that rises or falls steadily along both of the tile's axes."""
         if op.opcode != "iota" or op.dtype not in ("s32", "s64", "u32", "u64", "f32"):
             return False
         atoms = [atom for atom, _ in _counted(op, position).terms if not isinstance(atom, Variable)]

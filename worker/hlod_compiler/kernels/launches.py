@@ -29,7 +29,10 @@ Configs = Mapping[str, Mapping[str, int]]  # tuned ones, by their fusions' diges
 
 
 def launch_kernels(functions: Iterable[Op], target: Target, configs: Configs) -> tuple[list[Fusion], list[Kernel]]:
-    """Changes the functions in place. Gives their distinct fusions, and the distinct kernels that they now launch."""
+    """Replaces the functions' fusions by launches, in place.
+
+    Gives their distinct fusions, and the distinct kernels that they now launch.
+    """
     launcher = _Launcher(target, configs)
     for function in functions:
         launcher.replace_in(function.body)
@@ -94,7 +97,7 @@ class _Launcher:
 
 
 def _copy_or_fill(source: KernelSource, location: Location) -> list[Op] | None:
-    """What takes no kernel."""
+    """Returns a memcpy, a memset or no ops at all, if that does the work. Returns None if a kernel is needed."""
     op, (output,) = source.computation.root, source.outputs
     while op.opcode == "copy" or (is_relabelling(op) and not output.type.strides):
         op = op.operands[0]
@@ -126,7 +129,7 @@ def _arguments(source: KernelSource) -> tuple[list[Argument], list[Argument]]:
 
 
 def _overlapping(memrefs: Sequence[Value], first_output: int) -> set[int]:
-    """The numbers of those that share bytes with another, where one of the two is an output."""
+    """Returns the numbers of the memrefs that share bytes with another, where one of the two is an output."""
     spans: dict[Value, list[tuple[int, int, int]]] = defaultdict(list)
     found: set[int] = set()
     for number, (root, start, size) in enumerate(map(extent, memrefs)):

@@ -1,4 +1,4 @@
-"""For each op that moves elements, where the one at a position comes from. No position ever leaves its array."""
+"""Says, for each op that moves elements, where the one at a position comes from. No position ever leaves its array."""
 
 import cmath
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _LARGEST_TABLE = 4096
 
 
 def undilated(builder: Builder, spread: Index, size: int, dilation: int) -> tuple[Index, Number]:
-    """Which of `size` elements that lie `dilation` apart is at a place, and whether one is."""
+    """Says which of `size` elements that lie `dilation` apart is at a place, and whether one is."""
     extent = (size - 1) * dilation + 1
     coordinate, gap = divmod(spread.confined(extent), dilation)
     return coordinate, lies_in(builder, spread, extent) & is_zero(builder, gap)
@@ -29,7 +29,7 @@ def undilated(builder: Builder, spread: Index, size: int, dilation: int) -> tupl
 def window_starts(
     emitter: Emitter, op: Instruction, starts: Sequence[Instruction], sizes: Sequence[int]
 ) -> list[Index]:
-    """Where a dynamic window starts in the op's first operand."""
+    """Says where a dynamic window starts in the op's first operand."""
     one_vector = len(starts) == 1 and starts[0].dims
     numbers = [
         emitter.number(*((starts[0], Index((), d)) if one_vector else (starts[d], ZERO))) for d in range(len(sizes))
@@ -40,7 +40,7 @@ def window_starts(
 
 
 def index_vector(emitter: Emitter, indices: Instruction, batch: Sequence[Index], axis: int) -> list[Number]:
-    """The start indices of a gather or scatter for one of its windows."""
+    """Returns the start indices of a gather or scatter for one of its windows."""
     dims = (*indices.dims, 1) if axis == len(indices.dims) else indices.dims
     places = ([*batch[:axis], Index((), n), *batch[axis:]] for n in range(dims[axis]))
     return [emitter.number(indices, position_of(place, dims)) for place in places]
@@ -58,7 +58,7 @@ def stored_position(emitter: Emitter, op: Instruction, position: Index) -> tuple
 
 
 def _literal(builder: Builder, value: np.generic, dtype: str) -> Element:
-    """A NaN goes by its bits, since a Python float would not keep its sign and payload."""
+    """Makes a constant element. A NaN goes by its bits, since a Python float would not keep its sign and payload."""
     if cmath.isnan(value.item()):
         return from_bits(Number.of(builder, int.from_bytes(value.tobytes(), "little"), f"u{8 * value.itemsize}"), dtype)
     return constant(builder, value.item(), dtype)
@@ -84,7 +84,10 @@ def _iota(emitter: Emitter, op: Instruction, position: Index) -> Element:
 
 
 def _bitcast_convert(emitter: Emitter, op: Instruction, position: Index) -> Element:
-    """The pieces of a wide element run from its low bits to its high ones."""
+    """Computes an element of a `bitcast-convert`.
+
+    The pieces of a wide element run from its low bits to its high ones.
+    """
     (operand,), bits = op.operands, ELEMENT_TYPES[op.dtype].bits
     source_bits = ELEMENT_TYPES[operand.dtype].bits
     if source_bits >= bits:

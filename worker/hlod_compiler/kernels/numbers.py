@@ -1,4 +1,4 @@
-"""Values in a kernel, with Python's operators. Each is a scalar, or a vector with one lane an element."""
+"""Gives the values in a kernel Python's operators. Each is a scalar, or a vector with one element in each lane."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,7 +45,7 @@ def _comparison(relation: str) -> Callable[["Number", "Real"], "Number"]:
 
 
 class Number:
-    """Anything but a complex number. Its operators are the machine's: elementwise.py adds HLO's guarantees."""
+    """A value of any type but a complex one. Its operators are the machine's: elementwise.py adds HLO's guarantees."""
 
     __slots__ = ("builder", "dtype", "kind", "value")
 
@@ -85,7 +85,7 @@ class Number:
         return self.apply(f"math.{function}", *others)
 
     def resized(self, dtype: str) -> "Number":
-        """An integer as another: cut short, or extended as its own sign says."""
+        """Converts an integer to another width, by cutting it short or by extending it as its own sign says."""
         source, target = REGISTER_TYPES[self.dtype], REGISTER_TYPES[dtype]
         if source is target:
             return Number(self.builder, self.value, dtype)
@@ -158,7 +158,7 @@ def numbers_in(elements: Iterable[Element]) -> list[Number]:
 
 
 def elements_like(models: Iterable[Element], values: Iterable[Value]) -> list[Element]:
-    """The inverse of taking the values of `numbers_in`."""
+    """Makes elements of the models' types from raw values. It undoes taking the values of `numbers_in`."""
     rest = iter(values)
     return [
         Complex(x.re.holding(next(rest)), x.im.holding(next(rest))) if isinstance(x, Complex) else x.holding(next(rest))
@@ -202,12 +202,12 @@ def when(condition: Number) -> Iterator[None]:
 
 
 def branch(condition: Number, then: Callable[[], Element], otherwise: Callable[[], Element], lanes: int) -> Element:
-    """Like `select`, but computes just one side where all lanes agree on which."""
+    """Works like `select`, but computes just one side where all lanes agree on which."""
     return branch_all(condition, lambda: [then()], lambda: [otherwise()], lanes)[0]
 
 
 def branch_all(condition: Number, then: Side, otherwise: Side, lanes: int) -> list[Element]:
-    """Like `branch`, for sides that each give several elements."""
+    """Works like `branch`, for sides that each give several elements."""
     if condition.constant is not None:
         return list(then() if condition.constant else otherwise())
     if lanes_of(condition.value) > 1:

@@ -1,4 +1,4 @@
-"""From a fusion and its buffers to the kernels that compute it, under any of its configs."""
+"""Turns a fusion and its buffers into the kernels that compute it, under any of its configs."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -39,18 +39,21 @@ class Fusion:
 
     @cached_property
     def digest(self) -> str:
-        """What a tuned config is stored under. It leaves out which buffers overlap, which changes no candidate."""
+        """Gives the hash that a tuned config is stored under.
+
+        It leaves out which buffers overlap, which changes no candidate.
+        """
         arguments = [(argument.shape, argument.alignment) for argument in (*self.inputs, *self.outputs)]
         return hashlib.sha256(repr((self.structure, self.parts, self.schedule, arguments)).encode()).hexdigest()
 
     @cached_property
     def configs(self) -> list[Config]:
-        """The candidates, best guess first."""
+        """Gives the candidate configs, with the best guess first."""
         return candidates(self._default) if self._default else []
 
     @property
     def problem(self) -> dict[str, Any]:
-        """What a kernel plan is asked for with, as the API spells it."""
+        """Describes the kernel as a problem that can have a plan, in the API's spelling."""
         return {
             "kind": "kernel",
             "digest": self.digest,
@@ -62,7 +65,7 @@ class Fusion:
         }
 
     def kernels(self, chosen: Mapping[str, int] | None = None) -> list[Kernel]:
-        """The launches in order, under the default config or a chosen one, which must be a candidate."""
+        """Returns the kernels to launch, in order, under the default config or a chosen candidate."""
         config = None if chosen is None else next((each for each in self.configs if each._asdict() == chosen), None)
         if chosen is not None and config is None:
             raise ValueError(f"{chosen} is not among the configs of this {self._dominant_op.opcode}")

@@ -1,4 +1,4 @@
-"""Symbolic positions as values in a kernel, and values as positions."""
+"""Turns symbolic positions into values in a kernel, and values into positions."""
 
 from collections.abc import Callable, Sequence
 
@@ -39,12 +39,15 @@ def _number_of_atom(builder: Builder, atom: Atom) -> Number:
 
 
 def opaque(builder: Builder, index: Index, size: int, known: bool = False) -> Index:
-    """As one variable, to which whatever is derived from it simplifies back. It is confined unless `known` to be."""
+    """Turns an index into one variable, so that whatever is derived from it simplifies back to it.
+
+    It is confined to [0, size), unless it is `known` to lie there.
+    """
     return variable(number_of(builder, index if known else index.confined(size)).value, size)
 
 
 def lies_in(builder: Builder, index: Index, size: int) -> Number:
-    """Whether it is in [0, size). That is one answer for all lanes, where they cannot differ."""
+    """Says whether an index is in [0, size). That is one answer for all lanes, where they cannot differ."""
     if index.low >= size or index.high < 0 or size <= 0:
         return Number.of(builder, False, "pred")
     if index.low >= 0 and index.high < size:
@@ -60,7 +63,7 @@ def is_zero(builder: Builder, index: Index) -> Number:
 
 
 def clamped(start: Number, size: int) -> Index:
-    """A program's own integer, moved into [0, size)."""
+    """Turns an integer from the program's data into an index, by clamping it to [0, size)."""
     if start.constant is not None:
         value = int(start.constant) % (1 << start.bits) if start.kind == "unsigned" else int(start.constant)
         return Index((), min(max(value, 0), size - 1))
@@ -69,7 +72,7 @@ def clamped(start: Number, size: int) -> Index:
 
 
 def is_below(start: Number, size: int) -> Number:
-    """Whether a program's own integer is in [0, size)."""
+    """Says whether an integer from the program's data is in [0, size)."""
     return _wide_enough(start, size).apply("arith.cmpi", size, dtype="pred", predicate="ult")
 
 

@@ -1,4 +1,4 @@
-"""The instructions that tiled kernels are written with: tensor core products, and the loads that feed them.
+"""Provides the instructions that tiled kernels are written with: tensor core products, and the loads that feed them.
 
 A warp holds a matrix as fragments: each thread has pairs of neighbouring elements, and a pair is a Number of two lanes.
 Below, a thread's place in its warp is 4 * g + t. Only `any_in_block` and `fast_exp2` exist on the host too.

@@ -28,12 +28,15 @@ class Fmha:
 
     @property
     def is_causal(self) -> bool:
-        """JAX defines a window as ending at the query, and cuDNN has ALiBi only under a causal mask."""
+        """Says whether a query sees no later key.
+
+        JAX defines a window as ending at the query, and cuDNN has ALiBi only under a causal mask.
+        """
         return self.mask_type in ("CAUSAL", "PADDING_CAUSAL", "ALIBI") or self.window > 0
 
 
 def read_fmha(op: InstructionLike) -> Fmha:
-    """Raises a Fault for a call whose config is unsound, or asks for what only cuDNN itself could give."""
+    """Reads a call's config. Raises a Fault if it is unsound, or asks for what only cuDNN itself could give."""
     target = op.attrs["custom_call_target"]
     require(not op.callees, f"{target} with a computation that changes its scores is not supported. {_USE_XLA}")
     try:
@@ -62,7 +65,7 @@ def fmha_call(op: InstructionLike) -> Shape:
 
 
 def is_scratch(result: Shape) -> bool:
-    """Releases of JAX differ in where it comes among the results."""
+    """Says whether a result is the call's workspace. Releases of JAX differ in where it comes among the results."""
     return result.is_array and result.dtype == "u8"
 
 

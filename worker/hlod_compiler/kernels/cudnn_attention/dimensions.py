@@ -56,7 +56,9 @@ _ABSENT = Factor(1, defaultdict(int))
 def dimensions_of(
     orders: Mapping[str, Order], positions: Collection[str], lengths: Collection[str], dense: Collection[str]
 ) -> Dimensions:
-    """`orders` has each array's runs along the batch and the rows. The others name the arrays of each sort.
+    """Gives each factor of the batch and the rows its role.
+
+    `orders` has each array's runs along the batch and the rows. The other arguments name the arrays of each sort.
 
     Where there is a choice, there are as many queries as can be, and the sequences lie furthest apart.
     """

@@ -18,7 +18,11 @@ _AS_LOW_AS_INFINITY = -1e30  # no score comes near a mask this low
 
 
 class Match:
-    """Raises Mismatch unless the fusion gives a softmax's product with the values, and at most its maximum and sum."""
+    """An attention fusion as cuDNN's call.
+
+    Making one raises Mismatch unless the fusion gives a softmax's product with the values, and at most its maximum and
+    sum.
+    """
 
     def __init__(self, form: Form, operand_count: int) -> None:
         if not form.maximum or [len(each) for each in (form.sources, form.products, form.sums)] != [1, 1, 1]:
@@ -48,7 +52,10 @@ class Match:
 
     @property
     def may_mask_whole_rows(self) -> bool:
-        """A causal mask leaves every query its first key, and a window leaves it its own, if it has one."""
+        """Says whether a query may see no key.
+
+        A causal mask leaves every query its first key, and a window leaves it its own, if it has one.
+        """
         scores, has_own_key = self.scores, self.dimensions.queries.size <= self.form.columns
         is_soft = scores.highest_mask > _AS_LOW_AS_INFINITY
         return bool(scores.bias or scores.lengths or is_soft or (scores.window and not has_own_key))
@@ -78,7 +85,10 @@ class Match:
 
 
 def _dims_and_strides(parts: Sequence[Order], width: int) -> tuple[list[int], list[int]]:
-    """A dimension of size 1 gets the stride that it would have in a dense array."""
+    """Returns a tensor's sizes and strides.
+
+    A dimension of size 1 gets the stride that it would have in a dense array.
+    """
     dims, strides, extent = [], [], width
     for part in reversed(parts):
         dims.append(part[0].size if part else 1)

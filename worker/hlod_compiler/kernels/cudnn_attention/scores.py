@@ -22,7 +22,11 @@ class Length(NamedTuple):
 
 
 class Scores:
-    """Raises Mismatch for anything else. Whether the positions are those of the queries is left to the caller."""
+    """The scale, bias and masks of some scores.
+
+    Making one raises Mismatch if they hold anything else. Whether the positions are those of the queries is left to the
+    caller.
+    """
 
     def __init__(self, scores: Instruction) -> None:
         self.scale, self.causal, self.window = 1.0, False, 0
@@ -70,7 +74,7 @@ class Scores:
         self.bias = (bias.operand(0) if bias.op.opcode == "convert" else bias).view()
 
     def _unscaled(self, x: Moved) -> Moved:
-        """A constant factor of the queries or the keys joins the scale, which spares them one rounding."""
+        """Moves a constant factor of the queries or the keys into the scale, which spares them one rounding."""
         factors = [splat_value(operand) for operand in x.op.operands] if x.op.opcode == "multiply" else []
         if factors.count(None) != 1:
             return x

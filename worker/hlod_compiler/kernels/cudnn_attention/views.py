@@ -13,7 +13,10 @@ _STRIDED = (*MOVES, "broadcast", "slice")
 
 
 class View(NamedTuple):
-    """The source of an iota's view counts as the numbers 0, 1, 2 and so on, so its strides give its values."""
+    """An array as strides into its source.
+
+    The source of an iota's view counts as the numbers 0, 1, 2 and so on, so its strides give its values.
+    """
 
     source: Instruction
     offset: int
