@@ -35,7 +35,7 @@ class KernelCode:
         self._assembling: list[Future[CompiledKernel]] = []
         self._compiled: dict[str, CompiledKernel] = {}
 
-    def aim_at_machine_code(self, cache: KernelCache | None, versions: Mapping[str, str]) -> None:
+    def enable_machine_code(self, cache: KernelCache | None, versions: Mapping[str, str]) -> None:
         """Asks for machine code, and not just text to print.
 
         `versions` names all that the code depends on besides the kernel.

@@ -138,7 +138,7 @@ def build(
         yield
         timings[stage] = (time.perf_counter() - start) * 1e3
 
-    compilation.code.aim_at_machine_code(kernel_cache, fingerprint(target))
+    compilation.code.enable_machine_code(kernel_cache, fingerprint(target))
     with _compiling():
         for name, stage in stages_for(compilation).items():
             with timed(name):

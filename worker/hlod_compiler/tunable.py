@@ -45,7 +45,7 @@ class TunableKernel:
     def variant(self, config: Mapping[str, int], cache: KernelCache | None = None) -> Variant:
         target, kernels = self._fusions[0].target, self._fusions[0].kernels(config)
         code = KernelCode(target)
-        code.aim_at_machine_code(cache, self._versions)
+        code.enable_machine_code(cache, self._versions)
         files = {path: data for each in code.compile(kernels) for path, data in each.files.items()}
         suffix = "o" if target.is_host else "cubin"
         return Variant(

@@ -12,7 +12,7 @@ def compare(z: Complex, relation: Callable[[Number, Number], Number], w: Complex
     return where(z.re.eq(w.re), relation(z.im, w.im), relation(z.re, w.re))
 
 
-def _unless(condition: Number, special: tuple[Real, Real], usual: Complex) -> Complex:
+def _where(condition: Number, special: tuple[Real, Real], usual: Complex) -> Complex:
     return Complex(where(condition, special[0], usual.re), where(condition, special[1], usual.im))
 
 
@@ -52,14 +52,14 @@ def _magnitude(z: Complex) -> Number:
     return z.re.math("hypot", z.im)
 
 
-def _turned(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
+def _rotated(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
     """Returns z -> -i f(iz), which makes a circular function from its hyperbolic one, or the other way round."""
 
-    def turned(z: Complex) -> Complex:
+    def rotated(z: Complex) -> Complex:
         result = function(Complex(-z.im, z.re))
         return Complex(result.im, -result.re)
 
-    return turned
+    return rotated
 
 
 def _divide(z: Complex, w: Complex) -> Complex:
@@ -78,9 +78,9 @@ def _divide(z: Complex, w: Complex) -> Complex:
     by_zero = _scale(z, re.like(math.inf).math("copysign", w.re))
     infinite = _scale(_multiply(direction(z), Complex(w.re, -w.im)), math.inf)
     vanishing = _scale(_multiply(z, direction(Complex(w.re, -w.im))), 0)
-    result = _unless(lost & _is_finite(z) & _is_infinite(w), vanishing, result)
-    result = _unless(lost & _is_infinite(z) & _is_finite(w), infinite, result)
-    return _unless(lost & _is_zero(w), by_zero, result)
+    result = _where(lost & _is_finite(z) & _is_infinite(w), vanishing, result)
+    result = _where(lost & _is_infinite(z) & _is_finite(w), infinite, result)
+    return _where(lost & _is_zero(w), by_zero, result)
 
 
 def _exp(z: Complex) -> Complex:
@@ -111,13 +111,13 @@ def _sqrt(z: Complex) -> Complex:
     large = ((abs(small.re) + _magnitude(small)) * 0.5).math("sqrt") * where(shrink < 1, 2, shrink)
     other, right = abs(z.im) / (2 * large), z.re >= 0
     root = Complex(where(right, large, other), where(right, other, large).math("copysign", z.im))
-    return _unless(abs(z.im).eq(math.inf), (math.inf, z.im), _unless(_is_zero(z), (0, z.im), root))
+    return _where(abs(z.im).eq(math.inf), (math.inf, z.im), _where(_is_zero(z), (0, z.im), root))
 
 
 def _rsqrt(z: Complex) -> Complex:
     root, size = _sqrt(z), _magnitude(z)
     usual = Complex(root.re / size, -root.im / size)
-    return _unless(_is_zero(z), (math.inf, math.nan), _unless(_is_infinite(z), (0, 0), usual))
+    return _where(_is_zero(z), (math.inf, math.nan), _where(_is_infinite(z), (0, 0), usual))
 
 
 def _power(z: Complex, w: Complex) -> Complex:
@@ -125,8 +125,8 @@ def _power(z: Complex, w: Complex) -> Complex:
     length = size.math("powf", w.re) * (-w.im * angle).math("exp")
     turn = w.re * angle + where(w.im.eq(0), 0, w.im * size.math("log"))
     result = Complex(length * turn.math("cos"), where(turn.eq(0), 0, length * turn.math("sin")))
-    result = _unless(_is_zero(z) & (w.re > 0), (0, 0), result)
-    return _unless(_is_zero(w) | z.re.eq(1) & z.im.eq(0), (1, 0), result)
+    result = _where(_is_zero(z) & (w.re > 0), (0, 0), result)
+    return _where(_is_zero(w) | z.re.eq(1) & z.im.eq(0), (1, 0), result)
 
 
 def _hyperbolic(real: str, imaginary: str) -> Callable[[Complex], Complex]:
@@ -149,7 +149,7 @@ def _tanh(z: Complex) -> Complex:
     scale = 1 + secant_squared * sinh * sinh
     usual = Complex(secant_squared * cosh * sinh / scale, tan / scale)
     tail = where(abs(z.re).eq(math.inf), 0, 4 * tan / secant_squared * (-2 * abs(z.re)).math("exp"))
-    return _unless(abs(z.re) > 20, (z.re.like(1).math("copysign", z.re), tail), usual)
+    return _where(abs(z.re) > 20, (z.re.like(1).math("copysign", z.re), tail), usual)
 
 
 def _roots_beside_one(z: Complex) -> tuple[Complex, Complex]:
@@ -191,9 +191,9 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "multiply": _multiply,
     "fma": lambda z, w, addend: _add(_multiply(z, w), addend),
     "divide": _divide,
-    "maximum": lambda z, w: _unless(compare(z, Number.__ge__, w), z, w),
-    "minimum": lambda z, w: _unless(compare(z, Number.__le__, w), z, w),
-    "sign": lambda z: _unless(_is_zero(z), (0, 0), Complex(z.re / _magnitude(z), z.im / _magnitude(z))),
+    "maximum": lambda z, w: _where(compare(z, Number.__ge__, w), z, w),
+    "minimum": lambda z, w: _where(compare(z, Number.__le__, w), z, w),
+    "sign": lambda z: _where(_is_zero(z), (0, 0), Complex(z.re / _magnitude(z), z.im / _magnitude(z))),
     "sqrt": _sqrt,
     "rsqrt": _rsqrt,
     "power": _power,
@@ -207,13 +207,13 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "sinh": _hyperbolic("sinh", "cosh"),
     "cosh": _hyperbolic("cosh", "sinh"),
     "tanh": _tanh,
-    "sine": _turned(_hyperbolic("sinh", "cosh")),
+    "sine": _rotated(_hyperbolic("sinh", "cosh")),
     "cosine": lambda z: _hyperbolic("cosh", "sinh")(Complex(-z.im, z.re)),
-    "tan": _turned(_tanh),
+    "tan": _rotated(_tanh),
     "asin": _asin,
     "acos": _acos,
-    "atan": _turned(_atanh),
-    "asinh": _turned(_asin),
+    "atan": _rotated(_atanh),
+    "asinh": _rotated(_asin),
     "acosh": _acosh,
     "atanh": _atanh,
     "atan2": _atan2,

@@ -127,19 +127,19 @@ class Index:
             return ZERO
         if size % self.lanes == 0 and (chunk := self.chunk()):
             return chunk.confined(size // self.lanes) * self.lanes + lane(self.lanes)
-        return _just(Confined(self, min(size - 1, self.high), self.lanes))
+        return _index_of_atom(Confined(self, min(size - 1, self.high), self.lanes))
 
 
 ZERO = Index()
 
 
 def lane(lanes: int) -> Index:
-    return _just(Variable(None, lanes - 1, lanes))
+    return _index_of_atom(Variable(None, lanes - 1, lanes))
 
 
 def variable(value: Value, size: int) -> Index:
     """Makes the index of a value that is known to lie in [0, size)."""
-    return _just(Variable(value, size - 1, value.type.size))
+    return _index_of_atom(Variable(value, size - 1, value.type.size))
 
 
 def coordinates(position: Index, dims: Sequence[int]) -> list[Index]:
@@ -171,7 +171,7 @@ def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:
     return Index(sorted([term for term in factors.items() if term[1]], key=lambda term: -abs(term[1])), constant)
 
 
-def _just(atom: Atom) -> Index:
+def _index_of_atom(atom: Atom) -> Index:
     return Index([(atom, 1)]) if atom.high > 0 else ZERO
 
 
@@ -182,5 +182,5 @@ def _digit(base: Index, divisor: int, modulus: int | None) -> Index:
         base, divisor = inner.base, inner.divisor * divisor
     high = base.high // divisor
     if modulus and high >= modulus:
-        return _just(Digit(base, divisor, modulus, modulus - 1, base.lanes))
-    return base if divisor == 1 else _just(Digit(base, divisor, None, high, base.lanes))
+        return _index_of_atom(Digit(base, divisor, modulus, modulus - 1, base.lanes))
+    return base if divisor == 1 else _index_of_atom(Digit(base, divisor, None, high, base.lanes))

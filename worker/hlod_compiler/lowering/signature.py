@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.memory.plan import MemoryPlan
-from hlod_compiler.lowering.memory.steps import Buffer
+from hlod_compiler.lowering.memory.steps import LogicalBuffer
 from hlod_compiler.lowering.value_types import shape_of_type
 from hlod_ir.attributes import Typed
 from hlod_ir.core import Op, Value
@@ -31,9 +31,9 @@ class Signature(NamedTuple):
     replicas: int | None
 
 
-def argument_attributes(plan: MemoryPlan) -> dict[Buffer, dict[str, Any]]:
+def argument_attributes(plan: MemoryPlan) -> dict[LogicalBuffer, dict[str, Any]]:
     """Returns the attributes of each of the function's arguments, in their order."""
-    attributes: dict[Buffer, dict[str, Any]] = defaultdict(dict)
+    attributes: dict[LogicalBuffer, dict[str, Any]] = defaultdict(dict)
     for number, (buffer, shape) in plan.program.parameters:
         attributes[buffer] |= {"lmhlo.params": Typed(number, INDEX), _PARAMETER: shape.text()}
     for index, (buffer, shape) in enumerate(plan.program.results):

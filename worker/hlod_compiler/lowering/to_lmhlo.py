@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.memory.plan import MemoryPlan
-from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Step
+from hlod_compiler.lowering.memory.steps import Array, Block, LogicalBuffer, Step
 from hlod_compiler.lowering.signature import REPLICAS, argument_attributes
 from hlod_compiler.lowering.value_types import memref_of, tensor_of
 from hlod_compiler.lowering.write_calls import CALLS, Call
@@ -33,7 +33,7 @@ def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
 class _Memory:
     """Holds what every region of the function can name: its arguments and the module's globals."""
 
-    def __init__(self, plan: MemoryPlan, arguments: dict[Buffer, Value], function_name: str) -> None:
+    def __init__(self, plan: MemoryPlan, arguments: dict[LogicalBuffer, Value], function_name: str) -> None:
         self.places = plan.places
         self.arguments = arguments
         self.globals: dict[tuple[Shape, bytes], Op] = {}
@@ -53,7 +53,7 @@ class _Writer:
     def __init__(self, memory: _Memory, region: Region) -> None:
         self.memory = memory
         self.region = region
-        self.views: dict[tuple[Buffer, int, Shape], Value] = {}
+        self.views: dict[tuple[LogicalBuffer, int, Shape], Value] = {}
         self.offsets: dict[int, Value] = {}
         self.reductions: dict[Instruction, Op] = {}  # those that have started
 
@@ -141,5 +141,5 @@ _STEPS = {
 }
 
 
-def _bytes(buffer: Buffer) -> Shape:
+def _bytes(buffer: LogicalBuffer) -> Shape:
     return Shape("s8", (buffer.nbytes,))

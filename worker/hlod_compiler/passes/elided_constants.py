@@ -34,11 +34,11 @@ def _supplied(values: Values, op: Instruction) -> Instruction | None:
         return element_of_tuple(op) if op.opcode == "get-tuple-element" else None
     if op.opcode == "conditional":
         arguments = [build.make_tuple([*_parts(argument), *needed.values()]) for argument in op.operands[1:]]
-        branches = tuple(_widened(branch, needed, returns_them=False) for branch in op.callees)
+        branches = tuple(_with_constants_appended(branch, needed, returns_them=False) for branch in op.callees)
         return op.copy([op.operands[0], *arguments], branch_computations=branches)
     start = build.make_tuple([*_parts(op.operands[0]), *needed.values()])
-    condition = _widened(op.attrs["condition"], needed, returns_them=False)
-    body = _widened(op.attrs["body"], needed, returns_them=True)
+    condition = _with_constants_appended(op.attrs["condition"], needed, returns_them=False)
+    body = _with_constants_appended(op.attrs["body"], needed, returns_them=True)
     return _from_parts(op.shape, _parts(op.copy([start], start.shape, condition=condition, body=body)))
 
 
@@ -49,7 +49,7 @@ def _numbers_in(op: Instruction) -> set[int]:
     return set().union(*map(_numbers_in, inner))
 
 
-def _widened(computation: Computation, needed: Values, returns_them: bool) -> Computation:
+def _with_constants_appended(computation: Computation, needed: Values, returns_them: bool) -> Computation:
     """Returns a copy of the computation whose one parameter ends with the needed values."""
     shape = computation.parameters[0].shape
     own = shape.elements if shape.is_tuple else (shape,)

@@ -46,7 +46,7 @@ class _Inliner:
             if op.opcode == "get-tuple-element" and operands[0].opcode == "tuple":
                 copies[op] = operands[0].operands[op.attrs["index"]]
             elif op.opcode == "call" or (op.opcode == "fusion" and not self.keeps(op)):
-                copies[op] = self.spliced(op.callees[0], operands, effects, _into(op, 0, path))
+                copies[op] = self.spliced(op.callees[0], operands, effects, _path_of_callee(op, 0, path))
             else:
                 copy = copies[op] = _copy(op, operands, path)
                 copy.map_callees(self.own_callees(op, path) if op.opcode in _SOLE_CALLERS else self.shared)
@@ -56,7 +56,7 @@ class _Inliner:
 
     def own_callees(self, caller: Instruction, path: Path) -> Callable[[Computation], Computation]:
         numbers = itertools.count()
-        return lambda callee: self.flattened(callee, _into(caller, next(numbers), path))
+        return lambda callee: self.flattened(callee, _path_of_callee(caller, next(numbers), path))
 
     def keeps(self, fusion: Instruction) -> bool:
         """Says whether one of the module's own fusions is kept, which needs it to be one kernel as it stands."""
@@ -80,5 +80,5 @@ def _copy(op: Instruction, operands: Sequence[Instruction], path: Path) -> Instr
     return copy
 
 
-def _into(caller: Instruction, callee: int, path: Path) -> Path:
+def _path_of_callee(caller: Instruction, callee: int, path: Path) -> Path:
     return None if path is None or not caller.location.path else (*path, *caller.location.path, callee)

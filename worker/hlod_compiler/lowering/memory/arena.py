@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 from hlod_compiler.lowering.memory.coalesce import Group
 from hlod_compiler.lowering.memory.liveness import Span
-from hlod_compiler.lowering.memory.steps import Buffer
+from hlod_compiler.lowering.memory.steps import LogicalBuffer
 
-_WIDE, _NARROW = 256, 16  # alignments: what the libraries like for large buffers, and what a vector load needs
-_PATIENCE = 50_000  # tries at an offset, shared among all the temporaries
-_HOSTS_TRIED = 32  # for each temporary, which keeps the search linear
+_LARGE_ALIGNMENT = 256  # what the libraries like for large buffers
+_SMALL_ALIGNMENT = 16  # what a vector load needs
+_MOST_TRIES = 50_000  # tries at an offset, shared among all the temporaries
+_GAPS_TRIED = 32  # for each temporary, which keeps the search linear
 
 
 class Place(NamedTuple):
-    root: Buffer  # the arena, a parameter, a result or a constant
+    root: LogicalBuffer  # the arena, a parameter, a result or a constant
     offset: int = 0
 
 
@@ -34,7 +35,7 @@ class _Ranges(list[int]):
         self[left:right] = ends
         return True
 
-    def past(self, start: int, length: int) -> int:
+    def end_of_overlap(self, start: int, length: int) -> int:
         """Returns the end of the last range that meets the one given, or `start` if none does."""
         at = bisect_left(self, start + length)
         if at % 2:
@@ -50,21 +51,21 @@ class _Occupancy:
         self.throughout: dict[int, _Ranges] = defaultdict(_Ranges)  # used during all of a node's moments
         self.ever: dict[int, _Ranges] = defaultdict(_Ranges)  # used by a node's `throughout`, or by one below it
 
-    def first_fit(self, spans: Sequence[Span], length: int, patience: int) -> int:
+    def first_fit(self, spans: Sequence[Span], length: int, most_tries: int) -> int:
         """Returns the lowest offset at which `length` bytes are free during all the spans.
 
-        After `patience` tries, each try skips half of what is left, so that no search is long.
+        After `most_tries` tries, each try skips half of what is left, so that no search is long.
         """
         busy = self._busy(spans)
         offset, top = 0, max([ranges[-1] for ranges in busy], default=0)
         while True:
             tried = offset
             for ranges in busy:
-                offset = ranges.past(offset, length)
+                offset = ranges.end_of_overlap(offset, length)
             if offset == tried:
                 return offset
-            if (patience := patience - 1) < 0:
-                offset = max(offset, (offset + top) // 2 // _WIDE * _WIDE)
+            if (most_tries := most_tries - 1) < 0:
+                offset = max(offset, (offset + top) // 2 // _LARGE_ALIGNMENT * _LARGE_ALIGNMENT)
 
     def _busy(self, spans: Sequence[Span]) -> list[_Ranges]:
         busy = [self.ever[node] for span in spans for node in self._covering(span) if node in self.ever]
@@ -94,7 +95,7 @@ class _Occupancy:
         return nodes
 
 
-class _Room(NamedTuple):
+class _Gap(NamedTuple):
     """A stretch of a result's buffer, and the moments at which it is taken."""
 
     place: Place
@@ -102,53 +103,51 @@ class _Room(NamedTuple):
     busy: _Ranges
 
 
-class _Hosts:
+class _ResultBuffers:
     """Lends the results' buffers to temporaries.
 
     The requests only get smaller, so each gap is cut to size as it is taken.
     """
 
     def __init__(self, results: Iterable[Group]) -> None:
-        rooms = (
-            _Room(Place(group.owner), group.owner.nbytes, _with_spans(_Ranges(), group.spans)) for group in results
-        )
-        self.too_small = sorted(rooms, key=_size)
-        self.large_enough: deque[_Room] = deque()
+        gaps = (_Gap(Place(group.owner), group.owner.nbytes, _with_spans(_Ranges(), group.spans)) for group in results)
+        self.too_small = sorted(gaps, key=_size)
+        self.large_enough: deque[_Gap] = deque()
 
     def take(self, spans: Sequence[Span], nbytes: int) -> Place | None:
         while self.too_small and self.too_small[-1].nbytes >= nbytes:
             self.large_enough.appendleft(self.too_small.pop())
-        for _ in range(min(len(self.large_enough), _HOSTS_TRIED)):
+        for _ in range(min(len(self.large_enough), _GAPS_TRIED)):
             place, size, busy = self.large_enough[0]
             self.large_enough.rotate(-1)
-            if all(busy.past(start, end + 1 - start) == start for start, end in spans):
-                if (length := nbytes + -nbytes % _WIDE) < size:
-                    self.large_enough[-1] = _Room(place, length, busy)
-                    rest = _Room(Place(place.root, place.offset + length), size - length, _Ranges(busy))
+            if all(busy.end_of_overlap(start, end + 1 - start) == start for start, end in spans):
+                if (length := nbytes + -nbytes % _LARGE_ALIGNMENT) < size:
+                    self.large_enough[-1] = _Gap(place, length, busy)
+                    rest = _Gap(Place(place.root, place.offset + length), size - length, _Ranges(busy))
                     insort(self.too_small, rest, key=_size)
                 _with_spans(busy, spans)
                 return place
         return None
 
 
-def _size(room: _Room) -> int:
-    return room.nbytes
+def _size(gap: _Gap) -> int:
+    return gap.nbytes
 
 
-def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
+def pack(groups: Sequence[Group]) -> tuple[LogicalBuffer, dict[Group, Place]]:
     """Returns the arena, and each group's place."""
-    arena = Buffer(0)
+    arena = LogicalBuffer(0)
     places = {group: Place(group.owner) for group in groups if group.owner.role != "temporary"}
-    hosts = _Hosts(group for group in places if group.owner.role == "result")
-    occupancy = _Occupancy(min((group.tenancies[0][0] for group in groups), default=0))
-    patience = 4 + _PATIENCE // (len(groups) + 1)
+    result_buffers = _ResultBuffers(group for group in places if group.owner.role == "result")
+    occupancy = _Occupancy(min((group.live_ranges[0][0] for group in groups), default=0))
+    most_tries = 4 + _MOST_TRIES // (len(groups) + 1)
     for group in sorted((group for group in groups if group not in places), key=_largest_then_longest):
         spans, nbytes = group.spans, group.owner.nbytes
-        # Wide buffers are all placed before narrow ones, so rounding up the lengths aligns the offsets.
-        length = nbytes + -nbytes % (_WIDE if nbytes >= _WIDE else _NARROW)
-        offset = occupancy.first_fit(spans, length, patience) if length else 0
-        if offset + length > arena.nbytes and (host := hosts.take(spans, nbytes)):
-            places[group] = host
+        # Large buffers are all placed before small ones, so rounding up the lengths aligns the offsets.
+        length = nbytes + -nbytes % (_LARGE_ALIGNMENT if nbytes >= _LARGE_ALIGNMENT else _SMALL_ALIGNMENT)
+        offset = occupancy.first_fit(spans, length, most_tries) if length else 0
+        if offset + length > arena.nbytes and (borrowed := result_buffers.take(spans, nbytes)):
+            places[group] = borrowed
             continue
         places[group], arena.nbytes = Place(arena, offset), max(arena.nbytes, offset + length)
         if length:
@@ -157,7 +156,7 @@ def pack(groups: Sequence[Group]) -> tuple[Buffer, dict[Group, Place]]:
 
 
 def _largest_then_longest(group: Group) -> tuple[int, int]:
-    return -group.owner.nbytes, group.tenancies[0][0] - group.tenancies[-1][1]
+    return -group.owner.nbytes, group.live_ranges[0][0] - group.live_ranges[-1][1]
 
 
 def _with_spans(ranges: _Ranges, spans: Iterable[Span]) -> _Ranges:

@@ -6,9 +6,9 @@ from operator import itemgetter
 
 from hlod_compiler.lowering.memory.liveness import Liveness, Span
 from hlod_compiler.lowering.memory.sharing import Pair, reuses, updates
-from hlod_compiler.lowering.memory.steps import Block, Buffer, Step
+from hlod_compiler.lowering.memory.steps import Block, LogicalBuffer, Step
 
-_Tenancy = tuple[int, int, Buffer]  # a span, and whose it is
+_LiveRange = tuple[int, int, LogicalBuffer]  # a span, and whose it is
 _span = itemgetter(0, 1)
 
 
@@ -16,19 +16,19 @@ _span = itemgetter(0, 1)
 class Group:
     """A set of logical buffers that share the same memory."""
 
-    owner: Buffer  # the one that is not a temporary, if there is one
-    tenancies: list[_Tenancy]  # in order of time
+    owner: LogicalBuffer  # the one that is not a temporary, if there is one
+    live_ranges: list[_LiveRange]  # in order of time
 
     @property
     def spans(self) -> list[Span]:
         """Gives the spans in which the memory is in use, with those that follow one another joined."""
         spans: list[Span] = []
-        for start, end, _ in self.tenancies:
+        for start, end, _ in self.live_ranges:
             spans.append((spans.pop()[0], end) if spans and start <= spans[-1][1] + 1 else (start, end))
         return spans
 
 
-def coalesce(body: Block, live: Liveness) -> dict[Buffer, Group]:
+def coalesce(body: Block, live: Liveness) -> dict[LogicalBuffer, Group]:
     """Returns each buffer's group.
 
     Copies in inner loops are removed first, since they run most often. Reuse that only saves memory comes last.
@@ -50,7 +50,7 @@ class _Groups:
             buffer: Group(buffer, [(*span, buffer) for span in reversed(spans)]) for buffer, spans in live.spans.items()
         }
         self.last_reads = {(end, buffer) for buffer, spans in live.spans.items() for _, end in spans}
-        self.handovers: set[tuple[int, Buffer, Buffer]] = set()  # when an input may share with an output
+        self.may_share: set[tuple[int, LogicalBuffer, LogicalBuffer]] = set()  # when an input may share with an output
 
     def could_reuse(self, step: Step) -> bool:
         """Says whether the step might reuse an input's buffer.
@@ -65,28 +65,28 @@ class _Groups:
 
     def permit(self, step: Step, pairs: list[Pair]) -> list[Pair]:
         for source, target in pairs:
-            self.handovers.add((self.live.moments[step], source, target))
+            self.may_share.add((self.live.moments[step], source, target))
         return pairs
 
-    def join(self, first: Buffer, second: Buffer) -> None:
+    def join(self, first: LogicalBuffer, second: LogicalBuffer) -> None:
         small, large = self.of[first], self.of[second]
-        if len(small.tenancies) > len(large.tenancies):
+        if len(small.live_ranges) > len(large.live_ranges):
             small, large = large, small
         if small is large or "temporary" not in (small.owner.role, large.owner.role):
             return
-        if all(self._fits(tenancy, large.tenancies) for tenancy in small.tenancies):
-            for tenancy in small.tenancies:
-                insort(large.tenancies, tenancy, key=_span)
-                self.of[tenancy[2]] = large
+        if all(self._fits(live_range, large.live_ranges) for live_range in small.live_ranges):
+            for live_range in small.live_ranges:
+                insort(large.live_ranges, live_range, key=_span)
+                self.of[live_range[2]] = large
             if small.owner.role != "temporary":
                 large.owner = small.owner
 
-    def _fits(self, tenancy: _Tenancy, others: list[_Tenancy]) -> bool:
-        at = bisect(others, _span(tenancy), key=_span)
-        return (at == 0 or self._precedes(others[at - 1], tenancy)) and (
-            at == len(others) or self._precedes(tenancy, others[at])
+    def _fits(self, live_range: _LiveRange, others: list[_LiveRange]) -> bool:
+        at = bisect(others, _span(live_range), key=_span)
+        return (at == 0 or self._precedes(others[at - 1], live_range)) and (
+            at == len(others) or self._precedes(live_range, others[at])
         )
 
-    def _precedes(self, earlier: _Tenancy, later: _Tenancy) -> bool:
+    def _precedes(self, earlier: _LiveRange, later: _LiveRange) -> bool:
         (_, end, source), (start, _, target) = earlier, later
-        return end < start or (end == start and (end, source, target) in self.handovers)
+        return end < start or (end == start and (end, source, target) in self.may_share)

@@ -19,7 +19,7 @@ from hlod_compiler.lowering.memory.plan import MemoryPlan, plan_memory
 from hlod_compiler.lowering.memory.steps import Block, Step
 
 # The program grows by up to two bodies, which is not worth it where the copies are a small part of a turn.
-_STEPS_FOR_A_COPY = 32
+_STEPS_PER_COPY = 32
 _MOST_STEPS = 256
 # The arena may grow by a sixteenth, and by some bytes for the second copies of small arrays.
 _GROWTH, _SPARE_BYTES = 17 / 16, 1 << 12
@@ -56,7 +56,7 @@ def _is_worth_unrolling(plan: MemoryPlan, loop: Step) -> bool:
     if not can_unroll or not copies:
         return False
     steps = sum(not step.is_copy for block in loop.blocks for step, _ in block.walk())
-    return steps <= min(_STEPS_FOR_A_COPY * len(copies), _MOST_STEPS)
+    return steps <= min(_STEPS_PER_COPY * len(copies), _MOST_STEPS)
 
 
 def _copied_bytes(plan: MemoryPlan, loop: Step) -> int:

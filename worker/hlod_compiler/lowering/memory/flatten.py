@@ -12,7 +12,7 @@ from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.hlo.loops import FORWARDING, Loops
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.lowering.memory.ordering import in_order
-from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, FlatProgram, Step, new_array
+from hlod_compiler.lowering.memory.steps import Array, Block, FlatProgram, LogicalBuffer, Step, new_array
 
 Tree: TypeAlias = "Array | list[Tree] | None"  # an array, a tuple or a token
 
@@ -118,7 +118,7 @@ class _Sequence:
         if op.opcode == "after-all":
             return None
         if op.opcode == "constant":
-            return Array(Buffer(op.shape.nbytes, "read-only", op), op.shape.plain)
+            return Array(LogicalBuffer(op.shape.nbytes, "read-only", op), op.shape.plain)
         if op.opcode == "bitcast":
             return Array(self.arrays(op.operands)[0].buffer, op.shape)
         return _assemble(op.shape, iter(_SPECIAL.get(op.opcode, _Sequence.plain)(self, op)))

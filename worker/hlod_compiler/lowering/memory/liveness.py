@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Step
+from hlod_compiler.lowering.memory.steps import Array, Block, LogicalBuffer, Step
 
 Span = tuple[int, int]  # the first moment and the last
 
 
 class Liveness(NamedTuple):
-    spans: dict[Buffer, list[Span]]
+    spans: dict[LogicalBuffer, list[Span]]
     moments: dict[Step, int]
 
 
@@ -30,8 +30,8 @@ class _BackwardWalk:
 
     def __init__(self) -> None:
         self.now = 0
-        self.needed_until: dict[Buffer, int] = {}
-        self.spans: dict[Buffer, list[Span]] = defaultdict(list)
+        self.needed_until: dict[LogicalBuffer, int] = {}
+        self.spans: dict[LogicalBuffer, list[Span]] = defaultdict(list)
         self.moments: dict[Step, int] = {}
 
     def block(self, block: Block) -> None:
@@ -68,7 +68,7 @@ class _BackwardWalk:
         for array in arrays:
             self.needed_until.setdefault(array.buffer, self.now)
 
-    def close(self, buffers: Iterable[Buffer]) -> None:
+    def close(self, buffers: Iterable[LogicalBuffer]) -> None:
         """Records a span for each buffer, from this moment to its last read."""
         for buffer in buffers:
             self.spans[buffer].append((self.now, self.needed_until.pop(buffer, self.now)))

@@ -9,29 +9,29 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hlod_compiler.lowering.memory.sharing import updates
-from hlod_compiler.lowering.memory.steps import Buffer, Step
+from hlod_compiler.lowering.memory.steps import LogicalBuffer, Step
 
 _EARLY, _IN_TURN = range(2)
 _SMALL_BYTES = 1 << 16
 _FEW_READERS = 4  # each of a buffer's last few readers is credited with a share of freeing it
 
 
-def in_order(steps: Sequence[Step], results: Mapping[Buffer, Buffer | None]) -> list[Step]:
+def in_order(steps: Sequence[Step], results: Mapping[LogicalBuffer, LogicalBuffer | None]) -> list[Step]:
     """Returns the steps in the order in which they should run.
 
     `results` maps each buffer that the block returns to the one whose place it will take, if any.
     """
     if len(steps) < 2:
         return list(steps)
-    needs, overwrites = _needs(steps), {step: _overwritten(step, results) for step in steps}
-    return _Ordering(_depth_first(needs, overwrites), needs, overwrites, results).run()
+    needs, overwrites = _dependencies(steps), {step: _overwritten(step, results) for step in steps}
+    return _ListScheduler(_depth_first(needs, overwrites), needs, overwrites, results).run()
 
 
-def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
+def _dependencies(steps: Sequence[Step]) -> dict[Step, list[Step]]:
     """Maps each step to the steps that must run before it, with those that end the longest chains first."""
     needs: dict[Step, list[Step]] = {}
     chain: dict[Step, int] = {}
-    writers: dict[Buffer, Step] = {}
+    writers: dict[LogicalBuffer, Step] = {}
     last_effect: list[Step] = []
     for step in steps:
         before = [writers[buffer] for buffer, _ in step.inputs if buffer in writers]
@@ -44,8 +44,8 @@ def _needs(steps: Sequence[Step]) -> dict[Step, list[Step]]:
     return needs
 
 
-def _rivals(steps: Sequence[Step], overwrites: Mapping[Step, list[Buffer]]) -> dict[Step, list[Step]]:
-    """Maps each step that could overwrite buffers to the other readers of those buffers, which had better run first.
+def _anti_dependencies(steps: Sequence[Step], overwrites: Mapping[Step, list[LogicalBuffer]]) -> dict[Step, list[Step]]:
+    """Maps each step that could overwrite buffers to its rivals: their other readers, which had better run first.
 
     A large array is not made early just to save the copy of a small one, such as a loop's counter.
     """
@@ -63,7 +63,7 @@ def _is_small(step: Step) -> bool:
     return sum(array.buffer.nbytes for array in step.outputs) <= _SMALL_BYTES
 
 
-def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, list[Buffer]]) -> list[Step]:
+def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, list[LogicalBuffer]]) -> list[Step]:
     """Orders the steps depth first, with the longest chain first.
 
     A weight is then converted just before its layer, and not before the whole network.
@@ -71,7 +71,7 @@ def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, lis
     A step's rivals go before it too, unless they need its result.
     """
     needed = {earlier for before in needs.values() for earlier in before}
-    rivals = _rivals(list(needs), overwrites)
+    rivals = _anti_dependencies(list(needs), overwrites)
     order: dict[Step, None] = {}
     stack: dict[Step, tuple[Iterator[tuple[Step, bool]], bool]] = {}  # what each still waits for, and if it is a rival
     blocked_by: dict[Step, Step] = {}
@@ -107,7 +107,7 @@ def _depth_first(needs: Mapping[Step, list[Step]], overwrites: Mapping[Step, lis
     return list(order)
 
 
-class _Ordering:
+class _ListScheduler:
     """A list scheduler that moves steps which free memory ahead.
 
     It knows a step by its place in the depth-first order.
@@ -117,8 +117,8 @@ class _Ordering:
         self,
         steps: Sequence[Step],
         needs: Mapping[Step, list[Step]],
-        overwrites: Mapping[Step, list[Buffer]],
-        results: Iterable[Buffer],
+        overwrites: Mapping[Step, list[LogicalBuffer]],
+        results: Iterable[LogicalBuffer],
     ) -> None:
         self.steps = steps
         self.temporaries = {array.buffer for step in steps for array in step.outputs}.difference(results)
@@ -126,10 +126,10 @@ class _Ordering:
         self.overwrites = [overwrites[step] for step in steps]
         self.waits_for = [len(needs[step]) for step in steps]
         self.followers: dict[Step, list[int]] = defaultdict(list)
-        self.readers: dict[Buffer, dict[int, None]] = defaultdict(dict)  # those that have not run yet
-        self.overwriters: dict[Buffer, list[int]] = defaultdict(list)
+        self.readers: dict[LogicalBuffer, dict[int, None]] = defaultdict(dict)  # those that have not run yet
+        self.overwriters: dict[LogicalBuffer, list[int]] = defaultdict(list)
         self.ready: list[tuple[int, int]] = []
-        self.urgency: dict[int, int] = {}  # of the steps that are ready
+        self.priority: dict[int, int] = {}  # of the steps that are ready
         for position, step in enumerate(steps):
             for earlier in needs[step]:
                 self.followers[earlier].append(position)
@@ -144,9 +144,9 @@ class _Ordering:
             if not count:
                 self._offer(position)
         while self.ready:
-            urgency, position = heapq.heappop(self.ready)
-            if self.urgency.get(position) == urgency:
-                del self.urgency[position]
+            priority, position = heapq.heappop(self.ready)
+            if self.priority.get(position) == priority:
+                del self.priority[position]
                 order.append(self.steps[position])
                 self._finish(position)
         return order
@@ -159,7 +159,7 @@ class _Ordering:
             if len(readers) <= _FEW_READERS:
                 affected += [*readers, *self.overwriters.get(buffer, ())]
         for other in dict.fromkeys(affected):
-            if other in self.urgency:
+            if other in self.priority:
                 self._offer(other)
         for follower in self.followers.get(self.steps[position], ()):
             self.waits_for[follower] -= 1
@@ -167,12 +167,12 @@ class _Ordering:
                 self._offer(follower)
 
     def _offer(self, position: int) -> None:
-        urgency = self._urgency(position)
-        if self.urgency.get(position) != urgency:
-            self.urgency[position] = urgency
-            heapq.heappush(self.ready, (urgency, position))
+        priority = self._priority(position)
+        if self.priority.get(position) != priority:
+            self.priority[position] = priority
+            heapq.heappush(self.ready, (priority, position))
 
-    def _urgency(self, position: int) -> int:
+    def _priority(self, position: int) -> int:
         step, readers = self.steps[position], self.readers
         if step.blocks:
             return _IN_TURN  # what it allocates inside is not counted here
@@ -187,6 +187,6 @@ class _Ordering:
         return _EARLY if freed and freed >= allocated else _IN_TURN
 
 
-def _overwritten(step: Step, results: Mapping[Buffer, Buffer | None]) -> list[Buffer]:
+def _overwritten(step: Step, results: Mapping[LogicalBuffer, LogicalBuffer | None]) -> list[LogicalBuffer]:
     replaced = [buffer for array in step.outputs if (buffer := results.get(array.buffer))]
     return replaced if step.is_copy else replaced + [buffer for buffer, _ in updates(step)]

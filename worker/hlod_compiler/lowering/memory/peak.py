@@ -7,7 +7,7 @@ from itertools import accumulate
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.memory.plan import MemoryPlan
-from hlod_compiler.lowering.memory.steps import Buffer, Step
+from hlod_compiler.lowering.memory.steps import LogicalBuffer, Step
 from hlod_compiler.passes.fusion.in_place import results_of
 from hlod_runtime.bundle import Peak, PeakBuffer
 
@@ -16,7 +16,7 @@ MOST_LISTED = 20
 
 def peak_of(plan: MemoryPlan) -> Peak:
     buffers = sorted(_live_at_peak(plan), key=lambda buffer: -buffer.nbytes)
-    writers: dict[Buffer, tuple[Step, int]] = {}
+    writers: dict[LogicalBuffer, tuple[Step, int]] = {}
     for step, _ in plan.program.body.walk():
         for position, array in enumerate(() if step.blocks else step.outputs):
             writers.setdefault(array.buffer, (step, position))
@@ -24,7 +24,7 @@ def peak_of(plan: MemoryPlan) -> Peak:
     return Peak(sum(buffer.nbytes for buffer in buffers), len(buffers), listed)
 
 
-def _live_at_peak(plan: MemoryPlan) -> Iterator[Buffer]:
+def _live_at_peak(plan: MemoryPlan) -> Iterator[LogicalBuffer]:
     groups = [group for group in plan.groups if plan.places[group.owner].root is plan.arena and group.owner.nbytes > 1]
     changes = Counter[int]()
     for group in groups:
@@ -34,10 +34,10 @@ def _live_at_peak(plan: MemoryPlan) -> Iterator[Buffer]:
     moments = sorted(changes)
     _, peak = max(zip(accumulate(changes[moment] for moment in moments), moments, strict=True), default=(0, 0))
     for group in groups:
-        yield from [buffer for start, end, buffer in group.tenancies if start <= peak <= end][-1:]
+        yield from [buffer for start, end, buffer in group.live_ranges if start <= peak <= end][-1:]
 
 
-def _described(buffer: Buffer, writers: dict[Buffer, tuple[Step, int]]) -> PeakBuffer:
+def _described(buffer: LogicalBuffer, writers: dict[LogicalBuffer, tuple[Step, int]]) -> PeakBuffer:
     """Describes a buffer by the op that writes it.
 
     A copy, such as a loop's state, is listed under the op that made its first value.
@@ -47,16 +47,16 @@ def _described(buffer: Buffer, writers: dict[Buffer, tuple[Step, int]]) -> PeakB
     while step.is_copy and (source := step.inputs[0].buffer) in writers and source not in seen:
         seen.add(source)
         step, position = writers[source]
-    maker = step.instruction if step.is_copy else _maker(step.instruction, position)
-    op = "copy" if step.is_copy else maker.attrs.get("custom_call_target", maker.opcode)
-    path = maker.location.path or step.instruction.location.path
+    producer = step.instruction if step.is_copy else _producer(step.instruction, position)
+    op = "copy" if step.is_copy else producer.attrs.get("custom_call_target", producer.opcode)
+    path = producer.location.path or step.instruction.location.path
     return PeakBuffer(buffer.nbytes, str(Shape(shape.dtype, shape.dims)), op, path)
 
 
-def _maker(op: Instruction, position: int) -> Instruction:
+def _producer(op: Instruction, position: int) -> Instruction:
     """Returns the op in a fusion that computes one of its results."""
     results = results_of(op.attrs["calls"]) if op.opcode == "fusion" else [op]
-    maker = results[position] if position < len(results) else results[0]
-    while maker.opcode in ("get-tuple-element", "reshape") and maker.operands[0].opcode != "parameter":
-        maker = maker.operands[0]
-    return maker
+    producer = results[position] if position < len(results) else results[0]
+    while producer.opcode in ("get-tuple-element", "reshape") and producer.operands[0].opcode != "parameter":
+        producer = producer.operands[0]
+    return producer

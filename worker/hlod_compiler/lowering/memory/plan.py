@@ -8,13 +8,13 @@ from hlod_compiler.lowering.memory.arena import Place, pack
 from hlod_compiler.lowering.memory.coalesce import Group, coalesce
 from hlod_compiler.lowering.memory.flatten import flatten
 from hlod_compiler.lowering.memory.liveness import liveness
-from hlod_compiler.lowering.memory.steps import Buffer, FlatProgram
+from hlod_compiler.lowering.memory.steps import FlatProgram, LogicalBuffer
 
 
 class MemoryPlan(NamedTuple):
     program: FlatProgram
-    arena: Buffer
-    places: dict[Buffer, Place]
+    arena: LogicalBuffer
+    places: dict[LogicalBuffer, Place]
     groups: list[Group]
 
 

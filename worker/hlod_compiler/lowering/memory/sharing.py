@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from hlod_compiler.hlo.conventions import convention_of
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.lowering.memory.steps import Buffer, Step
+from hlod_compiler.lowering.memory.steps import LogicalBuffer, Step
 from hlod_compiler.passes.fusion.in_place import reusable_operands, updated_operands
 
-Pair = tuple[Buffer, Buffer]  # an input and an output
+Pair = tuple[LogicalBuffer, LogicalBuffer]  # an input and an output
 
 
 def updates(step: Step) -> list[Pair]:
@@ -45,7 +45,7 @@ def _pairs(step: Step, allowed: dict[int, list[int]]) -> list[Pair]:
     """
     if not allowed:
         return []
-    positions: dict[Buffer, list[int]] = {}
+    positions: dict[LogicalBuffer, list[int]] = {}
     for position, array in enumerate(step.inputs):
         positions.setdefault(array.buffer, []).append(position)
     pairs = []

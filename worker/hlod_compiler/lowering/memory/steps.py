@@ -12,7 +12,7 @@ Role = Literal["temporary", "read-only", "result"]
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
+class LogicalBuffer:
     """The bytes of one value, before they have a place. Several logical buffers may end up in the same memory."""
 
     nbytes: int
@@ -23,7 +23,7 @@ class Buffer:
 class Array(NamedTuple):
     """A buffer, read as a shape."""
 
-    buffer: Buffer
+    buffer: LogicalBuffer
     shape: Shape
 
 
@@ -62,5 +62,5 @@ class FlatProgram(NamedTuple):
 
 def new_array(shape: Shape, role: Role = "temporary") -> Array:
     if shape.dynamic:
-        return Array(Buffer(TensorSpec(shape.dtype, shape.dims, (), shape.dynamic).nbytes, role), shape)
-    return Array(Buffer(shape.nbytes, role), shape)
+        return Array(LogicalBuffer(TensorSpec(shape.dtype, shape.dims, (), shape.dynamic).nbytes, role), shape)
+    return Array(LogicalBuffer(shape.nbytes, role), shape)

@@ -16,8 +16,8 @@ from hlod_compiler.passes.rewrite import Rule
 from hlod_targets import Target
 
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048)
-_STEPS_A_TURN, _LEAST_STEP_SECONDS = 5, 2e-6
-_PASSES_A_TURN = 3  # over one group's matrix: it is copied out, and then read
+_STEPS_PER_TURN, _LEAST_STEP_SECONDS = 5, 2e-6
+_PASSES_PER_TURN = 3  # over one group's matrix: it is copied out, and then read
 
 
 def rules(options: Options) -> dict[str, Rule]:
@@ -41,7 +41,7 @@ def _best_tile(product: RaggedProduct, target: Target) -> int | None:
     lhs = product.lhs.array.shape
     row_seconds = 2 * matrix / (target.rates.f64 if lhs.dtype == "f64" else target.rates.tf32)
     matrix_seconds = matrix * (lhs.nbytes // lhs.size) / target.bandwidth
-    turn_seconds = _PASSES_A_TURN * matrix_seconds + _STEPS_A_TURN * max(target.launch_seconds, _LEAST_STEP_SECONDS)
+    turn_seconds = _PASSES_PER_TURN * matrix_seconds + _STEPS_PER_TURN * max(target.launch_seconds, _LEAST_STEP_SECONDS)
     seconds: dict[int | None, float] = {
         tile: product.most_tiles(tile) * (turn_seconds + tile * row_seconds) for tile in _TILES if tile < length
     }

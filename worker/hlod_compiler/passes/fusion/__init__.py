@@ -31,7 +31,7 @@ def fuse(module: Module, options: Options) -> None:
             if op.opcode == "reduce":
                 combine_in_order(op)
         for op, replacement in (
-            _fused(computation, options.machine) if options.optimize else _one_kernel_an_op(computation)
+            _fused(computation, options.machine) if options.optimize else _one_kernel_per_op(computation)
         ):
             op.become(replacement)
 
@@ -71,7 +71,7 @@ def _clusters(kernel: list[Group]) -> list[Cluster]:
     return [cluster for group in kernel for cluster in group.clusters]
 
 
-def _one_kernel_an_op(computation: Computation) -> Replacements:
+def _one_kernel_per_op(computation: Computation) -> Replacements:
     """Makes each op a kernel of its own, for `optimize=false`. A reduce still takes in its constant initial value."""
     replacements: Replacements = []
     for op in computation.instructions():

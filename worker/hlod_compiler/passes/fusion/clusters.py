@@ -24,7 +24,7 @@ MOST_WEIGHT = 400  # bounds a kernel's compile time, and keeps its arguments wit
 _MOST_COPIES = 8
 _MOST_MOVES = 48  # in a row: they weigh nothing, but each may leave a division in the index
 _MOST_REPEATS = 16  # of nested loops, which multiply both the code and the work that one thread does alone
-_BYTES_FOR_AN_OP = 16  # a launch is worth about as many additions as the bytes that it could move, over this
+_BYTES_PER_OP = 16  # a launch is worth about as many additions as the bytes that it could move, over this
 _CACHED_ELEMENTS = 1 << 15  # below this, a strided read costs less than one more kernel
 
 # How a kernel finds the element that it needs of a value: IN_ORDER, a broadcast's Reduction, or any other way's number.
@@ -117,7 +117,7 @@ class _Finder:
         if op.opcode == "slice" or (len(uses) <= _MOST_COPIES and self.costs.is_cheap(op)):
             return True
         return len(uses) == 1 and (
-            asked <= op.shape.size or asked * self.costs.work(op) * _BYTES_FOR_AN_OP <= self.costs.small_bytes
+            asked <= op.shape.size or asked * self.costs.work(op) * _BYTES_PER_OP <= self.costs.small_bytes
         )
 
     def inline(self, op: Instruction, uses: Uses) -> None:

@@ -14,7 +14,7 @@ from hlod_targets import Target
 
 _SMALL_ON_THE_HOST = 4 << 20  # bytes; a call costs nothing there, but each kernel has to be compiled
 _CHEAP_WORK = 10  # additions an element that hide behind its memory traffic
-_WORK_FOR_A_BYTE = 20  # more of them for each byte an element that is then neither written, kept nor read
+_WORK_PER_BYTE = 20  # more of them for each byte an element that is then neither written, kept nor read
 _TRANSCENDENTAL = {name for name in ELEMENTWISE if OPS[name].kinds == INEXACT} - {"real", "imag"}
 _SLOW_OPS = _TRANSCENDENTAL | {"divide", "remainder", "power", "atan2", "cbrt", "erf"}
 # Weights of the slow ops whose code is long. LLVM and ptxas take more than linear time in a kernel's length.
@@ -110,4 +110,4 @@ class Costs:
         size, stored = op.shape.size, op.shape.nbytes
         # Storing it would move its bytes twice, out and back in.
         saved = max(2 * stored - reads, 0) / size if stored > self.small_bytes else 0
-        return work <= _CHEAP_WORK + _WORK_FOR_A_BYTE * saved and reads <= 1.25 * stored + 1024
+        return work <= _CHEAP_WORK + _WORK_PER_BYTE * saved and reads <= 1.25 * stored + 1024

@@ -51,15 +51,17 @@ def find_kernels(
     target: Target,
 ) -> list[list[Group]]:
     """Returns the kernels, each as the list of its independent parts."""
-    groups = _follow_producers(computation, order, clusters)
+    groups = _merge_with_producers(computation, order, clusters)
     last = None if computation.effects else computation.root  # nothing waits for it
-    _follow_consumers(groups, {operand for op in unfused if op is not last for operand in op.operands})
-    _join_siblings(groups)
+    _merge_with_consumers(groups, {operand for op in unfused if op is not last for operand in op.operands})
+    _merge_siblings(groups)
     waves: dict[int, list[Group]] = defaultdict(list)
     for group in dict.fromkeys(groups.values()):
         waves[group.wave].append(group)
-    sociable = _updates_of_private_arrays(order, computation.root)
-    return [kernel for wave in waves.values() for kernel in _side_by_side(wave, small_bytes(target), sociable)]
+    shareable_updates = _updates_of_private_arrays(order, computation.root)
+    return [
+        kernel for wave in waves.values() for kernel in _fuse_horizontally(wave, small_bytes(target), shareable_updates)
+    ]
 
 
 def _updates_of_private_arrays(order: Sequence[Instruction], root: Instruction) -> set[Instruction]:
@@ -69,7 +71,7 @@ def _updates_of_private_arrays(order: Sequence[Instruction], root: Instruction) 
     return {op for op in updates if reads[op.operands[0]] == 1 and op.operands[0].opcode in _WHOLE_ARRAYS}
 
 
-def _follow_producers(
+def _merge_with_producers(
     computation: Computation, order: Sequence[Instruction], clusters: dict[Instruction, Cluster]
 ) -> dict[Instruction, Group]:
     """Merges each cluster with its latest producers, where a thread needs only what it or its team has computed."""
@@ -90,7 +92,7 @@ def _follow_producers(
     return groups
 
 
-def _follow_consumers(groups: dict[Instruction, Group], pinned: Container[Instruction]) -> None:
+def _merge_with_consumers(groups: dict[Instruction, Group], pinned: Container[Instruction]) -> None:
     """Merges a group that nothing else waits for with its first readers, unless that would hold more memory."""
     readers: dict[Instruction, list[Cluster]] = defaultdict(list)
     distinct = list(dict.fromkeys(groups.values()))
@@ -116,7 +118,7 @@ def _bytes(values: Iterable[Instruction]) -> int:
     return sum(op.shape.nbytes for op in values)
 
 
-def _join_siblings(groups: dict[Instruction, Group]) -> None:
+def _merge_siblings(groups: dict[Instruction, Group]) -> None:
     """Merges the groups that read the same array in order, so that they read it once."""
     last_reader: dict[tuple[Instruction, int, Space | None], Instruction] = {}
     for root, cluster in [(c.root, c) for group in dict.fromkeys(groups.values()) for c in group.clusters]:
@@ -146,13 +148,15 @@ def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups
         groups[cluster.root] = first
 
 
-def _side_by_side(wave: list[Group], most_bytes: int, sociable: Container[Instruction]) -> list[list[Group]]:
+def _fuse_horizontally(
+    wave: list[Group], most_bytes: int, shareable_updates: Container[Instruction]
+) -> list[list[Group]]:
     """Packs the groups that are too small to be worth a launch into kernels, where each takes a range of the blocks."""
     alone: list[list[Group]] = []
     shared: list[list[Group]] = []
     # In this order, waves that are alike make kernels that are equal, and those compile once.
     for group in sorted(wave, key=lambda group: (group.weight, group.size)):
-        if (group.updates_in_place and group.clusters[0].root not in sociable) or group.traffic > most_bytes:
+        if (group.updates_in_place and group.clusters[0].root not in shareable_updates) or group.traffic > most_bytes:
             alone.append([group])
         elif shared and len(shared[-1]) < _MOST_PARTS and sum(g.weight for g in [*shared[-1], group]) <= MOST_WEIGHT:
             shared[-1].append(group)

@@ -61,14 +61,15 @@ def updated_operands(op: Instruction) -> dict[int, int]:
     return {
         result: operand
         for result, operand in pairs.items()
-        if op.operands.count(op.operands[operand]) == 1 and _lie_alike(shapes[result], op.operands[operand].shape)
+        if op.operands.count(op.operands[operand]) == 1
+        and _have_same_layout(shapes[result], op.operands[operand].shape)
     }
 
 
 def reusable_operands(op: Instruction) -> dict[int, list[int]]:
     """Maps each result to the operands that it may overwrite, since a thread reads just the elements that it writes."""
     if op.opcode in ELEMENTWISE:
-        return {0: [n for n, operand in enumerate(op.operands) if _lie_alike(op.shape, operand.shape)]}
+        return {0: [n for n, operand in enumerate(op.operands) if _have_same_layout(op.shape, operand.shape)]}
     if op.opcode != "fusion" or op.attrs["schedule"] or updater_of(op.attrs["calls"]):
         return {}
     parts = parts_of(op.attrs["calls"], op.attrs["parts"])
@@ -81,7 +82,7 @@ def reusable_operands(op: Instruction) -> dict[int, list[int]]:
         for _ in part
     ]
     return {
-        result: [n for n in numbers if _lie_alike(shape, op.operands[n].shape)]
+        result: [n for n in numbers if _have_same_layout(shape, op.operands[n].shape)]
         for result, (shape, numbers) in enumerate(zip(op.shape.leaves(), free, strict=False))
     }
 
@@ -127,6 +128,6 @@ def _follows_rows(op: Instruction, rows: Reduction | None) -> bool:
     return rows is not None and reduction_of(op) == rows
 
 
-def _lie_alike(result: Shape, operand: Shape) -> bool:
+def _have_same_layout(result: Shape, operand: Shape) -> bool:
     same_order = result.layout == operand.layout and (result.layout is None or result.dims == operand.dims)
     return same_order and result.size == operand.size and result.nbytes == operand.nbytes

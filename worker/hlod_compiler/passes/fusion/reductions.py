@@ -10,7 +10,7 @@ from hlod_compiler.passes.fusion.spaces import reduction_of
 from hlod_targets import Target
 
 _NOT_IDEMPOTENT = ("add", "multiply", "xor")
-_COLUMNS_A_BLOCK = 128
+_COLUMNS_PER_BLOCK = 128
 _PIECES_ON_THE_HOST = 256  # more than its cores need, since shorter sums also round less
 _SHORTEST_ROW, _SHORTEST_COLUMN = 8192, 128  # that a block should be left with
 
@@ -52,7 +52,7 @@ def split_long_reduction(target: Target, op: Instruction) -> Instruction | None:
     if not (space := reduction_of(op)):
         return None
     blocks = _PIECES_ON_THE_HOST if target.is_host else target.enough_blocks
-    enough, shortest = (blocks, _SHORTEST_ROW) if space.along_rows else (blocks * _COLUMNS_A_BLOCK, _SHORTEST_COLUMN)
+    enough, shortest = (blocks, _SHORTEST_ROW) if space.along_rows else (blocks * _COLUMNS_PER_BLOCK, _SHORTEST_COLUMN)
     reduced = [run for run, flag in enumerate(space.is_reduced) if flag]
     run = max(reduced, key=space.sizes.__getitem__)
     length = space.sizes[run]

@@ -11,7 +11,7 @@ from hlod_compiler.passes.fusion.reductions import accumulate_in_f32
 from hlod_compiler.passes.fusion.spaces import Scan, scan_of
 from hlod_targets import Target
 
-_COLUMNS_A_BLOCK = 32
+_COLUMNS_PER_BLOCK = 32
 _BLOCKS_ON_THE_HOST = 16
 _SHORTEST_ROW, _SHORTEST_COLUMN = 4096, 256  # that a block should be left with
 _FEWEST_PIECES = 8
@@ -53,7 +53,7 @@ def _pieces(space: Scan, target: Target) -> int:
     outer, length, inner = space.sizes
     enough, blocks = (
         _BLOCKS_ON_THE_HOST if target.is_host else target.enough_blocks,
-        outer * -(-inner // _COLUMNS_A_BLOCK),
+        outer * -(-inner // _COLUMNS_PER_BLOCK),
     )
     wanted = min(16 * enough // blocks, length // (_SHORTEST_ROW if space.along_rows else _SHORTEST_COLUMN))
     if 2 * blocks >= enough:

@@ -30,7 +30,10 @@ def pad_products(computation: Computation, target: Target) -> None:
     pads: list[Instruction] = []
     slices: list[Instruction] = []
     for product, sizes in products:
-        operands = [_padded(x, names, sizes, pads) for x, names in zip(product.operands, _names(product), strict=False)]
+        operands = [
+            _padded(x, names, sizes, pads)
+            for x, names in zip(product.operands, _dimension_names(product), strict=False)
+        ]
         dims = tuple(sizes[name] for name in _result_names(product))
         call = product.copy(operands, product.shape._replace(dims=dims))
         result = _in_memory_order(call)
@@ -55,7 +58,7 @@ def _padded_sizes(op: Instruction, target: Target) -> Sizes | None:
     dtype = op.operands[0].dtype
     if dtype not in HALVES and (dtype != "f32" or "highest" in op.attrs["backend_config"].precision):
         return None
-    arrays = [*zip(op.operands, _names(op), strict=False), (op, _result_names(op))]
+    arrays = [*zip(op.operands, _dimension_names(op), strict=False), (op, _result_names(op))]
     sizes = {name: size for x, names in arrays for name, size in zip(names, x.dims, strict=True)}
     multiple = target.vector_bytes // ELEMENT_TYPES[dtype].nbytes
     minor = {names[x.shape.minor_to_major[0]] for x, names in arrays}
@@ -86,7 +89,7 @@ def _is_computed(x: Instruction) -> bool:
     return x.opcode in ELEMENTAL and x.opcode != "constant"
 
 
-def _names(product: Instruction) -> list[str]:
+def _dimension_names(product: Instruction) -> list[str]:
     """Names each dimension of each operand by the product's size that it has: b, m, n or k."""
     config: GemmConfig = product.attrs["backend_config"]
     numbers = config.dimensions

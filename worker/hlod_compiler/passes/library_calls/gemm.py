@@ -22,7 +22,7 @@ _LARGEST_SIZE = (1 << 31) - 1
 # Many matrices far smaller than one of cuBLAS's tiles are better left to a kernel, a thread an element.
 _MANY_MATRICES, _TINY_PRODUCT = 256, 8 * 8 * 8
 # No library takes integers. A thread an element suits them too, unless a few threads would each have a long sum.
-_LONGEST_SUM_ALONE, _THREADS_A_BLOCK = 128, 128
+_LONGEST_SUM_ALONE, _THREADS_PER_BLOCK = 128, 128
 _LARGE_MATRIX_BYTES = 1 << 20
 _EPILOGUE_TYPES = (*HALVES, "f32")
 
@@ -46,7 +46,7 @@ def dot_to_library(editor: Editor, dot: Instruction) -> None:
         if (
             dot.dtype != "pred"
             and k > _LONGEST_SUM_ALONE
-            and count * m * n < editor.options.machine.enough_blocks * _THREADS_A_BLOCK
+            and count * m * n < editor.options.machine.enough_blocks * _THREADS_PER_BLOCK
         ):
             editor.replace(dot, multiply_and_sum(dot, dot.dtype), dot)
     elif k == 1 or m == n == 1:

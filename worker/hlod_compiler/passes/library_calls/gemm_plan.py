@@ -24,11 +24,13 @@ class Arrangement(NamedTuple):
 
 def arrange(arrays: tuple[Strided, ...], groupings: tuple[Grouping, ...]) -> list[Arrangement]:
     """Returns the arrangements of lhs, rhs and the result that copy the least. `groupings` are the dot's own."""
-    wishes: dict[str, dict[tuple[int, ...], None]] = {name: {} for name in "bmnk"}
+    preferred_orders: dict[str, dict[tuple[int, ...], None]] = {name: {} for name in "bmnk"}
     for array, grouping, names in zip(arrays, groupings, _GROUPS, strict=True):
         for name, group in zip(names, grouping, strict=True):
-            wishes[name][array.transposed(group).major_to_minor] = None
-    choices = (dict(zip(wishes, orders, strict=True)) for orders in itertools.product(*wishes.values()))
+            preferred_orders[name][array.transposed(group).major_to_minor] = None
+    choices = (
+        dict(zip(preferred_orders, orders, strict=True)) for orders in itertools.product(*preferred_orders.values())
+    )
     plans = (
         [_arranged(*parts, orders) for parts in zip(arrays, groupings, _GROUPS, strict=True)] for orders in choices
     )

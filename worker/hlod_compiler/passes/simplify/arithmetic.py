@@ -36,7 +36,7 @@ def _without_identity(op: Instruction) -> Instruction | None:
     return rhs if op.opcode not in _NEUTRAL_ON_THE_RIGHT and _is_identity(lhs, op.opcode) else None
 
 
-def _absorbed(op: Instruction) -> Instruction | None:
+def _absorbing_operand(op: Instruction) -> Instruction | None:
     if op.shape.kind in ("float", "complex"):
         return None
     return next((x for x in op.operands if _is_identity(x, _ABSORBING[op.opcode])), None)
@@ -85,25 +85,25 @@ def _comparison_of_iota(op: Instruction) -> Instruction | None:
     return build.full("pred", op.dims, op.attrs["direction"] == "GE")
 
 
-def _undone(op: Instruction) -> Instruction | None:
+def _double_negation(op: Instruction) -> Instruction | None:
     (inner,) = op.operands
     return inner.operands[0] if inner.opcode == op.opcode else None
 
 
-def _part(op: Instruction) -> Instruction | None:
+def _part_of_complex(op: Instruction) -> Instruction | None:
     (x,) = op.operands
     return x.operands[op.opcode == "imag"] if x.opcode == "complex" else None
 
 
 RULES: dict[str, Rule] = {
     " ".join(("add multiply maximum minimum and or xor", *_NEUTRAL_ON_THE_RIGHT)): _without_identity,
-    " ".join(_ABSORBING): _absorbed,
+    " ".join(_ABSORBING): _absorbing_operand,
     "maximum minimum and or": lambda op: op.operands[0] if op.operands[0] is op.operands[1] else None,
     "divide": _by_power_of_two,
     "power": _square,
     "select": _select,
     "compare": lambda op: _self_comparison(op) or _comparison_of_iota(op),
-    "negate not": _undone,
-    "real imag": _part,
+    "negate not": _double_negation,
+    "real imag": _part_of_complex,
     "convert bitcast-convert": lambda op: op.operands[0] if op.operands[0].dtype == op.dtype else None,
 }

@@ -23,7 +23,7 @@ def raise_transposes(computation: Computation) -> bool:
             moved = True
         elif op.opcode == "transpose":
             inputs = _inputs_above(op, reads)
-            if _pays(inputs, op.attrs["dimensions"]):
+            if _leaves_fewer_transposes(inputs, op.attrs["dimensions"]):
                 op.become(_raised(op, inputs))
                 moved = True
     return moved
@@ -51,7 +51,7 @@ def _inputs_above(transpose: Instruction, reads: Counter[Instruction]) -> list[I
     return [op for op in reads_inside if op not in inside]
 
 
-def _pays(inputs: list[Instruction], order: tuple[int, ...]) -> bool:
+def _leaves_fewer_transposes(inputs: list[Instruction], order: tuple[int, ...]) -> bool:
     cancelled = sum(x.opcode == "transpose" and x.attrs["dimensions"] == inverse(order) for x in inputs)
     added = sum(x.opcode not in ("transpose", "broadcast", "iota") for x in inputs)
     return cancelled > 0 and added <= cancelled
