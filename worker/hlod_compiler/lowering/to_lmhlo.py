@@ -1,11 +1,11 @@
-"""Fused HLO to LMHLO: one function, whose arguments are the parameters, the results and an arena, all as bytes."""
+"""Lowers fused HLO to one LMHLO function, whose arguments are the parameters, the results and an arena, as bytes."""
 
 from collections.abc import Sequence
 
 from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.memory.plan import MemoryPlan
-from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Step
+from hlod_compiler.lowering.memory.steps import Array, Block, LogicalBuffer, Step
 from hlod_compiler.lowering.signature import REPLICAS, argument_attributes
 from hlod_compiler.lowering.value_types import memref_of, tensor_of
 from hlod_compiler.lowering.write_calls import CALLS, Call
@@ -31,9 +31,9 @@ def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
 
 
 class _Memory:
-    """What every region of the function can name: its arguments and the module's globals."""
+    """Holds what every region of the function can name: its arguments and the module's globals."""
 
-    def __init__(self, plan: MemoryPlan, arguments: dict[Buffer, Value], function_name: str) -> None:
+    def __init__(self, plan: MemoryPlan, arguments: dict[LogicalBuffer, Value], function_name: str) -> None:
         self.places = plan.places
         self.arguments = arguments
         self.globals: dict[tuple[Shape, bytes], Op] = {}
@@ -53,7 +53,7 @@ class _Writer:
     def __init__(self, memory: _Memory, region: Region) -> None:
         self.memory = memory
         self.region = region
-        self.views: dict[tuple[Buffer, int, Shape], Value] = {}
+        self.views: dict[tuple[LogicalBuffer, int, Shape], Value] = {}
         self.offsets: dict[int, Value] = {}
         self.reductions: dict[Instruction, Op] = {}  # those that have started
 
@@ -91,7 +91,7 @@ class _Writer:
         return Op("lmhlo.case", self.memrefs(step.inputs[:1]), (), {}, self.regions(step), step.instruction.location)
 
     def start_reduction(self, step: Step) -> Op:
-        """Its outputs lie on its inputs, but have views of their own."""
+        """Writes an `all-reduce-start`. Its outputs lie on its inputs, but have views of their own."""
         op, inputs = step.instruction, self.memrefs(step.inputs)
         self.reductions[op] = CALLS[op.opcode](Call(op, inputs, [self.new_view(array) for array in step.outputs], ()))
         return self.reductions[op]
@@ -141,5 +141,5 @@ _STEPS = {
 }
 
 
-def _bytes(buffer: Buffer) -> Shape:
+def _bytes(buffer: LogicalBuffer) -> Shape:
     return Shape("s8", (buffer.nbytes,))

@@ -1,17 +1,17 @@
-"""Which outputs of a step may lie in the buffers of its inputs."""
+"""Says which outputs of a step may lie in the buffers of its inputs."""
 
 from collections.abc import Mapping
 
 from hlod_compiler.hlo.conventions import convention_of
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.lowering.memory.steps import Buffer, Step
+from hlod_compiler.lowering.memory.steps import LogicalBuffer, Step
 from hlod_compiler.passes.fusion.in_place import reusable_operands, updated_operands
 
-Pair = tuple[Buffer, Buffer]  # an input and an output
+Pair = tuple[LogicalBuffer, LogicalBuffer]  # an input and an output
 
 
 def updates(step: Step) -> list[Pair]:
-    """The pairs that cost a copy unless they are one buffer."""
+    """Returns the pairs of an input and an output that cost a copy unless they are one buffer."""
     op = step.instruction
     if step.is_copy or op.opcode == "all-reduce-start":
         return _pairs(step, {position: [position] for position in range(len(step.outputs))})
@@ -22,14 +22,14 @@ def updates(step: Step) -> list[Pair]:
 
 
 def reuses(step: Step) -> list[Pair]:
-    """The pairs that only save memory."""
+    """Returns the pairs of an input and an output that may be one buffer, only to save memory."""
     return (
         [] if step.is_copy or not _takes_arrays(step.instruction) else _pairs(step, reusable_operands(step.instruction))
     )
 
 
 def _takes_arrays(op: Instruction) -> bool:
-    """If so, its operands and its step's inputs have the same positions."""
+    """Says whether all operands are arrays, in which case they have the same positions as the step's inputs."""
     return all(operand.shape.is_array for operand in op.operands)
 
 
@@ -39,10 +39,13 @@ def _overwritten_by_library(op: Instruction) -> Mapping[int, int]:
 
 
 def _pairs(step: Step, allowed: dict[int, list[int]]) -> list[Pair]:
-    """Two operands may be views of one buffer. The output may then have it only if both allow that."""
+    """Returns the pairs of buffers for the allowed positions.
+
+    Two operands may be views of one buffer, and an output may then have it only if both allow that.
+    """
     if not allowed:
         return []
-    positions: dict[Buffer, list[int]] = {}
+    positions: dict[LogicalBuffer, list[int]] = {}
     for position, array in enumerate(step.inputs):
         positions.setdefault(array.buffer, []).append(position)
     pairs = []

@@ -1,4 +1,4 @@
-"""Fusion's first step: which values are stored, and which are computed where they are read."""
+"""Decides which values are stored, and which are computed where they are read. This is fusion's first step."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -24,7 +24,7 @@ MOST_WEIGHT = 400  # bounds a kernel's compile time, and keeps its arguments wit
 _MOST_COPIES = 8
 _MOST_MOVES = 48  # in a row: they weigh nothing, but each may leave a division in the index
 _MOST_REPEATS = 16  # of nested loops, which multiply both the code and the work that one thread does alone
-_BYTES_FOR_AN_OP = 16  # a launch is worth about as many additions as the bytes that it could move, over this
+_BYTES_PER_OP = 16  # a launch is worth about as many additions as the bytes that it could move, over this
 _CACHED_ELEMENTS = 1 << 15  # below this, a strided read costs less than one more kernel
 
 # How a kernel finds the element that it needs of a value: IN_ORDER, a broadcast's Reduction, or any other way's number.
@@ -44,12 +44,14 @@ class Cluster:
 
 
 class Demand(NamedTuple):
+    """How much of a value a cluster asks for, and how deep in that cluster it is read."""
+
     elements: int  # in all
     repeats: int = 1  # for each element of the cluster's root
     moves: int = 0  # how many ops on the way from the root read their operands out of order
 
     def passed_on(self, op: Instruction, position: int, in_order: bool) -> "Demand":
-        """What `op` then asks of one of its operands."""
+        """Returns the demand that `op` then makes on one of its operands."""
         size, elements = op.operands[position].shape.size, self.elements * fan_in(op)
         if op.opcode == "concatenate":
             elements = elements * size // op.shape.size
@@ -62,7 +64,10 @@ Uses = dict[tuple[Cluster, Access], Demand]  # what is asked of a value, by whom
 
 
 def find_clusters(order: Sequence[Instruction], stored: set[Instruction], target: Target) -> dict[Instruction, Cluster]:
-    """By their roots. `stored` starts as the values that must be in memory, and ends as all that are."""
+    """Returns the clusters, by their roots.
+
+    `stored` starts as the values that must be in memory, and ends as all that are.
+    """
     finder = _Finder(Costs(order, target), stored)
     for op in reversed(order):
         finder.visit(op)
@@ -112,7 +117,7 @@ class _Finder:
         if op.opcode == "slice" or (len(uses) <= _MOST_COPIES and self.costs.is_cheap(op)):
             return True
         return len(uses) == 1 and (
-            asked <= op.shape.size or asked * self.costs.work(op) * _BYTES_FOR_AN_OP <= self.costs.small_bytes
+            asked <= op.shape.size or asked * self.costs.work(op) * _BYTES_PER_OP <= self.costs.small_bytes
         )
 
     def inline(self, op: Instruction, uses: Uses) -> None:
@@ -152,12 +157,15 @@ def _viewed(op: Instruction) -> Instruction:
 
 
 def _reads_what_is_updated(root: Instruction, op: Instruction) -> bool:
-    """Such a read has to be over before the update starts, or the update could not be made in place."""
+    """Says whether the op reads the array that the root updates.
+
+    Such a read has to be over before the update starts, or the update could not be made in place.
+    """
     return bool(updated_count(root)) and _viewed(root.operands[0]) in map(_viewed, op.operands)
 
 
 def _nests_too_deeply(op: Instruction, uses: Uses) -> bool:
-    """Whether it would stand behind too many moves, or its own loop in another that is long enough already."""
+    """Says whether inlining the op would put it behind too many moves, or its loop in one that is long enough."""
     if any(demand.moves >= _MOST_MOVES for demand in uses.values()):
         return True
     outer = max(demand.repeats for demand in uses.values())

@@ -1,4 +1,4 @@
-"""Scans of a few long rows, cut into pieces that fill the machine."""
+"""Cuts the scans of a few long rows into pieces that fill the machine."""
 
 from collections.abc import Sequence
 
@@ -11,14 +11,14 @@ from hlod_compiler.passes.fusion.reductions import accumulate_in_f32
 from hlod_compiler.passes.fusion.spaces import Scan, scan_of
 from hlod_targets import Target
 
-_COLUMNS_A_BLOCK = 32
+_COLUMNS_PER_BLOCK = 32
 _BLOCKS_ON_THE_HOST = 16
 _SHORTEST_ROW, _SHORTEST_COLUMN = 4096, 256  # that a block should be left with
 _FEWEST_PIECES = 8
 
 
 def split_long_scan(target: Target, op: Instruction) -> Instruction | None:
-    """Each piece is scanned by itself, and offset by the total of the pieces before it. No block waits for another.
+    """Scans each piece by itself, and offsets it by the total of the pieces before it. No block waits for another.
 
     The input is read twice: once for the pieces' totals, and once for their scans.
     """
@@ -53,7 +53,7 @@ def _pieces(space: Scan, target: Target) -> int:
     outer, length, inner = space.sizes
     enough, blocks = (
         _BLOCKS_ON_THE_HOST if target.is_host else target.enough_blocks,
-        outer * -(-inner // _COLUMNS_A_BLOCK),
+        outer * -(-inner // _COLUMNS_PER_BLOCK),
     )
     wanted = min(16 * enough // blocks, length // (_SHORTEST_ROW if space.along_rows else _SHORTEST_COLUMN))
     if 2 * blocks >= enough:
