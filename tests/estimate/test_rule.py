@@ -112,7 +112,8 @@ def test_only_the_slowest_branch_counts():
 
 
 def test_each_launch_of_a_long_sort_passes_over_the_array():
-    less = "less { a = s32[] parameter(0)  b = s32[] parameter(1)  ROOT c = pred[] compare(a, b), direction=LT }"
+    less = """less { a = s32[] parameter(0)  b = s32[] parameter(1)  d = s32[] subtract(a, b)  z = s32[] constant(0)
+        ROOT c = pred[] compare(d, z), direction=LT }"""  # no comparison of keys, so it takes a bitonic network
     text = module("x = s32[65536] parameter(0)  ROOT y = s32[65536] sort(x), dimensions={0}, to_apply=less", less)
     found = estimate_of(text)
     assert found["steps"] > 4 and found["bytes_moved"] == found["steps"] * 8 * 65536

@@ -1,6 +1,7 @@
 """Loops and branches that the device runs by itself, and how an endless one is stopped."""
 
 import _thread
+import signal
 import sys
 import threading
 import time
@@ -98,9 +99,17 @@ def soon(action, executable):
     thread.join()
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("name", ENDLESS)
 @pytest.mark.parametrize("error", [Stopped, KeyboardInterrupt])
-def test_an_endless_loop_is_stopped_and_can_run_again(name, error):
+def test_an_endless_loop_is_stopped_and_can_run_again(name, error, interruptible):
     program = Program()
     executable = program.load(times(3) + ENDLESS[name](program))
     executable.stop()  # there is no run to stop, and the next is not affected

@@ -70,7 +70,7 @@ def test_a_kernel_that_leaves_out_its_last_block_is_caught(monkeypatch):
         assert (result.status, result.detail[:19]) == ("WRONG", "first run, result 0")
 
 
-@pytest.mark.parametrize("name", ["gemm: f32", "sort: within a tile", "control: a counted loop"])
+@pytest.mark.parametrize("name", ["gemm: f32", "sort: a network within a tile", "control: a counted loop"])
 def test_a_graph_that_does_nothing_when_it_is_replayed_is_caught(monkeypatch, name):
     device, runs = open_device("host"), []
     time_ms = device.time_ms

@@ -65,7 +65,7 @@ def test_a_hit_stays_fetchable_however_full_the_store_gets(store, settings):
         assert api.artifacts.has(name(1))
     for number in range(2, 6):
         store.artifacts.put(name(number), bytes(600))
-    assert store.artifacts.keep([name(number) for number in range(1, 6)]) == [True, False, False, False, True]
+    assert store.artifacts.touch_all([name(number) for number in range(1, 6)]) == [True, False, False, False, True]
     assert store.artifacts.get(name(1)) == bytes(600)
 
 
@@ -90,7 +90,7 @@ def test_damaged_bytes_are_a_miss(store, settings, damage):
 @both_indexes
 def test_thousands_of_names_can_be_kept_at_once(store):
     store.artifacts.put(name(9000), b"")
-    assert store.artifacts.keep([name(number) for number in range(10_000)]).index(True) == 9000
+    assert store.artifacts.touch_all([name(number) for number in range(10_000)]).index(True) == 9000
 
 
 @pytest.mark.parametrize("form", ["embedded"])

@@ -18,6 +18,7 @@ from hlod_compiler.passes.fusion.spaces import Reduction, is_relabelling, reduct
 from hlod_compiler.passes.library_calls.views import view_of
 from hlod_compiler.passes.matrices import FEW_ROWS, Product, half_holding
 from hlod_compiler.passes.products.neighbours import Neighbours, Test, is_per_element
+from hlod_compiler.passes.products.quantised import is_worth_a_call
 from hlod_targets import Target
 
 _MOST_ROWS, _MOST_SCALAR_ROWS = 32, 16  # with the tensor cores and without
@@ -82,7 +83,8 @@ def _suits_a_library(product: Product) -> bool:
     if product.factor_type != "s32":
         return source.dtype == product.factor_type
     stack = strided.matrices(product.weights.grouping)
-    return source.dtype == product.x.array.dtype == "s8" and stack is not None and stack.is_contiguous(1)
+    lies_well = source.dtype == product.x.array.dtype == "s8" and stack is not None and stack.is_contiguous(1)
+    return lies_well and is_worth_a_call(*product.sizes)
 
 
 def _prepare_dots(computation: Computation) -> None:

@@ -36,12 +36,17 @@ def is_quantised(op: Instruction) -> bool:
     return op.opcode == "dot" and all(map(_unscaled, op.operands))
 
 
+def is_worth_a_call(batch: int, rows: int, depth: int, columns: int) -> bool:
+    """Says whether a product of bytes is large enough for the library."""
+    return min(rows, depth, columns) >= _LEAST_SIZE and batch * rows * depth * columns >= _LEAST_WORK
+
+
 def quantised_to_library(editor: Editor, dot: Instruction) -> None:
     (lhs, rhs, _), target = matrices_of(dot), editor.options.machine
     (batch, rows, depth), columns = lhs.sizes, rhs.sizes[2]
     sides = lhs, rhs.transposed()
     found = [each for side in sides if (each := _unscaled(side.array)) and _are_outside_the_sum(each.scales, side)]
-    if len(found) < 2 or min(rows, depth, columns) < _LEAST_SIZE or batch * rows * depth * columns < _LEAST_WORK:
+    if len(found) < 2 or not is_worth_a_call(batch, rows, depth, columns):
         return
     x, w = (Matrices(each.values, side.grouping).stacked() for each, side in zip(found, sides, strict=True))
     scales = [
