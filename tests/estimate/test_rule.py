@@ -117,7 +117,7 @@ def test_each_launch_of_a_long_sort_passes_over_the_array():
     text = module("x = s32[65536] parameter(0)  ROOT y = s32[65536] sort(x), dimensions={0}, to_apply=less", less)
     found = estimate_of(text)
     assert found["steps"] > 4 and found["bytes_moved"] == found["steps"] * 8 * 65536
-    assert found["flops"] == 65536 // 2 * 16 * 17 // 2
+    assert found["flops"] == 2 * 65536 // 2 * 16 * 17 // 2  # the comparator has two ops
 
 
 def test_printed_lmhlo_has_the_same_estimate():

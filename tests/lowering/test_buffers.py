@@ -94,8 +94,7 @@ def test_a_scan_copies_neither_its_inputs_nor_its_outputs():
     module = lowered(lambda x, rows: lax.scan(lambda h, row: (jnp.tanh(h * row), h + row), x, rows), X, ROWS)
     (loop,) = (op for op in module.walk() if op.name == "lmhlo.while")
     assert loop.attrs["trip_count"] == 1  # of three turns, its body holds two, and one goes ahead of it
-    assert copied(loop) == []
-    assert copied(module) == [X.shape]  # the parameter is not ours to write
+    assert copied(module) == []  # the first turn reads the parameter where it lies
 
 
 def test_a_swap_takes_three_copies_unless_it_is_unrolled():
