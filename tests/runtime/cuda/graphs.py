@@ -5,9 +5,9 @@ A graph runs its nodes in no order but that of their dependencies, and the newes
 
 import ctypes
 import re
-from contextlib import suppress
 from types import SimpleNamespace
 
+import pytest
 from cuda.bindings import driver as cuda
 from cupy.cuda import runtime
 
@@ -168,11 +168,16 @@ def _create_handle(call):
     return (cuda.CUgraphConditionalHandle(handle),)
 
 
+def _check_edges(call):
+    assert len(call.dependencies) == len(call.dependencyData) == call.numDependencies
+    assert not any(edge.from_port or edge.to_port or edge.type for edge in call.dependencyData)
+
+
 def _add_conditional(call):
     graph, asked = int(call.hGraph), call.nodeParams.conditional
     condition = conditions[int(asked.handle)]
     assert call.nodeParams.type == Kind.CU_GRAPH_NODE_TYPE_CONDITIONAL
-    assert len(call.dependencies) == call.numDependencies
+    _check_edges(call)
     assert (condition.graph, condition.node, condition.context) == (graph, None, int(asked.ctx))
     assert asked.size == 1 if asked.type == Conditional.CU_GRAPH_COND_TYPE_WHILE else asked.size > 0
     assert driver_version >= SINCE[asked.type]
@@ -184,7 +189,7 @@ def _add_conditional(call):
 
 
 def _begin_capture_to_graph(call):
-    assert len(call.dependencies or ()) == call.numDependencies
+    _check_edges(call)
     begin_capture(call.hStream, int(call.hGraph), call.dependencies)
     return ()
 
@@ -228,7 +233,7 @@ def _binding(real, stand_in):
 
     def call(*values):
         if not machine.HAS_DRIVER:
-            with suppress(RuntimeError):
+            with pytest.raises(RuntimeError, match="libcuda|NVIDIA driver"):  # it refuses arguments by the same class
                 real(*values)
         results = stand_in(SimpleNamespace(**dict(zip(names, values, strict=False))))
         return (cuda.CUresult(INVALIDATED), None) if results is None else (cuda.CUresult.CUDA_SUCCESS, *results)

@@ -113,7 +113,7 @@ class GraphBuilder:
         conditional.handle, conditional.ctx, conditional.size = handle, self._context, len(bodies)
         conditional.type = getattr(cuda.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
         add = getattr(cuda, "cuGraphAddNode_v2", cuda.cuGraphAddNode)  # CUDA 13 gave it the plain name
-        (node,) = _call(add, graph, after, None, len(after), parameters)
+        (node,) = _call(add, graph, after, _plain_edges(after), len(after), parameters)
         for number, body in enumerate(bodies):
             self._fill(conditional.phGraph_out[number], body)
         return node
@@ -122,7 +122,7 @@ class GraphBuilder:
         """Adds work to a graph, and returns the nodes in which that work ends."""
         stream, mode = self._stream.address, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._captured += actions
-        _call(cuda.cuStreamBeginCaptureToGraph, stream, graph, after or None, None, len(after), mode)
+        _call(cuda.cuStreamBeginCaptureToGraph, stream, graph, after, _plain_edges(after), len(after), mode)
         try:
             in_order(actions)()
             _, _, _, last, *_ = _call(cuda.cuStreamGetCaptureInfo, stream)
@@ -137,6 +137,11 @@ class GraphBuilder:
 
 def _node_type(flow: Flow) -> str:
     return "SWITCH" if isinstance(flow, Switch) else "WHILE"
+
+
+def _plain_edges(nodes: Sequence[Any]) -> list[Any]:
+    """Returns a default edge for each node. The driver takes NULL for the same, but some of its bindings do not."""
+    return [cuda.CUgraphEdgeData() for _ in nodes]
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> list[Any]:
