@@ -85,6 +85,19 @@ def test_a_driver_that_refuses_the_kernels_or_the_graph_leaves_the_loop_to_the_h
     assert "driven from the host" in caplog.text
 
 
+def test_a_driver_that_refuses_only_the_launch_leaves_the_loop_to_the_host(monkeypatch, caplog):
+    launch = runtime.graphLaunch
+
+    def plain_graphs_only(instance, stream):
+        if machine.objects[instance].graph:
+            raise runtime.CUDARuntimeError(801)  # cudaErrorNotSupported
+        launch(instance, stream)
+
+    monkeypatch.setattr(runtime, "graphLaunch", plain_graphs_only)
+    assert_the_nest_is_right()
+    assert "cannot be launched" in caplog.text
+
+
 @pytest.mark.parametrize("fault", ["it allocates", "it invalidates the capture"])
 def test_a_library_call_that_a_body_cannot_hold_never_reaches_one(monkeypatch, fault):
     stream, gemm_ex = device().stream.address, cublas.gemm_ex

@@ -37,13 +37,22 @@ class DeviceLoop:
         self._launch: Action | None = None
 
     def __call__(self) -> None:
-        if self._launch:
-            self._launch()
+        if self._try_to_launch():
             _wait(self._stream)
             return
         self._from_host()
         if not self._is_warm:
             self._is_warm, self._launch = True, self._build()
+
+    def _try_to_launch(self) -> bool:
+        """A graph that the driver refuses to launch has done no work, so the host can drive the loop instead."""
+        if self._launch:
+            try:
+                self._launch()
+            except runtime.CUDARuntimeError as error:  # on a broken GPU, the host's next call fails too
+                log.warning("a loop whose CUDA graph cannot be launched is driven from the host: %r", error)
+                self._launch = None
+        return self._launch is not None
 
     def _build(self) -> Action | None:
         try:
