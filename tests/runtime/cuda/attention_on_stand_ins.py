@@ -5,6 +5,8 @@ It plans nothing without a card, so a plan is stood in for: NumPy works from wha
 Our own kernels run in the emulator, in their turn on the stream.
 """
 
+import ctypes
+import os
 import sys
 from dataclasses import replace
 from functools import partial
@@ -12,6 +14,7 @@ from functools import partial
 import cudnn
 import numpy as np
 import pytest
+from cupy.cuda import runtime
 
 import hlod_compiler
 from hlod_runtime import Executable, open_device
@@ -138,3 +141,10 @@ def test_without_the_frontend_our_kernel_runs_and_no_plan_is_stored(gpu, bundle,
         monkeypatch.setattr(cudnn, "create_handle", cudnn._compiled_module.create_handle)  # the real one needs a card
     run(bundle, gpu, store := Store())
     assert not store.plans and check_program(PROGRAMS[0], gpu)[0].status == "skipped"
+
+
+def test_the_frontend_finds_the_extras_cuda_runtime_by_its_plain_name(gpu):
+    """That is how the frontend opens it, when it first validates a graph. The extra's folder is on no search path."""
+    assert gpu.attention
+    major = runtime.runtimeGetVersion() // 1000
+    assert ctypes.CDLL(f"libcudart.so.{major}", os.RTLD_NOLOAD).cudaGetDevice

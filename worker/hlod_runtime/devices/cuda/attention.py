@@ -8,6 +8,8 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
 from hlod_runtime.devices.attention import Attention
 from hlod_runtime.devices.calls import Action, Buffer
 from hlod_runtime.devices.cuda import cudnn
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 class CudnnAttention:
     def __init__(self, stream: Handle, hardware: str) -> None:
         cudnn.library()  # first, so that the frontend finds the cuDNN that convolutions use
+        load_nvidia_dynamic_lib("cudart")  # CuPy links its own, and the frontend looks only on the system's path
         self._frontend = frontend = import_module("cudnn")
         self.plan_device = f"{hardware}, {cudnn.version_name()}, frontend {frontend.__version__}"
         self._handle = frontend.create_handle()
