@@ -1,9 +1,8 @@
 """cuDNN's fused attention, through the package nvidia-cudnn-frontend. Whatever goes wrong in it is a refusal."""
 
 import logging
-import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -31,9 +30,8 @@ class CudnnAttention:
         load_nvidia_dynamic_lib("cudart")  # CuPy links its own, and the frontend looks only on the system's path
         self._frontend = frontend = import_module("cudnn")
         self.plan_device = f"{hardware}, {cudnn.version_name()}, frontend {frontend.__version__}"
-        self._handle = frontend.create_handle()
-        weakref.finalize(self, _destroy, frontend, self._handle, stream).atexit = False
-        frontend.set_stream(self._handle, stream.address)
+        self._handle = Handle(frontend.create_handle(), frontend.destroy_handle, needs=stream)
+        frontend.set_stream(self._handle.address, stream.address)
         self._plans = lru_cache(_KEPT_PLANS)(self._build)  # cuDNN compiles a kernel for each
 
     def build(self, attention: Attention) -> "_Plan":
@@ -47,7 +45,7 @@ class CudnnAttention:
             graph.create_execution_plans([modes.A, modes.FALLBACK])
             graph.check_support()
             graph.build_plans()
-            return _Plan(graph, self._handle, self, graph.get_workspace_size())
+            return _Plan(graph, self._handle, graph.get_workspace_size())
 
     def _graph(self, attention: Attention) -> Any:
         types = {dtype: getattr(self._frontend.data_type, name) for dtype, name in _DATA_TYPES.items()}
@@ -55,7 +53,7 @@ class CudnnAttention:
             io_data_type=types[attention.q.dtype],
             intermediate_data_type=types["f32"],
             compute_data_type=types["f32"],
-            handle=self._handle,
+            handle=self._handle.address,
         )
         tensors, given = attention.tensors, {}
         for name, (dtype, dims, strides) in tensors.items():
@@ -79,15 +77,14 @@ class CudnnAttention:
 
 class _Plan(NamedTuple):
     graph: Any
-    handle: Any
-    library: CudnnAttention  # which keeps the handle alive
+    handle: Handle
     workspace_bytes: int
 
     def bind(self, buffers: Mapping[str, Buffer], workspace: Buffer) -> Action:
         def execute() -> None:
             addresses = {_UIDS[name]: buffer.address for name, buffer in buffers.items()}
             with _refusals():
-                self.graph.execute(addresses, workspace.address, self.handle)
+                self.graph.execute(addresses, workspace.address, self.handle.address)
 
         return execute
 
@@ -108,9 +105,3 @@ def _refusals() -> Iterator[None]:
         yield
     except Exception as error:  # the frontend raises its own errors, and many of Python's
         raise PlanRefused(f"cuDNN refuses this attention: {error!r}") from error
-
-
-def _destroy(frontend: Any, handle: Any, stream: Handle) -> None:
-    """Takes the stream so that it outlives the handle."""
-    with suppress(Exception):  # after a fault every call fails, and the fault has been reported
-        frontend.destroy_handle(handle)
