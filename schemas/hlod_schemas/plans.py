@@ -84,6 +84,29 @@ class GemmProblem(_Problem):
     activation: Literal["none", "relu", "gelu"] = "none"
 
 
+class AttentionTensor(RequestModel):
+    dtype: DType
+    dims: _Numbers = Field(description="Sequences, heads, tokens and features. A bias ends in queries and keys")
+    strides: _Numbers
+
+
+class AttentionProblem(_Problem):
+    """Forward attention that either cuDNN or a kernel of hlod's own can compute."""
+
+    kind: Literal["attention"]
+    q: AttentionTensor
+    k: AttentionTensor
+    v: AttentionTensor
+    o: AttentionTensor
+    bias: AttentionTensor | None = None
+    causal: bool = False
+    window: Size = Field(default=0, description="How many keys a query sees, with its own; 0 for no limit")
+    lengths: bool = Field(default=False, description="Whether each sequence has its own numbers of queries and keys")
+    statistics: bool = Field(default=False, description="Whether each row's maximum or sum is a result too")
+    digest: Digest = Field(description="A hash of what hlod's own kernel computes, and of its arrays")
+    target: _Name
+
+
 class KernelProblem(_Problem):
     """A kernel of hlod's own that has more than one candidate config."""
 
@@ -100,6 +123,7 @@ class KernelProblem(_Problem):
 _PLAN_KINDS: dict[str, PlanKind] = {
     **dict.fromkeys(("forward", "backward_input", "backward_filter"), "convolution"),
     "gemm": "gemm",
+    "attention": "attention",
     "kernel": "kernel",
 }
 
@@ -116,6 +140,7 @@ def _tag(problem: Any) -> str | None:
 PlanProblem = Annotated[
     Annotated[ConvolutionProblem, Tag("<convolution>")]
     | Annotated[GemmProblem, Tag("<gemm>")]
+    | Annotated[AttentionProblem, Tag("<attention>")]
     | Annotated[KernelProblem, Tag("<kernel>")],
     Discriminator(
         _tag,

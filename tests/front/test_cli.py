@@ -200,6 +200,13 @@ def test_plans_of_every_kind_are_listed_exported_and_imported():
     assert "kind: " in command("plans", "list", "--kind", "fft", code=2).output
 
 
+def test_a_plan_for_attention_is_listed_with_its_masks():
+    Path("plans.json").write_text(json.dumps({"items": [programs.attention_plan()]}))
+    assert answer("plans", "import", "plans.json")["added"] == 1
+    shown = " ".join(command("plans", "list", "--kind", "attention").stdout.split())
+    assert "attention+causal q=bf16[1,2,40,32] k=bf16[1,2,40,32] v=bf16[1,2,40,32] sm_90 777777777777" in shown
+
+
 def test_autotune_with_no_device_warns_and_inspect_lists_the_problems():
     Path("m.hlo").write_text(programs.product_and_softmax())
     assert "warning: nothing was tuned" in command("compile", "m.hlo", "--target", "sm_90", "--autotune").stderr

@@ -159,11 +159,13 @@ def test_text_from_a_module_or_a_plan_is_never_markup(page, service):
 
 
 def test_the_plans_tab_tells_apart_plans_of_every_kind(page, service):
-    first = [make("Difference engine") for make in (programs.plan, programs.gemm_plan, programs.kernel_plan)]
+    makers = programs.plan, programs.gemm_plan, programs.kernel_plan, programs.attention_plan
+    first = [make("Difference engine") for make in makers]
     changes = [
         [{"padding": [1, 1]}, {"x": first[0]["problem"]["x"] | {"strides": [100, 1, 20, 4]}}],
         [{"trans_a": "T"}, {"ld": [16, 2, 8]}, {"addend": True}],
         [{"digest": "6" * 64}, {"target": "sm_80"}],
+        [{"causal": False}, {"window": 16}, {"bias": first[3]["problem"]["q"]}],
     ]
     plans = [
         each | {"problem": each["problem"] | change}
@@ -179,7 +181,7 @@ def test_the_plans_tab_tells_apart_plans_of_every_kind(page, service):
     expect(rows).to_have_count(len(plans))
     without_keys = {text.rsplit(maxsplit=1)[0] for text in rows.all_inner_texts()}
     assert len(without_keys) == len(plans)
-    for text in ("NHWC OIHW NCHW", "bf16[8,2] × bf16[2,4] → f32[8,4]", "threads=128 lanes=4"):  # noqa: RUF001
+    for text in ("NHWC OIHW NCHW", "bf16[8,2] × bf16[2,4] → f32[8,4]", "threads=128 lanes=4", "cuDNN"):  # noqa: RUF001
         expect(page.locator("#plans")).to_contain_text(text)
 
 

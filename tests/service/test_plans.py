@@ -3,7 +3,18 @@
 import io
 import zipfile
 
-from tests.service.programs import compiled, convolution, gemm_plan, kernel_plan, ok, plan, product_and_softmax, refusal
+from hlod_worker.self_check.programs import cudnn_attention
+from tests.service.programs import (
+    attention_plan,
+    compiled,
+    convolution,
+    gemm_plan,
+    kernel_plan,
+    ok,
+    plan,
+    product_and_softmax,
+    refusal,
+)
 
 
 def look_up(api, problem, **fields):
@@ -116,6 +127,16 @@ def test_autotune_leaves_a_plan_for_a_gemm_and_for_a_kernel_and_a_run_leaves_non
     ok(api.http.delete(f"/v1/plans/{found[1]['key']}"), 204)
     compiled(api, product_and_softmax(11), autotune=True)
     assert tunings(api) == before + 1
+
+
+def test_attention_that_cudnn_has_is_a_problem_with_a_plan_like_any_other(api):
+    source = cudnn_attention.PROGRAMS[1].module()
+    request = {"source": source, "target": "sm_90", "inputs": "random", "emulate": True}
+    problem, _ = ok(api.http.post("/v1/run", json=request))["executable"]["problems"]
+    assert (problem["kind"], problem["lengths"], problem["bias"]["dims"]) == ("attention", True, [1, 2, 40, 48])
+    ok(api.http.post("/v1/plans/import", json={"items": [attention_plan("Loom", problem=problem)]}))
+    assert listed(api, kind="attention", device="Loom") == [ok(look_up(api, problem))]
+    assert not listed(api, device="Loom")
 
 
 def test_the_listing_takes_a_kind_and_a_part_of_a_devices_name(api):

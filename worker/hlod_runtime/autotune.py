@@ -15,7 +15,7 @@ from hlod_runtime.devices.attention import AttentionKernel
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.convolution import Convolution
-from hlod_runtime.devices.engines import Engine
+from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.devices.gemm import GemmShape
 from hlod_runtime.errors import DeviceUnavailable, OutOfMemory
 from hlod_runtime.plans.allowances import allowances
@@ -107,7 +107,7 @@ def _find_or_tune(tunable: Tunable, cache: PlanCache, seconds: float) -> Found |
         return cache.find_or_tune(tunable, seconds)
     except Fault as fault:
         raise BadBundle(f"the program's {tunable.problem['kind']} op is unsound: {fault}") from fault
-    except (OutOfMemory, DeviceUnavailable) as obstacle:
+    except (OutOfMemory, DeviceUnavailable, PlanRefused) as obstacle:
         if tunable.default is None:
             raise
         log.warning("a %s is left untuned: %s", tunable.problem["kind"], obstacle)

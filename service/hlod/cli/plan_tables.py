@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from hlod._executable import type_text
 from hlod.cli.tables import print_table
 from hlod_schemas.executables import TensorType
-from hlod_schemas.plans import ConvolutionProblem, GemmProblem, KernelProblem, Plan, PlanProblem
+from hlod_schemas.plans import AttentionProblem, ConvolutionProblem, GemmProblem, KernelProblem, Plan, PlanProblem
 
 _HEADINGS = ("problem", "arrays", "details")
 _MAX_ARRAYS = 4  # of a kernel's operands, and of its results
@@ -27,6 +27,8 @@ def _cells(problem: PlanProblem) -> tuple[str, str, str]:
             return _convolution(problem)
         case GemmProblem():
             return _gemm(problem)
+        case AttentionProblem():
+            return _attention(problem)
         case KernelProblem():
             arrays = f"{_abbreviated(problem.operands)} -> {_abbreviated(problem.results)}".lstrip()
             return f"kernel,{problem.op}", arrays, f"{problem.schedule} {problem.target} {problem.digest[:12]}"
@@ -50,6 +52,14 @@ def _gemm(problem: GemmProblem) -> tuple[str, str, str]:
     details = f"{problem.trans_a}{problem.trans_b} ld={_joined(problem.ld)}"
     details += f" strides={_joined(problem.strides)}" * any(problem.strides)
     return _kind(problem, "addend", "bias"), f"{a} {b} -> {c}", details
+
+
+def _attention(problem: AttentionProblem) -> tuple[str, str, str]:
+    tensors = {name: each for name in ("q", "k", "v", "bias") if (each := getattr(problem, name))}
+    arrays = (f"{name}={type_text(TensorType(dtype=each.dtype, shape=each.dims))}" for name, each in tensors.items())
+    extras = [name for name in ("causal", "lengths", "bias", "statistics") if getattr(problem, name)]
+    details = f"window={problem.window} " * bool(problem.window) + f"{problem.target} {problem.digest[:12]}"
+    return "+".join([problem.kind, *extras]), " ".join(arrays), details
 
 
 def _kind(problem: ConvolutionProblem | GemmProblem, *extras: str) -> str:

@@ -5,6 +5,7 @@ import { byId, element, failure, placeholder, table } from "./dom.js";
 import { bytes, counted, duration, typeName } from "./format.js";
 
 const MAX_ARRAYS = 4; // of a kernel's operands, and of its results
+const ATTENTION_EXTRAS = ["causal", "lengths", "bias", "statistics"];
 
 const type = (text) => element("span.t-type", {}, text);
 const faint = (text, title = "") => element("span.faint", { title }, text);
@@ -15,6 +16,11 @@ function some(shapes) {
   const rest = more > 0 ? [faint(`and ${more} more`, shapes.join("\n"))] : [];
   return [...shapes.slice(0, MAX_ARRAYS).map(type), ...rest];
 }
+
+const named = (problem, names) =>
+  names
+    .filter((name) => problem[name])
+    .map((name) => element("span", {}, faint(`${name}\u00a0`), type(typeName(problem[name].dtype, problem[name].dims))));
 
 function withExtras({ kind, bias, side_input, addend, activation, tf32 }) {
   const added = [addend && "addend", bias && "bias", side_input && "side input"];
@@ -36,6 +42,11 @@ const KINDS = {
       strides.some(Boolean) && `strides ${strides.join(",")}`,
     ],
   },
+  attention: {
+    name: (problem) => ["attention", ...ATTENTION_EXTRAS.filter((name) => problem[name])].join(" + "),
+    arrays: (problem) => named(problem, ["q", "k", "v", "bias"]),
+    details: ({ window, target, digest }) => [window && `window ${window}`, target, digest.slice(0, 12)],
+  },
   kernel: {
     name: ({ op }) => ["kernel ", faint(op)],
     arrays: ({ operands, results }) => [...some(operands), "→", ...some(results)],
@@ -43,10 +54,7 @@ const KINDS = {
   },
   convolution: {
     name: withExtras,
-    arrays: (problem) =>
-      ["x", "w", "y"].map((name) =>
-        element("span", {}, faint(`${name}\u00a0`), type(typeName(problem[name].dtype, problem[name].dims))),
-      ),
+    arrays: (problem) => named(problem, ["x", "w", "y"]),
     details: (problem) => [
       `stride ${problem.stride.join("×")}`,
       problem.padding.some(Boolean) && `padding ${problem.padding.join("×")}`,
@@ -69,6 +77,7 @@ const kindOf = (problem) => KINDS[problem.kind] ?? KINDS.convolution;
 function choice({ problem, engine, knobs }) {
   const settings = Object.entries(knobs).map(([knob, value]) => `${knob}=${value}`).join(" ");
   if (problem.kind === "kernel") return settings;
+  if (problem.kind === "attention") return engine ? "cuDNN" : "hlod's kernel";
   return problem.kind === "gemm" && !engine ? "the untuned call" : [`engine ${engine} `, faint(settings)];
 }
 
@@ -84,7 +93,7 @@ const LISTINGS = {
   plans: {
     noun: "plan",
     query: { limit: 200, kind: "all" },
-    whenEmpty: "No plan is stored yet. Running a convolution tunes one, and autotune tunes GEMMs and kernels too.",
+    whenEmpty: "No plan is stored yet. A run tunes convolutions and attention, and autotune tunes all kinds.",
     columns: [
       ["Kind", ({ problem }) => kindOf(problem).name(problem)],
       ["Arrays", ({ problem }) => wrapping(spaced(kindOf(problem).arrays(problem)))],
