@@ -127,6 +127,21 @@ def test_an_exception_is_that_programs_result(monkeypatch, error, status, is_hea
     assert result.line().endswith("it lacks cuFFT")
 
 
+def test_a_library_that_refuses_every_call_with_an_error_leaves_the_device_fit(monkeypatch):
+    def library_call(target):
+        raise DeviceFailure("CUBLAS_STATUS_NOT_SUPPORTED")
+
+    monkeypatch.setattr(device := open_device("host"), "library_call", library_call)
+    names = "product: s8, a batch of 3", "solver: SVD, a batch of f32", "solver: tridiagonal, a batch of f32"
+    report = Report(None, [result_of(name, device) for name in names], 1, "now")
+    assert len(report.failures) == len(names) and report.why_unfit is None
+
+
+def test_no_essential_program_waits_behind_one_whose_errors_are_forgiven():
+    essential = [program.essential for program in PROGRAMS]
+    assert essential == sorted(essential, reverse=True)
+
+
 def test_nans_shapes_and_last_bits_count():
     ones = np.ones(3)
     assert "[1] is nan" in difference(np.float32([1, np.nan, 1]), ones)

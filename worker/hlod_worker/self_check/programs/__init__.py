@@ -14,21 +14,7 @@ from hlod_worker.self_check.programs import (
     sorts,
 )
 
-# Collectives come last: they involve other GPUs, and trouble there must not keep the rest from running.
-PROGRAMS = [
-    program
-    for family in (
-        kernels,
-        attention,
-        sorts,
-        control,
-        blas,
-        products,
-        solvers,
-        fft,
-        convolutions,
-        cudnn_attention,
-        collectives,
-    )
-    for program in family.PROGRAMS
-]
+_FAMILIES = kernels, attention, sorts, control, blas, products, fft, convolutions, cudnn_attention, solvers, collectives
+
+# The essential ones come first. The check gives up after a few errors, and must not pass a card without running them.
+PROGRAMS = sorted((each for family in _FAMILIES for each in family.PROGRAMS), key=lambda each: not each.essential)

@@ -86,6 +86,7 @@ PROGRAMS = [
     _with_epilogue("BIAS_RELU", "f16", lambda x: np.maximum(x, 0)),
     _with_epilogue("BIAS_GELU", "bf16", _gelu),
     _with_epilogue("BIAS_GELU", "f32", _gelu, tolerance=_FAST_TANH),
+    _with_epilogue("BIAS_GELU", "f64", _gelu, essential=False),  # on a GPU, a kernel of the runtime's own
     _triangular_solve("one f32 matrix", "f32"),
     _triangular_solve("a batch of c128", "c128", 6),
 ]

@@ -57,6 +57,7 @@ PROGRAMS = [
         + "\nout_maximum = f32[3,2,40] copy(maximum)",
         lambda q, k, v: _attention(q, k, v, np.tri(40, 48, dtype=bool)),
         through_cudnn=True,
+        essential=False,
     ),
     Program(
         "cuDNN's attention: a bias, and lengths that are out of range",
@@ -74,5 +75,6 @@ PROGRAMS = [
         lambda q, k, v, bias, lengths: _attention(q, k, v, np.arange(48) < lengths[:, None, None, None], bias)[0],
         inputs=lambda run, *drawn: (*drawn[:-1], np.roll([21, -5, 1000], run)),
         through_cudnn=True,
+        essential=False,
     ),
 ]

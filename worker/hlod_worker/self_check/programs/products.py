@@ -42,7 +42,7 @@ def _of_s8(count: int) -> Program:
         x = s8[{count},70,200] parameter(0)
         w = s8[{count},90,200] parameter(1)
         out = s32[{count},70,90] dot(x, w), {_BATCHED}"""
-    return Program(f"product: s8, a batch of {count}", body, lambda x, w: x @ w.mT)
+    return Program(f"product: s8, a batch of {count}", body, lambda x, w: x @ w.mT, essential=False)
 
 
 def _of_f8(count: int, left: str, right: str, dtype: str) -> Program:
@@ -54,7 +54,7 @@ def _of_f8(count: int, left: str, right: str, dtype: str) -> Program:
         scales = {dtype}[{count},70,90] broadcast(scale), dimensions={{}}
         out = {dtype}[{count},70,90] multiply(product, scales)"""
     name = f"product: {left} by {right} to {dtype}, a batch of {count}"
-    return Program(name, body, lambda x, w, scale: x @ w.mT * scale, tolerance=1e-2)
+    return Program(name, body, lambda x, w, scale: x @ w.mT * scale, tolerance=1e-2, essential=False)
 
 
 PROGRAMS = [

@@ -3,6 +3,7 @@
 Factors are unique only up to signs and pivots, so what is compared is the matrix that they multiply back to.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -187,7 +188,7 @@ def _eigenproblems(name: str, *batch: int) -> list[Program]:
     ]
 
 
-PROGRAMS = [
+_SOLVERS = [
     *_programs("f32"),
     *_programs("f32", 6),
     *_programs("c128"),
@@ -199,3 +200,4 @@ PROGRAMS = [
     *_eigenproblems("one matrix"),
     *_eigenproblems("a batch", 3),
 ]
+PROGRAMS = [replace(program, essential=False) for program in _SOLVERS]
