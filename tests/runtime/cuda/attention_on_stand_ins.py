@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from cupy.cuda import runtime
 
+import hlod
 import hlod_compiler
 from hlod_runtime import Executable, open_device
 from hlod_runtime.devices.engines import PlanRefused
@@ -115,6 +116,18 @@ def test_a_plan_names_the_card_and_both_versions(gpu, bundle):
     run(bundle, gpu, store := Store())
     assert store.only["device"] == f"{gpu.plan_device}, frontend {cudnn.__version__}"
     assert gpu.plan_counters.candidates_timed == 2
+
+
+def test_autotune_stores_the_plan_in_the_services_form_and_a_second_compile_times_nothing(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr("hlod_worker.devices.open_device", lambda name: gpu if name == "cuda:0" else open_device(name))
+    for name, value in {"DATA": tmp_path, "DEVICE": "cuda:0", "MAX_RUN_BYTES": "1GiB", "TUNING_SECONDS": 0.1}.items():
+        monkeypatch.setenv(f"HLOD_{name}", str(value))
+    with hlod.Client() as client:
+        first = client.compile(PROGRAMS[1].module(), target="sm_90", autotune=True)
+        (plan,), executions = client.plans(kind="attention"), graphs[0].executions
+        assert plan.device == gpu.attention.plan_device and executions > 0
+        assert client.compile(PROGRAMS[1].module(), target="sm_90", autotune=True).id == first.id
+        assert [graph.executions for graph in graphs] == [executions]
 
 
 def test_the_frontend_takes_a_window_in_f16_and_refuses_heads_that_cudnn_lacks(gpu, bundle):

@@ -52,7 +52,7 @@ def matrix(address, dtype, rows, columns, ld):
     assert ld >= max(rows, 1)
     size = DTYPES[dtype].itemsize
     flat = on_device(address, dtype, (columns - 1) * ld + rows)
-    return np.lib.stride_tricks.as_strided(flat, (rows, columns), (size, ld * size))
+    return np.ndarray((rows, columns), flat.dtype, flat.view(np.uint8), strides=(size, ld * size))
 
 
 def later(work):
