@@ -11,7 +11,7 @@ from benchmarks.corpus import ROOT
 SELF_CHECK = ["-m", "hlod_worker.self_check"]
 # The folders with tests that run on HLOD_TEST_DEVICE. Those of the runtime all do; the others have it in their ids.
 _OWN_TESTS = ("backends", "runtime")
-_TESTS_AGAINST_JAX = ("kernels", "ops", "library", "lowering", "passes", "fuzz")
+_TESTS_AGAINST_JAX = ("kernels", "ops", "library", "attention", "products", "lowering", "passes", "fuzz")
 _MOST_TEST_PROCESSES = 8
 _SERVICE_PACKAGES = ("fastapi", "uvicorn", "pebble", "httpx", "redis")
 _SQUARE = "HloModule square\nENTRY main {\n  x = f32[3] parameter(0)\n  ROOT y = f32[3] multiply(x, x)\n}\n"

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -141,6 +142,14 @@ def test_the_race_compares_both_sides_and_goes_on_past_their_failures(site):
         ("networks/resnet_train", side) for side in ("hlod", "xla")
     ]
     assert "at worst (softmax)" in site.report and "4 of 5 programs were timed, 3 compared" in site.report
+
+
+def test_the_tests_step_names_every_folder_with_tests_for_the_device():
+    takes_device = re.compile(r"^def test_\w+\((.*, )?device[,)]", re.MULTILINE)
+    files = (corpus.ROOT / "tests").glob("*/test_*.py")
+    folders = {file.parent.name for file in files if takes_device.search(file.read_text())}
+    own_steps = {"self_check", "service"}
+    assert folders - own_steps <= {*commands._OWN_TESTS, *commands._TESTS_AGAINST_JAX}
 
 
 def test_it_needs_none_of_the_services_packages(site, tmp_path):
