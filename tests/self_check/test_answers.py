@@ -11,6 +11,7 @@ from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_devi
 from hlod_runtime.devices.host import memory
 from hlod_worker.self_check import CheckResult, Report
 from hlod_worker.self_check.comparison import difference
+from hlod_worker.self_check.environment import environment_of
 from hlod_worker.self_check.programs import PROGRAMS
 from hlod_worker.self_check.runner import check_program
 from tests.support import compile_bundle
@@ -140,6 +141,15 @@ def test_a_library_that_refuses_every_call_with_an_error_leaves_the_device_fit(m
 def test_no_essential_program_waits_behind_one_whose_errors_are_forgiven():
     essential = [program.essential for program in PROGRAMS]
     assert essential == sorted(essential, reverse=True)
+
+
+def test_a_change_to_the_runtimes_own_ptx_asks_for_a_new_check(monkeypatch, tmp_path):
+    monkeypatch.setattr("hlod_runtime.__file__", str(tmp_path / "__init__.py"))
+    keys = set()
+    for text in ("ret;", "exit;"):
+        (tmp_path / "gelu.ptx").write_text(text)
+        keys.add(environment_of(open_device("host")).key)
+    assert len(keys) == 2
 
 
 def test_nans_shapes_and_last_bits_count():

@@ -11,6 +11,8 @@ from hlod_runtime import Device
 from hlod_runtime.devices import description
 from hlod_worker.self_check.report import Environment
 
+_SOURCE_SUFFIXES = (".py", ".ptx", ".ll")
+
 
 def environment_of(device: Device) -> Environment:
     found, fingerprint = description.describe(device), hlod_compiler.fingerprint(device.target)
@@ -30,6 +32,6 @@ def _source_digest() -> str:
     """Hashes the source of the runtime and of the self-check, so that a change to either is checked anew."""
     digest = hashlib.sha256()
     for package in (Path(hlod_runtime.__file__).parent, Path(__file__).parent):
-        for path in sorted(package.rglob("*.py")):
+        for path in sorted(path for path in package.rglob("*") if path.suffix in _SOURCE_SUFFIXES):
             digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()[:16]
