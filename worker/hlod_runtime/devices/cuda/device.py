@@ -146,7 +146,8 @@ class CudaDevice(Device):
 
     def launch(self, kernel: Any, launch: Launch) -> Action:
         if launch.shared_bytes > (most := TARGETS[self.target].shared_bytes):  # an older target may have more
-            raise DeviceUnavailable(f"{self.name} has {most} bytes of shared memory, not {launch.shared_bytes}")
+            shortage = f"{self.name} has {most} bytes of shared memory, not {launch.shared_bytes}"
+            raise DeviceUnavailable(f"{shortage}. Compile the module for its own target, {self.target}")
         if launch.shared_bytes > _USUAL_SHARED_BYTES:
             driver.funcSetAttribute(kernel.address, _MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)
         # The driver takes a table of the arguments' addresses. Their values follow it in the same array.
