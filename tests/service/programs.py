@@ -177,7 +177,7 @@ def gemm_plan(device="H100, cuBLAS 12.9.3", m=8, **changes):
 
 
 def attention_plan(device="H100, cuDNN 9.19.0, frontend 1.26.0", **changes):
-    tensors = dict.fromkeys("qkvo", {"dtype": "bf16", "dims": [1, 2, 40, 32], "strides": [2560, 32, 64, 1]})
+    tensors = {name: {"dtype": "bf16", "dims": [1, 2, 40, 32], "strides": [2560, 32, 64, 1]} for name in "qkvo"}
     problem = {"kind": "attention", **tensors, "causal": True, "digest": "7" * 64, "target": "sm_90"}
     return plan(device, **{"problem": problem, "engine": 1, "knobs": {}} | changes)
 

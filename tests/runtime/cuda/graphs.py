@@ -233,7 +233,7 @@ def _binding(real, stand_in):
 
     def call(*values):
         if not machine.HAS_DRIVER:
-            with pytest.raises(RuntimeError, match="libcuda|NVIDIA driver"):  # it refuses arguments by the same class
+            with pytest.raises(RuntimeError, match=r"libcuda|NVIDIA driver"):  # a bad argument raises the same class
                 real(*values)
         results = stand_in(SimpleNamespace(**dict(zip(names, values, strict=False))))
         return (cuda.CUresult(INVALIDATED), None) if results is None else (cuda.CUresult.CUDA_SUCCESS, *results)

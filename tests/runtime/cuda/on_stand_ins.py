@@ -57,7 +57,7 @@ def test_a_launch_opts_in_to_as_much_shared_memory_as_the_gpu_has():
 
     launch(232448)
     assert machine.launches[-1][2].shared_mem_bytes == 232448
-    with pytest.raises(DeviceUnavailable, match="232448 bytes of shared memory, not 232449.*own target, sm_90"):
+    with pytest.raises(DeviceUnavailable, match=r"232448 bytes of shared memory, not 232449.*own target, sm_90"):
         launch(232449)
 
 
