@@ -38,7 +38,7 @@ class TensorSpec:
 
     @classmethod
     def parse(cls, text: str) -> "TensorSpec":
-        """From HLO's spelling, `f32[2,<=3]{0,1}`."""
+        """Reads a shape as HLO spells it, such as `f32[2,<=3]{0,1}`."""
         found = _SHAPE.fullmatch(text)
         if not found or found[1] not in DTYPES:
             raise BadBundle(f"{text!r} is not an array's shape")
@@ -127,7 +127,7 @@ class Bundle:
     files: dict[str, bytes] = field(default_factory=dict)  # kernels and constants, by their paths
 
     def to_bytes(self) -> bytes:
-        """Equal bundles give equal bytes: no dates, and no compressor whose output could differ between machines."""
+        """Returns the bundle's file. It has no dates and no compression, so equal bundles give equal bytes anywhere."""
         manifest = {"format_version": FORMAT_VERSION, "id": self.manifest.id, **asdict(self.manifest)}
         entries = {MANIFEST: json.dumps(manifest, sort_keys=True).encode(), PROGRAM: self.program.encode()}
         archive = io.BytesIO()

@@ -41,7 +41,7 @@ class Executable:
 
     @property
     def resident_bytes(self) -> int:
-        """The device memory that it holds; before its first run, the least that it will."""
+        """Gives the device memory that it holds. Before its first run, that is the least that it will hold."""
         return self._replicas.budget.taken if self._replicas else self._argument_bytes
 
     def run(
@@ -52,7 +52,7 @@ class Executable:
     def run_replicas(
         self, inputs: Sequence[Sequence[Array]], *, infeed: Sequence[Array] = (), repeat: int = 1, profile: bool = False
     ) -> list[RunResult]:
-        """`inputs` has a list for each replica. Every replica, and every repeat, reads all of `infeed` afresh."""
+        """Runs with a list of inputs for each replica. Every replica and every repeat reads `infeed` afresh."""
         if faults := self._faults(inputs, repeat):
             raise BadInputs(*faults)
         with self.device.in_use(), self._stoppable(len(inputs)) as rendezvous:

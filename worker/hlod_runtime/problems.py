@@ -99,7 +99,7 @@ def read_convolution(build: Op) -> Convolution:
 
 
 def read_gemm(fields: Mapping[str, Any]) -> GemmShape:
-    """`fields` holds a gemm op's attributes and the values of its scalar operands, by their names."""
+    """Reads a GEMM from its op's attributes and the values of its scalar operands, by their names."""
     dtype, other = choice(fields["type_a"], CUDA_TYPES), choice(fields["type_b"], CUDA_TYPES)
     require(dtype == other, f"no gemm multiplies {dtype} and {other}")
     extras = {}

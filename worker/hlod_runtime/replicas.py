@@ -38,7 +38,7 @@ class Replica:
             rendezvous.on_failure(partial(_set_flag, flag, True))
 
     def load(self, inputs: Sequence[Array], *, again: bool = False) -> None:
-        """`again` writes only the inputs that the last run replaced with a result."""
+        """Copies the inputs to the device. With `again`, it copies only those that the last run overwrote."""
         for argument, buffer in self._buffers:
             if argument.parameter is not None and (argument.result is not None or not again):
                 spec = self._manifest.parameters[argument.parameter]
@@ -120,5 +120,5 @@ class Replicas:
 
 
 def _set_flag(flag: Buffer, value: bool) -> None:
-    """A plain store, which cannot queue behind the loop that it is to end."""
+    """Sets the flag by a plain store, which cannot queue behind the loop that it is to end."""
     ctypes.c_uint32.from_address(flag.address).value = value

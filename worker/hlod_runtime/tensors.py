@@ -38,7 +38,7 @@ def mismatch(spec: TensorSpec, array: Array) -> str | None:
 
 
 def pack(spec: TensorSpec, array: Array) -> Bytes:
-    """The result may share the array's memory, so it is only to be read."""
+    """Returns the array's bytes in the device's layout. They may share its memory, so they must only be read."""
     if not spec.dynamic:
         return _canonical(spec, np.ascontiguousarray(array.transpose(spec.layout[::-1])).reshape(-1).view(np.uint8))
     data = np.zeros(spec.nbytes, np.uint8)
@@ -57,7 +57,7 @@ def unpack(spec: TensorSpec, data: Bytes) -> Array:
 
 
 def random_inputs(manifest: Manifest, seed: int = 0) -> list[Array]:
-    """Normal floats, and integers small enough to serve as indices and trip counts."""
+    """Draws normal floats, and integers that are small enough to serve as indices and trip counts."""
     generator = np.random.default_rng(seed)
 
     def draw(spec: TensorSpec) -> Array:

@@ -7,7 +7,7 @@ from hlod_runtime.errors import DeviceUnavailable
 
 
 def open_device(name: str) -> Device:
-    """`host`, `emulator` or `cuda:N`. Keep the device: it remembers the plans that it has met."""
+    """Opens `host`, `emulator` or `cuda:N`. Keep the device, since it remembers the plans that it has used."""
     if name == "host":
         from hlod_runtime.devices.host import HostDevice
 
@@ -34,7 +34,7 @@ def gpu_count() -> int:
 
 
 def _look_for_gpus() -> tuple[int, str]:
-    """How many there are, and what stood in the way if there are none."""
+    """Returns the number of GPUs, and if there are none, the reason as the end of a sentence."""
     try:
         from cupy.cuda import runtime
 

@@ -34,7 +34,7 @@ class Blas(Protocol):
     def trsm(self, call: Trsm) -> Action: ...
 
     def scal(self, x: Matrices, alpha: complex) -> Action:
-        """`x` is one row, so its `ld` is the increment."""
+        """Multiplies a vector by `alpha` in place. `x` is one row, so its `ld` is BLAS's increment."""
 
 
 class FftPlan(Protocol):
@@ -48,10 +48,10 @@ class Communicator(Protocol):
     """One rank's link to its group. The executor has the ranks meet, and swap their offers, before it completes."""
 
     def offer(self, transfer: Transfer) -> Any:
-        """What the other ranks need to know of this one's source."""
+        """Returns what the other ranks need to know of this rank's source buffer."""
 
     def complete(self, transfers: Sequence[Transfer], offers: Sequence[Sequence[Any]]) -> None:
-        """`offers` has, for each transfer, those of the ranks that it meets, in order."""
+        """Does the transfers. For each one, `offers` has the offers of the ranks that take part, in their order."""
 
     def abort(self) -> None:
         """Gives up on transfers that are under way."""
@@ -88,7 +88,7 @@ class Device(ABC):
             raise DeviceUnavailable(refusal)
 
     def refusal(self, manifest: Manifest) -> str | None:
-        """Why it cannot run that bundle."""
+        """Says why the device cannot run that bundle, or returns None if it can."""
         if manifest.target in self.targets:
             return None
         return f"the executable is for {manifest.target}, and this device runs only those for {', '.join(self.targets)}"
@@ -107,13 +107,13 @@ class Device(ABC):
         self.known_engines.clear()
 
     def reserve(self, size: int) -> Buffer:
-        """Memory that the executable will hold, so its budget pays for it first."""
+        """Allocates memory that the executable will hold, and charges it to the executable's budget first."""
         require(size >= 0, f"{size} is not a size")
         self.budget.take(size)
         return self.allocate(size)
 
     def workspace(self, size: int) -> Buffer:
-        """Scratch memory that all library calls share. One that was outgrown lives as long as the calls bound to it."""
+        """Returns the scratch memory that library calls share. An outgrown one lives as long as its calls do."""
         if self._workspace is None or self._workspace.size < size:
             self._workspace = self.reserve(max(size, 3 * self._workspace.size // 2 if self._workspace else 0))
         return self._workspace
@@ -129,14 +129,14 @@ class Device(ABC):
 
     @abstractmethod
     def for_replicas(self, count: int) -> Sequence["Device"]:
-        """A device for each replica, starting with this one. Raises DeviceUnavailable."""
+        """Returns a device for each replica, starting with this one. Raises DeviceUnavailable if there are too few."""
 
     @abstractmethod
     def connect(self, group: Sequence["Device"]) -> Sequence[Communicator]: ...
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
-        """Aligned to ALIGNMENT, and padded to a multiple of it. Raises OutOfMemory."""
+        """Returns a buffer that is aligned to ALIGNMENT, and padded to a multiple of it. Raises OutOfMemory."""
 
     @abstractmethod
     def allocate_host(self, size: int) -> Buffer: ...
@@ -147,7 +147,7 @@ class Device(ABC):
 
     @abstractmethod
     def read(self, source: Buffer) -> Bytes:
-        """A copy of the buffer, after the work that is on the stream."""
+        """Waits for the work on the stream, and returns a copy of the buffer."""
 
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer) -> Action: ...
@@ -161,7 +161,7 @@ class Device(ABC):
 
     @abstractmethod
     def load_kernel(self, files: Mapping[str, bytes], path: str, name: str) -> Any:
-        """Whatever `launch` needs of the function `name` in the bundle's file `path`."""
+        """Loads the function `name` from the bundle's file `path`, and returns it in the form that `launch` takes."""
 
     @abstractmethod
     def launch(self, kernel: Any, launch: Launch) -> Action: ...
@@ -179,7 +179,7 @@ class Device(ABC):
 
     @abstractmethod
     def merge(self, actions: Sequence[Action]) -> Sequence[Action]:
-        """The same straight-line work, in fewer calls from Python."""
+        """Returns actions that do the same straight-line work in fewer calls from Python."""
 
     @abstractmethod
     def control_flow(self, flow: Flow, from_host: Action) -> Action | None:
@@ -193,4 +193,4 @@ class Device(ABC):
 
     @abstractmethod
     def time_ms(self, action: Action) -> float:
-        """Runs it to its end."""
+        """Runs the action, waits for its end, and returns the milliseconds that it took."""

@@ -35,7 +35,7 @@ class Buffer:
         return replace(self, address=self.address + offset, size=size)
 
     def holding(self, count: int, dtype: str) -> "Buffer":
-        """The part that its first `count` elements take."""
+        """Returns the part of the buffer that its first `count` elements take."""
         return self.view(0, count * DTYPES[dtype].itemsize)
 
 
@@ -75,7 +75,7 @@ class Matrices:
 
     @property
     def buffers(self) -> list[Buffer]:
-        """For each matrix, the buffer from its first element on."""
+        """Gives a buffer for each matrix, which starts at that matrix's first element."""
         starts = (number * self.stride_bytes for number in range(self.count))
         return [self.buffer.view(start, self.buffer.size - start) for start in starts]
 

@@ -86,6 +86,6 @@ class Convolution:
 
     @property
     def tensors(self) -> dict[str, TensorLayout]:
-        """Those that are read or written, by name."""
+        """Gives the tensors that are read or written, by name."""
         tensors = {"x": self.x, "w": self.w, "y": self.y, "z": self.y if self.alpha2 else None, "bias": self.bias}
         return {name: tensor for name, tensor in tensors.items() if tensor}

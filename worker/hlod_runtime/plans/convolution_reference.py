@@ -39,7 +39,7 @@ class Pattern:
         return block.view(np.uint8)
 
     def at(self, offsets: Array) -> Array:
-        """The offsets must be multiples of the step."""
+        """Returns the elements at these offsets, which must be multiples of the step."""
         return np.asarray(self._values[offsets // self.step % self._values.size])
 
 
@@ -69,7 +69,7 @@ class Reference:
         self._answer = np.maximum(answer, 0) if convolution.relu else answer
 
     def accepts(self, runs: Bytes) -> bool:
-        """`runs` holds the sample's runs of the output, one after another."""
+        """Says whether the output is right, given the sample's runs of it one after another."""
         return bool((abs(runs.view(self._dtype).astype(np.float64) - self._answer) <= self._allowed).all())
 
 

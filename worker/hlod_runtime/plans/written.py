@@ -11,7 +11,7 @@ from hlod_runtime.problems import ATTENTION_OP, CONVOLUTION_OPS
 
 
 def write_engine(op: Op, engine: Engine, device: Device) -> None:
-    """The op names the device on which its plan holds. For a convolution, the manifest must name it."""
+    """Writes a plan into the op, with the device on which it holds. For a convolution, the manifest names that."""
     knobs = sorted(engine.knobs)
     op.attrs |= {"engine": engine.id, "knob_ids": knobs, "knob_values": [engine.knobs[knob] for knob in knobs]}
     if op.name not in CONVOLUTION_OPS:

@@ -30,7 +30,7 @@ def _attention(binder: Binder, op: Fields) -> None:
 
 
 def _planned(binder: Binder, op: Fields) -> tuple[TunableAttention, Plan | None]:
-    """The plan is the library's, or None where our kernel is to run."""
+    """Returns the op's problem, and the library's plan for it, or None where our kernel is to run."""
     device, bundle = binder.device, binder.context.bundle
     tunable = TunableAttention(device, read_attention(op.op), bundle.files)
     if not device.attention:

@@ -63,7 +63,7 @@ class Binder:
         self._made: dict[Hashable, Any] = {}
 
     def block(self, name: str, arguments: Sequence[Any]) -> tuple[Block, list[Any]]:
-        """The function's steps as a block of their own, and its results."""
+        """Binds the function's steps as a block of their own, and returns it with the function's results."""
         outer, self.steps = self.steps, []
         results = self.inline(name, arguments)
         steps, self.steps = self.steps, outer
@@ -98,7 +98,7 @@ class Binder:
 
     @cached_property
     def uses(self) -> Counter[Value]:
-        """How many times each value of the program is an operand."""
+        """Counts how many times each value of the program is an operand."""
         return Counter(value for each in self._functions.values() for op in each.walk() for value in op.operands)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -125,4 +125,4 @@ class Binder:
 
 
 def nothing(binder: Binder, op: Fields) -> None:
-    """For ops that make a handle, which here belongs to the device."""
+    """Handles an op that makes a library's handle. There is nothing to do, since the device keeps its own."""

@@ -21,7 +21,7 @@ _ALGORITHM = re.compile(r"CUBLAS_GEMM_(?:DEFAULT|DFALT|ALGO(\d+))(_TENSOR_OP)?")
 
 
 def _algorithm(binder: Binder, op: Fields) -> int:
-    """Its value in `cublasGemmAlgo_t`."""
+    """Returns the named algorithm's value in `cublasGemmAlgo_t`."""
     found = _ALGORITHM.fullmatch(str(op.name))
     if not found:
         raise Fault(f"{op.name} is not one of cuBLAS's algorithms")

@@ -117,7 +117,7 @@ def _execute(binder: Binder, op: Fields) -> None:
 
 
 def _summary(transfer: Transfer) -> str:
-    """What both sides must agree on."""
+    """Returns what the two sides of a transfer must agree on."""
     kind = "message" if transfer.kind in _COUNTERPART else f"{transfer.kind} {transfer.reduction}".strip()
     return f"{kind} of {transfer.source.size} bytes of {transfer.dtype}"
 

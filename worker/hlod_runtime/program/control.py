@@ -23,7 +23,7 @@ def _once(binder: Binder, op: Fields) -> list[Any]:
 
 
 def _while(binder: Binder, op: Fields) -> list[Any]:
-    """The body is bound once, so only integers may differ from one iteration to the next."""
+    """Binds a loop. The body is bound once, so only integers may differ from one iteration to the next."""
     variables = {place: Variable() for place, result in enumerate(op.op.results) if result.type.kind == "int"}
     carried = [variables.get(place, argument) for place, argument in enumerate(op.arguments)]
     body, returned = binder.block(op.callee.name, carried)

@@ -48,7 +48,7 @@ def add_switch(binder: Binder, op: Fields, branches: Sequence[Block], run: Actio
 
 
 def _add(binder: Binder, flow: Flow, run: Action, replaced: int = 0) -> None:
-    """The last `replaced` steps only bring a scalar to the host, so they become part of the host's way."""
+    """Offers the flow to the device. If it accepts, the last `replaced` steps run only when the host drives."""
     kept = len(binder.steps) - replaced
     from_host = in_order([*(step.action for step in binder.steps[kept:]), run])
     if on_device := binder.device.control_flow(flow, from_host):
@@ -86,7 +86,7 @@ def _origin(binder: Binder, value: Value) -> Op | None:
 
 
 def _trip_count(first: Any, start: Any, counter: Callable[[], int], following: Any, again: Any) -> int | None:
-    """It is known if the loop starts from constants, adds one, and goes on while that is less than a constant."""
+    """Returns the turns of a loop that starts from constants and adds one up to a constant, and otherwise None."""
     if callable(first) or callable(start) or following != Expression(operator.add, counter, 1):
         return None
     if not isinstance(again, Expression) or again[:2] != (operator.lt, following) or callable(again.rhs):

@@ -14,7 +14,7 @@ _SVD_ATTRIBUTES = {"none": {"compute_uv": False}, "thin": {"full_matrices": Fals
 
 
 def _bind(binder: Binder, op: Fields, call: LibraryCall, **attributes: bool) -> None:
-    """The op's operands have the names that the record gives its sizes and its arrays."""
+    """Binds the op as `call`. Its operands have the names that the record gives its sizes and its arrays."""
     sizes = {name: getattr(op, name) for array in call.operands for name in array.dims}
     invocation = Invocation(call, choice(op.type, WIDE_TYPES), [op.count], sizes | attributes)
     buffers = [getattr(op, array.name) for array in call.arrays]

@@ -98,7 +98,10 @@ class BatchedSolver:
         return partial(loop, range(a.count))
 
     def _slice(self, a: Matrices, loop: Loop, numbers: range, plan: _Plan, scratch: Buffer) -> Action:
-        """A NaN in one matrix may fail the call after it has overwritten others, so the loop starts from a copy."""
+        """Solves one slice of the batch, and falls back on the loop if the batched call fails.
+
+        A NaN in one matrix may fail the call after it has overwritten others, so the loop starts from a copy.
+        """
         matrices = a.buffer.view(numbers.start * a.stride_bytes, len(numbers) * a.stride_bytes)
         sizes = [matrices.size, *plan.scratch_bytes]
         saved, *buffers = (scratch.view(sum(_padded(sizes[:at])), size) for at, size in enumerate(sizes))
@@ -146,7 +149,7 @@ class BatchedSolver:
         return _Plan([on_device], bind)
 
     def _gesvdj(self, call: Svd, count: int) -> _Plan:
-        """The routine always writes square U and V. Where others or none are wanted, it writes them to scratch."""
+        """Plans a batched SVD. It always writes square U and V, which go to scratch if others or none are wanted."""
         a, job = call.a, cusolver.EigMode.VECTOR if call.vectors else cusolver.EigMode.NOVECTOR
         settings = Handle(cusolverDn.create_gesvdj_info(), cusolverDn.destroy_gesvdj_info)  # by default it sorts
         orders, itemsize = (a.rows, a.columns), DTYPES[a.dtype].itemsize

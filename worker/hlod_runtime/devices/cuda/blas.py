@@ -25,7 +25,7 @@ class CudaBlas:
 
     @cached_property
     def handle(self) -> Handle:
-        """With a workspace of ours, cuBLAS allocates nothing while a graph is captured."""
+        """Gives cuBLAS's handle. It has a workspace of ours, so it allocates nothing while a graph is captured."""
         handle = Handle(cublas.create(), cublas.destroy, needs=(self._stream, self._workspace))
         cublas.set_stream(handle.address, self._stream.address)  # first, since it resets the workspace
         cublas.set_workspace(handle.address, self._workspace.address, self._workspace.size)
@@ -37,7 +37,7 @@ class CudaBlas:
         return Handle(cublasLt.create(), cublasLt.destroy)
 
     def gemm(self, call: Gemm, algorithm: Algorithm | None = None) -> Action:
-        """`algorithm` is cuBLASLt's. Without one, the library chooses."""
+        """Binds a GEMM to one of cuBLASLt's algorithms. Without one, the library chooses."""
         if algorithm is None:
             product = self._untuned(call)
         else:
@@ -48,7 +48,7 @@ class CudaBlas:
         return product
 
     def gemm_of_bytes(self, call: Gemm) -> Action:
-        """Only cuBLASLt has f8. Where it offers nothing for s8, cuBLAS is asked."""
+        """Binds a GEMM of s8 or f8 to cuBLASLt. If that has no algorithm for s8, plain cuBLAS is asked."""
         matmul = Matmul(self.lt_handle, call)
         if best := matmul.suggestions(1):
             return matmul.bind(best[0], self._workspace, self._stream)

@@ -19,7 +19,7 @@ _TYPES = {
 
 
 def connect(gpus: Sequence[tuple[int, Handle]]) -> list["NcclCommunicator"]:
-    """`gpus` has each rank's ordinal and stream. NCCL is loaded only now, since most programs have no use for it."""
+    """Returns a communicator for each rank's ordinal and stream. NCCL is loaded only now, as few programs use it."""
     load_nvidia_dynamic_lib("nccl")
     nccl = import_module("cupy_backends.cuda.libs.nccl")
     links = nccl.NcclCommunicator.initAll([ordinal for ordinal, _ in gpus])
@@ -32,7 +32,7 @@ class NcclCommunicator:
         self._not_aborted = threading.Lock()  # taken by the first of the replicas that fail, and never released
 
     def offer(self, transfer: Transfer) -> None:
-        """NCCL moves the data itself."""
+        """Offers nothing, since NCCL moves the data itself."""
 
     def complete(self, transfers: Sequence[Transfer], offers: Sequence[Sequence[None]]) -> None:
         self._nccl.groupStart()

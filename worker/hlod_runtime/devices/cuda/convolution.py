@@ -106,11 +106,11 @@ class _Operations:
         self._last = self._tensor("product" if convolution.bias else "y")
         self.all = [self._convolve()]
         if _scales(convolution):
-            self._then("POINTWISE_ADD", "sum", "z", convolution.alpha, convolution.alpha2)
+            self._add_pointwise("POINTWISE_ADD", "sum", "z", convolution.alpha, convolution.alpha2)
         if convolution.bias:
-            self._then("POINTWISE_ADD", "biased" if convolution.relu else "y", "bias")
+            self._add_pointwise("POINTWISE_ADD", "biased" if convolution.relu else "y", "bias")
         if convolution.relu:
-            self._then("POINTWISE_RELU_FWD", "y")
+            self._add_pointwise("POINTWISE_RELU_FWD", "y")
 
     def _convolve(self) -> Descriptor:
         convolution = self._convolution
@@ -128,7 +128,9 @@ class _Operations:
         tensors = {x: self._tensor("x"), w: self._tensor("w"), y: self._last}
         return Descriptor(kind, ALPHA=self._scale(1), BETA=self._scale(0), CONV_DESC=window, **tensors)
 
-    def _then(self, mode: str, result: str, other: str | None = None, alpha: float = 1, alpha2: float = 1) -> None:
+    def _add_pointwise(
+        self, mode: str, result: str, other: str | None = None, alpha: float = 1, alpha2: float = 1
+    ) -> None:
         nans = {"NAN_PROPAGATION": "PROPAGATE_NAN"} if mode == "POINTWISE_RELU_FWD" else {}
         function = Descriptor("POINTWISE", MODE=mode, MATH_PREC=_DATA_TYPES[self._wide], **nans)
         operands: dict[str, Any] = {"XDESC": self._last, "ALPHA1": self._scale(alpha)}
@@ -152,7 +154,10 @@ class _Operations:
 
 
 def _execute(handle: int, plan: int, pack: int) -> None:
-    """Some engines refuse or fail only now, and tuning then goes on to the next. A broken GPU fails the next call."""
+    """Runs a plan. Some engines refuse or fail only now, and tuning then goes on to the next.
+
+    If the GPU itself is broken, the next call fails too.
+    """
     try:
         cudnn.library().cudnnBackendExecute(handle, plan, pack)
     except CudnnError as error:
@@ -176,7 +181,7 @@ def _choice_in(config: Descriptor) -> Engine:
 
 
 def _forbidden_note(engine: Descriptor, convolution: Convolution) -> str | None:
-    """On f32 data, tensor cores mean TF32."""
+    """Returns a numerical note that rules the engine out, if it has one. On f32, tensor cores mean TF32."""
     notes = engine.numbers("NUMERICAL_NOTE", _MOST_RESULTS)
     forbidden = (*_NEVER, "TENSOR_CORE") if convolution.x.dtype == "f32" and not convolution.tf32 else _NEVER
     return next((note for note in forbidden if ENUMS[f"NUMERICAL_NOTE_{note}"] in notes), None)

@@ -71,7 +71,7 @@ class Matmul:
         )
 
     def _preference(self) -> Handle:
-        """Left to itself, the heuristic assumes 256-byte alignment, and may sum partial results in half precision."""
+        """Returns the limits for the heuristic, which would assume 256-byte alignment and allow sums in halves."""
         return _configured(
             Handle(cublasLt.matmul_preference_create(), cublasLt.matmul_preference_destroy),
             cublasLt.matmul_preference_set_attribute,
@@ -82,7 +82,7 @@ class Matmul:
         )
 
     def _is_aligned_for(self, algorithm: Algorithm) -> bool:
-        """The library's own check sees no addresses, so it cannot tell."""
+        """Says whether the operands are aligned as the algorithm needs. The library's own check sees no addresses."""
         ask, names = cublasLt.matmul_algo_cap_get_attribute, cublasLt.MatmulAlgoCapAttribute
         return all(
             _read(ask, algorithm, names[f"MIN_ALIGNMENT_{name}_BYTES"], np.uint32) <= _alignment(matrices)

@@ -209,7 +209,7 @@ def create_handle(stream: Handle) -> Handle:
 
 
 def version_name() -> str:
-    """A machine without cuDNN still runs whatever has no convolution."""
+    """Returns cuDNN's name and version, or "no cuDNN". A machine without it still runs all but convolutions."""
     try:
         version = library().cudnnGetVersion()
     except DynamicLibNotFoundError:

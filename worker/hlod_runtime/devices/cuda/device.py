@@ -135,7 +135,7 @@ class CudaDevice(Device):
         return memsets.fill(target, pattern, self.stream)
 
     def load_kernel(self, files: Mapping[str, bytes], path: str, name: str) -> Any:
-        """A cubin runs only on its own generation of GPUs, and a driver that knows its format. PTX runs on the rest."""
+        """Loads the cubin, or its PTX if the cubin is for another generation of GPUs or too new for the driver."""
         try:
             return _function_in(files[path], name)
         except driver.CUDADriverError as error:
@@ -221,6 +221,6 @@ def _describe(ordinal: int) -> _Gpu:
 
 
 def _function_in(image: bytes, name: str) -> Handle:
-    """With lazy loading, either call may be the one that refuses the image."""
+    """Loads a cubin or PTX, and returns one of its kernels. With lazy loading, either call may refuse the image."""
     module = Handle(driver.moduleLoadData(image), driver.moduleUnload)
     return Handle(driver.moduleGetFunction(module.address, name), needs=module)

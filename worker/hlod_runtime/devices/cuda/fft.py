@@ -36,7 +36,7 @@ class CudaFftPlan:
         return one_by_one([*self._make_ends_real(source), Call(cufft.set_work_area, self._plan, workspace), transform])
 
     def _make_ends_real(self, source: Buffer) -> list[Action]:
-        """A real signal's first and middle frequencies have no imaginary part, but at some lengths cuFFT reads it."""
+        """Clears the imaginary parts of the first and middle frequencies, which cuFFT reads at some lengths."""
         fft, length = self._fft, self._fft.dims[-1]
         if len(fft.dims) > 1 or fft.target_dtype.startswith("c"):
             return []

@@ -48,7 +48,7 @@ def _orgqr(libraries: Libraries, a: Matrices, tau: Matrices) -> Action:
 
 
 def _identity(libraries: Libraries, a: Matrices) -> Action:
-    """Given no reflectors, cuSOLVER writes nothing. So it gets one that reflects nothing."""
+    """Writes the identity as Q. Given no reflectors cuSOLVER writes nothing, so it gets one that reflects nothing."""
     device = libraries.device
     zero = device.reserve(DTYPES[a.dtype].itemsize)
     device.clear(zero)()
@@ -72,7 +72,7 @@ def _gesvdj(
     info: Matrices,
     **_: bool,
 ) -> Action:
-    """It uses Jacobi's method, which unlike cuSOLVER's `gesvd` takes wide matrices and gives V."""
+    """Binds an SVD by Jacobi's method, which unlike cuSOLVER's `gesvd` takes wide matrices and gives V."""
     call = Svd(a, values, (u, v) if u and v else None, info)
     job = cusolver.EigMode.VECTOR if call.vectors else cusolver.EigMode.NOVECTOR
     u, v = call.vectors or [_unread_vectors(libraries.device, a, rows) for rows in (a.rows, a.columns)]
@@ -85,13 +85,16 @@ def _gesvdj(
 
 
 def _unread_vectors(device: Device, a: Matrices, rows: int) -> Matrices:
-    """`gesvdj` works in U and V even where they are not wanted."""
+    """Returns scratch memory for U or V, which `gesvdj` works in even where they are not wanted."""
     rank = min(a.rows, a.columns)
     return Matrices(device.reserve(rows * rank * DTYPES[a.dtype].itemsize), a.dtype, rows, rank, rows, 0, a.count)
 
 
 def _gtsv2(libraries: Libraries, dl: Matrices, d: Matrices, du: Matrices, b: Matrices) -> Action:
-    """As in jaxlib, a batch of systems with one right side each goes to the batched routine, which does not pivot."""
+    """Binds a tridiagonal solve.
+
+    As in jaxlib, a batch of systems with one right side each goes to the batched routine, which does not pivot.
+    """
     device, handle, batched = libraries.device, libraries.handle(cusparse), b.count > 1 and b.columns == 1
     name = "gtsv2strided_batch" if batched else "gtsv2"
 

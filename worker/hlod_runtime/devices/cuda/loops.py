@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def control_flow(device: Device, stream: Handle, flow: Flow, from_host: Action) -> Nested:
-    """A counted loop of plain work never waits for the GPU, and on an H100 was faster as one launch a turn."""
+    """Keeps a loop on the GPU if the data decides anything in it.
+
+    A counted loop of plain work never waits for the GPU, and on an H100 was faster as one launch a turn.
+    """
     stays_on_host = isinstance(flow, Switch) or not _depends_on_data(flow)
     return Nested(flow, from_host if stays_on_host else DeviceLoop(device, stream, flow, from_host))
 
@@ -45,7 +48,7 @@ class DeviceLoop:
             self._is_warm, self._launch = True, self._build()
 
     def _try_to_launch(self) -> bool:
-        """A graph that the driver refuses to launch has done no work, so the host can drive the loop instead."""
+        """Says whether the loop's graph was launched. One that the driver refuses has done no work, and is dropped."""
         if self._launch:
             try:
                 self._launch()

@@ -53,12 +53,12 @@ def integer(argument: Argument) -> int:
 
 
 def scalar(value: complex, dtype: str) -> np.ndarray[Any, Any]:
-    """On the host, where the libraries read their scales."""
+    """Returns the value as an array on the host, which is where the libraries read their scales."""
     return np.array(value if dtype.startswith("c") else value.real, DTYPES[dtype])
 
 
 def pointer_table(device: Device, matrices: Matrices) -> Buffer:
-    """The batched routines find their matrices through an array on the device."""
+    """Returns an array on the device with each matrix's address, which is how batched routines find them."""
     pointers = np.array([matrix.address for matrix in matrices.buffers], np.uint64)
     table = device.reserve(pointers.nbytes)
     device.write(table, pointers.view(np.uint8))

@@ -42,7 +42,7 @@ class EmulatorDevice(HostDevice):
             self._traffic = None
 
     def allocate(self, size: int) -> Buffer:
-        """A GPU's memory does not come zeroed."""
+        """Returns a buffer that is filled with junk, since a GPU's memory does not come zeroed."""
         buffer = super().allocate(size)
         memory.bytes_of(buffer).fill(_POISON)
         return buffer

@@ -37,7 +37,7 @@ def launch_faults(code: Instrumented, launch: Launch, target: Target) -> Iterato
         yield f"a kernel has at most {MOST_PARAMETERS} arguments, not {len(code.parameters)}"
     buffers = [argument for argument in launch.arguments if isinstance(argument, Buffer)]
     if len(buffers) == len(launch.arguments) == len(code.parameters):
-        yield from _broken_promises(code, buffers)
+        yield from _argument_faults(code, buffers)
     else:
         yield f"it takes {len(code.parameters)} buffers, and has {len(buffers)} in {len(launch.arguments)} arguments"
 
@@ -53,7 +53,7 @@ def _static_offsets(code: Instrumented) -> list[int]:
     return [0, *itertools.accumulate(size + -size % 16 if size else 0 for size in code.shared_sizes)]
 
 
-def _broken_promises(code: Instrumented, buffers: Sequence[Buffer]) -> Iterator[str]:
+def _argument_faults(code: Instrumented, buffers: Sequence[Buffer]) -> Iterator[str]:
     for number, (parameter, buffer) in enumerate(zip(code.parameters, buffers, strict=True)):
         if buffer.size and buffer.address % parameter.align:
             yield f"argument {number} is not aligned to {parameter.align} bytes"
@@ -67,7 +67,7 @@ def _broken_promises(code: Instrumented, buffers: Sequence[Buffer]) -> Iterator[
 
 
 def run_fault(code: Instrumented, machine: Machine, sizes: Sequence[int]) -> str:
-    """Why the machine stopped. `sizes` are those of the regions."""
+    """Says why the machine stopped. `sizes` are those of the regions of memory."""
     kind, site, detail = machine["fault"], machine["fault_site"], machine["fault_detail"]
     who = f"thread {machine['thread']} of block {machine['block']}"
     if kind == _DIVERGENT:

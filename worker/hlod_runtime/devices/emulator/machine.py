@@ -64,7 +64,7 @@ class Machine:
         return self._variables[name].value
 
     def run(self, settings: Mapping[str, int]) -> None:
-        """The caller holds `lock` until it has read what it wants of the outcome."""
+        """Runs a launch. The caller holds `lock` until it has read what it wants of the outcome."""
         for name, value in settings.items():
             self._variables[name].value = value
         self._launch()
@@ -81,7 +81,7 @@ class Machine:
 
 @cache
 def the_machine() -> Machine:
-    """Call it with `lock` held."""
+    """Returns the process's one emulated machine. The caller must hold `lock`."""
     return Machine()
 
 
@@ -92,7 +92,10 @@ def load_kernel(name: str, text: str) -> LoadedKernel:
 
 
 def _target_machine(level: int) -> Any:
-    """Not this CPU's own: AVX-512's bf16 conversion flushes subnormal numbers, and a GPU's does not."""
+    """Returns LLVM's target for a plainer CPU than this one.
+
+    AVX-512's bf16 conversion flushes subnormal numbers, and a GPU's does not.
+    """
     features = ",".join(f"+{feature}" for feature in _CPU_FEATURES)
     return llvm.Target.from_default_triple().create_target_machine("x86-64", features, level, "pic", "small")
 
@@ -113,7 +116,10 @@ def _address_of(memory: mmap.mmap) -> int:
 
 
 def _map_stacks() -> tuple[mmap.mmap, Array]:
-    """Each has a guard page at its low end. Their tops are staggered, or they would all share one set of the cache."""
+    """Maps the threads' stacks, each with a guard page at its low end.
+
+    Their tops are staggered, or they would all share one set of the cache.
+    """
     sizes = np.array([*[_FIBER_STACK] * MOST_THREADS, _SCHEDULER_STACK])
     memory = mmap.mmap(-1, int(sizes.sum()), _ANONYMOUS)
     ends = _address_of(memory) + sizes.cumsum()

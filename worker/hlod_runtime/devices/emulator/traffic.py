@@ -36,7 +36,7 @@ class Traffic:
         return self.conflicts_by_line.total()
 
     def add(self, code: Instrumented, trace: Array) -> None:
-        """`trace` has a row of site, thread and address for each access of one block, in the order they were made."""
+        """Counts one block's accesses. `trace` has a row of site, thread and address for each, in their order."""
         trace = trace[np.argsort(trace[:, 0], kind="stable")]
         sites, starts = np.unique(trace[:, 0], return_index=True)
         for site, rows in zip(sites.tolist(), np.split(trace, starts)[1:], strict=True):
@@ -65,7 +65,7 @@ class Traffic:
 
 
 def _occurrences(threads: Array) -> Array:
-    """For each entry, how many earlier ones are of the same thread."""
+    """Returns, for each entry, how many earlier ones are of the same thread."""
     order = np.argsort(threads, kind="stable")
     counts = np.empty_like(threads)
     counts[order] = np.arange(len(threads)) - np.searchsorted(threads[order], threads[order])

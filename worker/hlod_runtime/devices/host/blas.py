@@ -61,7 +61,7 @@ class HostBlas:
 
 
 def gemm(call: Gemm, workspace: Buffer, split: Split | None = None) -> Action:
-    """BLAS has no 16-bit types, so their product is of f32 copies in the workspace, and is rounded once."""
+    """Binds a GEMM. BLAS has no 16-bit types, so their product is of f32 copies, and is rounded once."""
     given = [call.a, call.b, call.c]
     a, b, c = wide = _widened(given, workspace)
     read = zip(wide, given if call.beta else given[:2], strict=False)
@@ -114,7 +114,7 @@ class _Operand(NamedTuple):
 
 
 def matmul(a: Array, b: Array, out: Array, alpha: float = 1.0, beta: float = 0.0) -> Action:
-    """out = alpha a b + beta out, for stacks of matrices that each have contiguous rows or contiguous columns."""
+    """Binds out = alpha a b + beta out, for stacks of matrices whose rows or whose columns are contiguous."""
     if _Operand.from_strides(out).trans == "T":
         a, b, out = b.mT, a.mT, out.mT
     return _multiply(_Operand.from_strides(a), _Operand.from_strides(b), _Operand.from_strides(out), alpha, beta)
@@ -148,5 +148,5 @@ def _cuts(size: int, tile: int) -> list[slice]:
 
 
 def _columns(matrices: Matrices) -> Array:
-    """Indexed by matrix, column and row, which is the order of memory."""
+    """Returns a view that is indexed by matrix, column and row, which is the order of memory."""
     return stack_of(matrices).mT

@@ -31,4 +31,4 @@ class HostCommunicator:
                 np.concatenate(sources, out=target)
 
     def abort(self) -> None:
-        """A transfer is over when `complete` returns, so none is ever left under way."""
+        """Does nothing, since a transfer is over when `complete` returns."""

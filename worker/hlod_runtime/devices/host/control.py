@@ -46,7 +46,7 @@ def _counted(loop: CountedLoop, body: CallList) -> CallList:
 
 
 def _switch(switch: Switch, branches: Sequence[CallList]) -> CallList:
-    """Each branch ends in a jump past the last."""
+    """Lays out a choice among branches, each of which ends in a jump past the last."""
     *starts, end = itertools.accumulate((len(branch.rows) + 1 for branch in branches), initial=1)
     decision = "on_predicate" if switch.is_predicate else "on_index"
     lists = [_jump(decision, switch.index, len(branches) - 1, np.array(starts, np.int64))]

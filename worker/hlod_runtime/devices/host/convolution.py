@@ -76,7 +76,7 @@ class _Plan(ABC):
     def bind(self, buffers: Mapping[str, Buffer], workspace: Buffer) -> Action:
         convolution, written = self.convolution, self.convolution.written
         given = {name: self._view(name, buffer) for name, buffer in buffers.items()}
-        arrays = given | self._carve(workspace)
+        arrays = given | self._scratch_arrays(workspace)
         interior = (
             slice(pad, pad + size) for pad, size in zip(convolution.padding, convolution.x.dims[2:], strict=True)
         )
@@ -98,7 +98,7 @@ class _Plan(ABC):
         """Makes the written tensor, as alpha times the convolution plus alpha2 times what it holds."""
 
     def _patches(self, x: Array) -> Array:
-        """A view of x, indexed [group, n, output pixel..., tap..., i]."""
+        """Returns a view of x that is indexed [group, n, output pixel..., tap..., i]."""
         convolution, (between_images, *steps, item) = self.convolution, x.strides
         (images, _, *pixels), (_, inputs, *taps) = convolution.y.dims, convolution.w.dims
         moves = [
@@ -116,7 +116,7 @@ class _Plan(ABC):
             return array_of(buffer, tensor.dtype, [tensor.size])
         return array_of(buffer, tensor.dtype, tensor.dims, tensor.strides).transpose(self._orders[name])
 
-    def _carve(self, workspace: Buffer) -> dict[str, Array]:
+    def _scratch_arrays(self, workspace: Buffer) -> dict[str, Array]:
         arrays, offset = {}, 0
         for name, shape in self.areas.items():
             arrays[name] = array_of(workspace.view(offset, self._area_bytes(shape)), self._dtype, shape)
@@ -159,7 +159,7 @@ class _GemmPlan(_Plan):
                     yield apply("a + b", windows, windows, gathered)
 
     def _pieces(self, patches: Array, w: Array) -> Iterator[tuple[slice, Array, Array, bool]]:
-        """For each GEMM: its pixels, their patches, the filter as [group, tap and i, o], and whether it is tap 0."""
+        """Yields each GEMM's pixels, their patches, the filter as [group, tap and i, o], and whether it is tap 0."""
         groups, (outputs, inputs, *taps) = self.convolution.groups, self.convolution.w.dims
         weights = self._by_group(w) if self.outputs_last else w.reshape(groups, outputs // groups, -1).mT
         start = 0
@@ -172,14 +172,14 @@ class _GemmPlan(_Plan):
                 yield pixels, tile, weights, True
 
     def _tiles(self, patches: Array) -> list[Array]:
-        """Several whole images each, or several rows of one."""
+        """Cuts the patches into tiles, each of several whole images or of several rows of one."""
         images, height = patches.shape[1:3]
         some_images, rows = max(self._rows // height, 1), self._rows
         corners = ((image, row) for image in range(0, images, some_images) for row in range(0, height, rows))
         return [patches[:, image : image + some_images, row : row + rows] for image, row in corners]
 
     def _by_group(self, array: Array) -> Array:
-        """[..., feature] as [group, ..., feature of the group], with the dimensions in the middle made one."""
+        """Reshapes [..., feature] to [group, ..., feature of the group], with the middle dimensions made one."""
         groups = self.convolution.groups
         return array.reshape(-1, groups, array.shape[-1] // groups).swapaxes(0, 1)
 

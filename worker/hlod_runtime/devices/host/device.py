@@ -65,7 +65,7 @@ class HostDevice(Device):
     def for_replicas(self, count: int) -> Sequence[Device]:
         if count > MOST_REPLICAS:
             raise DeviceUnavailable(f"{self.name} runs at most {MOST_REPLICAS} replicas, and {count} were asked for")
-        return [self, *(self._twin() for _ in range(count - 1))]
+        return [self, *(self._for_another_replica() for _ in range(count - 1))]
 
     def connect(self, group: Sequence[Device]) -> Sequence[Communicator]:
         return [HostCommunicator(rank) for rank in range(len(group))]
@@ -105,7 +105,7 @@ class HostDevice(Device):
         return control.as_call_list(flow)
 
     def synchronize(self) -> None:
-        """The host's work is done when its Action returns."""
+        """Does nothing, since the host's work is done when its Action returns."""
 
     def time_ms(self, action: Action) -> float:
         start = time.perf_counter()
@@ -115,9 +115,9 @@ class HostDevice(Device):
     def _open_libraries(self) -> None:
         self.blas = HostBlas(self.workspace)
 
-    def _twin(self) -> "HostDevice":
-        """A device for another thread: it shares all but the lock and the workspace."""
-        twin = copy.copy(self)
-        twin._lock, twin._workspace = threading.RLock(), None
-        twin._open_libraries()
-        return twin
+    def _for_another_replica(self) -> "HostDevice":
+        """Returns a device for another replica's thread, which shares all but the lock and the workspace."""
+        clone = copy.copy(self)
+        clone._lock, clone._workspace = threading.RLock(), None
+        clone._open_libraries()
+        return clone

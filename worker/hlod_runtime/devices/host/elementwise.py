@@ -35,7 +35,7 @@ def apply(formula: str, out: Array, a: Array, b: Array | None = None) -> CallLis
 
 
 def _levels(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:
-    """A count and three steps for each loop, outermost first. Dimensions that follow on in memory share a loop."""
+    """Returns a count and three strides for each loop, outermost first. Contiguous dimensions share a loop."""
     levels: list[list[int]] = []
     for size, *steps in zip(shape, *strides, strict=True):
         if size == 1:
@@ -67,7 +67,7 @@ class _Vectors:
         return f"splat ({'double' if self.double else 'float'} 0x{bits.hex()})"
 
     def limit(self, x: str, comparison: str, bound: float) -> str:
-        """`bound` where x is past it. NaN stays."""
+        """Emits a choice of `bound` where x is past it. A NaN stays."""
         return self._select(self(f"fcmp {comparison}", x, bound), self.floats, self.number(bound), x)
 
     def bits(self, x: str) -> str:
@@ -115,7 +115,7 @@ class _Vectors:
 
 
 def _exp(v: _Vectors, x: str) -> str:
-    """2^k e^r, with k the integer nearest to x / ln 2 and a Taylor series in the rest."""
+    """Emits exp x as 2^k e^r, with k the integer nearest to x / ln 2 and a Taylor series in the rest."""
     fraction_bits, bias, terms = (52, 1023, 14) if v.double else (23, 127, 8)
     x = v.limit(v.limit(x, "ogt", (bias + 1) * math.log(2)), "olt", (1 - bias) * math.log(2))
     rounder = 1.5 * 2**fraction_bits  # a sum with it has an integer in its low bits
@@ -128,7 +128,7 @@ def _exp(v: _Vectors, x: str) -> str:
 
 
 def _gelu(v: _Vectors, x: str) -> str:
-    """The tanh form: x (1 + tanh u) / 2 is x / (1 + e^-2u)."""
+    """Emits GELU's tanh form, x (1 + tanh u) / 2, as x / (1 + e^-2u)."""
     scale = -2 * math.sqrt(2 / math.pi)
     exponent = v("fmul", v("fadd", v("fmul", v("fmul", x, x), 0.044715 * scale), scale), x)
     return v("fdiv", x, v("fadd", _exp(v, exponent), 1))

@@ -18,7 +18,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def call(routine: str, dtype: str, count: int, *arguments: Array | Matrices | Buffer | str | int | complex) -> CallList:
-    """One call for each of `count` matrices. Fortran takes everything by reference: flags, sizes and scales too."""
+    """Binds a call for each of `count` matrices. Fortran takes even flags, sizes and scales by reference."""
     scalars = np.zeros((len(arguments), 16), np.uint8)
     pointers: list[int | Array] = []
     for argument, slot in zip(arguments, scalars, strict=True):

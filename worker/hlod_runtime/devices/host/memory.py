@@ -27,13 +27,13 @@ def bytes_of(buffer: Buffer) -> Bytes:
 
 
 def array_of(buffer: Buffer, dtype: str, shape: Sequence[int], strides: Sequence[int] | None = None) -> Array:
-    """Strides are in elements."""
+    """Returns a NumPy view of the buffer. Strides are in elements."""
     element = DTYPES[dtype]
     steps = None if strides is None else [stride * element.itemsize for stride in strides]
     return np.ndarray(shape, element, bytes_of(buffer).data, strides=steps)
 
 
 def stack_of(matrices: Matrices) -> Array:
-    """Indexed by matrix, row and column."""
+    """Returns a NumPy view of the matrices, indexed by matrix, row and column."""
     shape = (matrices.count, matrices.rows, matrices.columns)
     return array_of(matrices.buffer, matrices.dtype, shape, (matrices.stride, 1, matrices.ld))

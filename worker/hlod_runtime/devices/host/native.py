@@ -34,12 +34,12 @@ class CallList:
     def __init__(self, rows: Array, owners: object) -> None:
         self.rows = rows
         self.owners = owners  # of the code and the memory that the rows point to
-        self._play = _player()
+        self._play = _interpreter()
         self._first, self._end = rows.ctypes.data, rows.ctypes.data + rows.nbytes
 
     @classmethod
     def of(cls, function: Function, *arguments: int | Array, count: int = 1, owners: object = None) -> "CallList":
-        """`count` calls. An argument that is an array has a value for each."""
+        """Returns `count` calls of the function. An argument that is an array has a value for each."""
         rows = np.zeros((count, 1 + _MOST_ARGUMENTS), np.int64)
         for column, argument in enumerate((function.address, *arguments)):
             rows[:, column] = argument
@@ -90,7 +90,7 @@ def link(image: bytes, *exports: str, **imports: int) -> Any:
 
 
 def load_function(image: bytes, name: str) -> Function:
-    """The function `name` of an object file, which may call the C and maths libraries."""
+    """Loads the function `name` of an object file, which may call the C and maths libraries."""
     try:
         library = link(image, name)
     except RuntimeError as error:
@@ -99,7 +99,7 @@ def load_function(image: bytes, name: str) -> Function:
 
 
 def compile_function(source: str, name: str) -> Function:
-    """The function `name` of some LLVM IR, for this CPU. The IR is not optimised, so it must be good as it stands."""
+    """Compiles the function `name` of some LLVM IR for this CPU. The IR is not optimised first."""
     return load_function(assemble(source), name)
 
 
@@ -120,7 +120,7 @@ def libc_function(name: str) -> Function:
 
 @cache
 def features() -> frozenset[str]:
-    """What the objects of a bundle may rely on: LLVM's names for this CPU's features, and `libmvec`."""
+    """Returns what a bundle's objects may rely on: LLVM's names for this CPU's features, and `libmvec`."""
     _jit()
     enabled = {name for name, present in llvm.get_host_cpu_features().items() if present}
     return frozenset(enabled | {"libmvec"} if _load_vector_maths() else enabled)
@@ -158,7 +158,7 @@ def _machine() -> Any:
 
 
 @cache
-def _player() -> Any:
+def _interpreter() -> Any:
     """Returns the loop that plays rows from one address to another, and gives the address at which it paused."""
     slots, row = range(1, 1 + _MOST_ARGUMENTS), f"[{1 + _MOST_ARGUMENTS} x i64]"
     loads = "\n".join(f"%at{n} = getelementptr i64, ptr %row, i64 {n}\n%word{n} = load i64, ptr %at{n}" for n in slots)

@@ -36,7 +36,7 @@ def together(actions: Sequence[Action]) -> Action:
     mine, *others = actions
 
     def run() -> None:
-        pending = [_helpers().submit(action) for action in others]
+        pending = [_thread_pool().submit(action) for action in others]
         mine()
         for action, future in zip(reversed(others), reversed(pending), strict=True):
             if future.cancel():  # no helper has had a core yet
@@ -78,5 +78,5 @@ def _blas_libraries() -> Any:
 
 
 @cache
-def _helpers() -> ThreadPoolExecutor:
+def _thread_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(CORES - 1, "hlod-helper")
