@@ -135,7 +135,7 @@ class CudaDevice(Device):
         return memsets.fill(target, pattern, self.stream)
 
     def load_kernel(self, files: Mapping[str, bytes], path: str, name: str) -> Any:
-        """A cubin runs only on its own generation of GPUs, and a driver that knows its format. PTX runs on the rest."""
+        """Loads the cubin, or its PTX if the cubin is for another generation of GPUs or too new for the driver."""
         try:
             return _function_in(files[path], name)
         except driver.CUDADriverError as error:
@@ -146,7 +146,8 @@ class CudaDevice(Device):
 
     def launch(self, kernel: Any, launch: Launch) -> Action:
         if launch.shared_bytes > (most := TARGETS[self.target].shared_bytes):  # an older target may have more
-            raise DeviceUnavailable(f"{self.name} has {most} bytes of shared memory, not {launch.shared_bytes}")
+            shortage = f"{self.name} has {most} bytes of shared memory, not {launch.shared_bytes}"
+            raise DeviceUnavailable(f"{shortage}. Compile the module for its own target, {self.target}")
         if launch.shared_bytes > _USUAL_SHARED_BYTES:
             driver.funcSetAttribute(kernel.address, _MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes)
         # The driver takes a table of the arguments' addresses. Their values follow it in the same array.
@@ -220,6 +221,6 @@ def _describe(ordinal: int) -> _Gpu:
 
 
 def _function_in(image: bytes, name: str) -> Handle:
-    """With lazy loading, either call may be the one that refuses the image."""
+    """Loads a cubin or PTX, and returns one of its kernels. With lazy loading, either call may refuse the image."""
     module = Handle(driver.moduleLoadData(image), driver.moduleUnload)
     return Handle(driver.moduleGetFunction(module.address, name), needs=module)
