@@ -47,6 +47,15 @@ class Target:
         return f"sm_{self.capability}"
 
     @property
+    def portable_shared_bytes(self) -> int:
+        """Says how much shared memory a block can have on every card that runs this target's executables.
+
+        A later card may have less, so a default config keeps within this. A tuned one is for the card at hand.
+        """
+        later = [card.shared_bytes for card in gpu_targets() if card.capability > self.capability]
+        return min([self.shared_bytes, *later])
+
+    @property
     def launch_bytes(self) -> int:
         """Says about how many bytes memory moves in the time of a launch. Smaller work is worth merging."""
         return _power_of_two_below(self.bandwidth * self.launch_seconds)

@@ -78,12 +78,12 @@ def test_shared_memory_has_no_bank_conflicts(size):
     assert traffic(causal, size=size).bank_conflicts == 0
 
 
-@pytest.mark.parametrize(("target", "size"), [("sm_80", 64), ("sm_90", 128), ("sm_86", 256)])
-def test_training_kernels_fit_the_card_and_do_not_spill(target, size):
+@pytest.mark.parametrize(("target", "size"), [("sm_80", 64), ("sm_90", 128), ("sm_80", 256)])
+def test_training_kernels_fit_every_later_card_and_do_not_spill(target, size):
     dims = (4, 16, 2048, size)
     kernels = compile_bundle(hlo_of(gradients(causal_attention), *shapes(dims, dims, dims)), target).manifest.kernels
     assert [kernel.spill_bytes for kernel in kernels] == [0] * len(kernels)
-    assert max(kernel.shared_bytes for kernel in kernels) <= TARGETS[target].shared_bytes
+    assert max(kernel.shared_bytes for kernel in kernels) <= TARGETS["sm_120"].shared_bytes
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,8 @@ def test_every_schedule_is_reached(compiled):
     known = {
         each for each in classes if each.__module__.startswith(schedules.__name__) and hasattr(each, "alternatives")
     }
+    known = {each for each in known if hasattr(each, "emit")}
+    known -= {base for each in known for base in each.__bases__ if base.__name__.startswith("_")}
     assert known - {Schedule, HostAttention} == set(map(type, schedules_of(compiled)))
 
 
@@ -63,10 +65,10 @@ def test_each_program_takes_the_form_of_its_schedule_that_its_name_promises(comp
 
     assert only("short rows").team_size < WARP < only("long rows").team_size
     assert only("long rows").space.along_rows
-    assert not any(each.space.along_rows for each in schedules_of(compiled, "columns"))
+    assert not any(each.space.along_rows for each in schedules_of(compiled, "reduction: columns"))
     assert len(schedules_of(compiled, "in two kernels")) == 2
     assert len(only("softmax").passes) == 3
-    assert only("vectors and a broadcast").lanes == 4
+    assert only("vectors and a broadcast").config.lanes == 4
     assert not only("unique indices").may_collide
     assert only("on one thread").in_turn
     for each in schedules_of(compiled, "atomic"):

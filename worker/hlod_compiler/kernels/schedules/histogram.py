@@ -28,10 +28,10 @@ def is_histogram(machine: Machine, op: Instruction) -> bool:
     """Says whether a scatter's updates collide often, and whether its result fits in shared memory."""
     if machine.is_host or op.attrs["unique_indices"] or op.attrs["to_apply"].lone_opcode not in MONOIDS:
         return False
-    bins = _bins(op)
+    bins, target = _bins(op), machine.target
     has_atomics = bins.kind != "complex" and ELEMENT_TYPES[bins.dtype].bits >= 32
     is_crowded = op.operands[-1].shape.size >= _FEWEST_UPDATES * bins.size > 0
-    return has_atomics and is_crowded and 2 * bins.nbytes <= machine.target.shared_bytes
+    return has_atomics and is_crowded and bins.nbytes <= min(target.shared_bytes // 2, target.portable_shared_bytes)
 
 
 def _bins(op: Instruction) -> Shape:

@@ -61,7 +61,8 @@ class GpuAttention:
                 layouts.append(layout)
         if form.rows >= _ENOUGH_ROWS:
             layouts.sort(key=lambda layout: layout.rows * (target.shared_bytes // layout.shared_bytes) < _ENOUGH_ROWS)
-        return (layout.config for layout in layouts)
+        portable = [layout for layout in layouts if layout.shared_bytes <= target.portable_shared_bytes]
+        return (layout.config for layout in dict.fromkeys([*portable[:1], *layouts]))
 
     def emit(self, thread: Thread) -> None:
         self.block(thread).emit()

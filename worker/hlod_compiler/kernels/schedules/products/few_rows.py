@@ -96,7 +96,7 @@ class FewRows:
         unroll = min(_most_unrolled(part, tile, threads) for part in self.parts)
         chunks = min(ceil_div(part.depth, unroll * part.least_height * MEMBERS) for part in self.parts)
         config = Config(min(threads, WARP * power_of_two_below(chunks)), unroll=unroll, tile=tile)
-        while self._shared_bytes(config) > self.machine.target.shared_bytes and config.threads > WARP:
+        while self._shared_bytes(config) > self.machine.target.portable_shared_bytes and config.threads > WARP:
             config = config._replace(threads=config.threads // 2)
         return config
 
