@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from benchmarks import corpus, peer
 from benchmarks.compiling import timed_compile
 from benchmarks.corpus import Program
-from benchmarks.figures import Figure, Section, at_most, mean_ratio, table
+from benchmarks.figures import Figure, Section, at_least, at_most, mean_ratio, table
 from hlod_runtime import Device, Executable, open_device
 
 REPEAT = 9
@@ -13,8 +13,11 @@ COPY_BYTES = 1 << 28
 
 BANDWIDTH = Figure("On a GPU: bandwidth of the memory-bound kernels, over a copy's", "at least 85%")
 KERNEL_TIME = Figure("On a GPU: run time of those kernels, over XLA:GPU's", "at most 1x")
-NETWORK_TIME = Figure("On a GPU: run time of the networks, over XLA:GPU's", "at most 1.2x")
-ON_A_GPU = (BANDWIDTH, KERNEL_TIME, NETWORK_TIME)
+NETWORK_TIME = Figure("On a GPU: run time of the networks, over XLA:GPU's", "at most 0.7x")
+WORST_TIME = Figure("On a GPU: run time of the worst program, over XLA:GPU's", "at most 1.2x")
+ATTENTION_TIME = Figure("On a GPU: XLA:GPU's time for `attention_long`, over ours", "at least 8x")
+TOKEN_TIME = Figure("On a GPU: a token of `llama_1b_decode`", "at most 1.25 ms")
+ON_A_GPU = (BANDWIDTH, KERNEL_TIME, NETWORK_TIME, WORST_TIME, ATTENTION_TIME, TOKEN_TIME)
 
 Timed = tuple[
     Program, Mapping[str, float]
@@ -35,7 +38,7 @@ def on_a_gpu(timed: Sequence[Timed], copy_ms: float) -> Section:
     kernels = [(program, found) for program, found in timed if program.name in corpus.MEMORY_BOUND]
     networks = [(program, found) for program, found in timed if program.case["group"] == "networks"]
     others = [(program, found) for program, found in timed if program.case["group"] != "networks"]
-    figures, parts = [BANDWIDTH, _at_worst(KERNEL_TIME, 1, kernels), _at_worst(NETWORK_TIME, 1.2, networks)], []
+    figures, parts = [BANDWIDTH, _at_worst(KERNEL_TIME, 1, kernels), *_goals_of_whole_programs(timed, networks)], []
     if rates := {program.name: found["bytes"] / found["ms"] for program, found in kernels}:
         lines = [(name, rate / 1e6, 100 * rate * copy_ms / (2 * COPY_BYTES)) for name, rate in rates.items()]
         name, _, share = min(lines, key=lambda line: line[2])
@@ -55,6 +58,20 @@ def run_ms(program: Program, device: Device) -> float:
     executable, inputs = Executable(timed_compile(program.text, device.target).bundle, device), program.tensors()
     executable.run(inputs)  # binds it, and tunes its convolutions
     return executable.run(inputs, repeat=REPEAT).execute_ms
+
+
+def _goals_of_whole_programs(timed: Sequence[Timed], networks: Sequence[Timed]) -> list[Figure]:
+    by_name = {program.name: found for program, found in timed}
+    pairs = [(found["ms"], found["xla_ms"]) for _, found in networks if "xla_ms" in found]
+    attention, token = by_name.get("attention_long", {}), by_name.get("llama_1b_decode")
+    return [
+        at_most(NETWORK_TIME.what, 0.7, mean_ratio(pairs)) if pairs else NETWORK_TIME,
+        _at_worst(WORST_TIME, 1.2, timed),
+        at_least(ATTENTION_TIME.what, 8, attention["xla_ms"] / attention["ms"])
+        if "xla_ms" in attention
+        else ATTENTION_TIME,
+        TOKEN_TIME._replace(measured=f"{token['ms']:.2f} ms", met=token["ms"] <= 1.25) if token else TOKEN_TIME,
+    ]
 
 
 def _at_worst(figure: Figure, goal: float, timed: Sequence[Timed]) -> Figure:
