@@ -64,12 +64,11 @@ def _goals_of_whole_programs(timed: Sequence[Timed], networks: Sequence[Timed]) 
     by_name = {program.name: found for program, found in timed}
     pairs = [(found["ms"], found["xla_ms"]) for _, found in networks if "xla_ms" in found]
     attention, token = by_name.get("attention_long", {}), by_name.get("llama_1b_decode")
+    speedup = attention["xla_ms"] / attention["ms"] if "xla_ms" in attention else None
     return [
         at_most(NETWORK_TIME.what, 0.7, mean_ratio(pairs)) if pairs else NETWORK_TIME,
         _at_worst(WORST_TIME, 1.2, timed),
-        at_least(ATTENTION_TIME.what, 8, attention["xla_ms"] / attention["ms"])
-        if "xla_ms" in attention
-        else ATTENTION_TIME,
+        at_least(ATTENTION_TIME.what, 8, speedup) if speedup else ATTENTION_TIME,
         TOKEN_TIME._replace(measured=f"{token['ms']:.2f} ms", met=token["ms"] <= 1.25) if token else TOKEN_TIME,
     ]
 
