@@ -7,7 +7,8 @@ INSTALL := $(BIN)/uv pip install --quiet
 ARGS =
 
 HAS_DRIVER := $(wildcard /proc/driver/nvidia/version /dev/nvidiactl /dev/dxg)
-RUN_EXTRAS := $(if $(HAS_DRIVER),cuda)
+COMMA := ,
+RUN_EXTRAS := stablehlo$(if $(HAS_DRIVER),$(COMMA)cuda)
 WITH_SERVICE := .venv/installed-service
 WITH_TOOLS := .venv/installed-dev
 # The `cuda` extra has an environment of its own, so that the other tests see hlod as it is installed by default.

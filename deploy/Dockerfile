@@ -12,12 +12,12 @@ ENTRYPOINT ["hlod"]
 
 FROM base AS gpu
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-RUN --mount=target=/source pip install "/source[cuda]"
+RUN --mount=target=/source pip install "/source[cuda,stablehlo]"
 USER 10001
 CMD ["worker", "--device", "cuda:0"]
 
 FROM base AS cpu
-RUN --mount=target=/source pip install /source
+RUN --mount=target=/source pip install "/source[stablehlo]"
 USER 10001
 EXPOSE 8470
 CMD ["serve", "--host", "0.0.0.0"]

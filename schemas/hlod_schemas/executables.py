@@ -1,13 +1,14 @@
 """Defines the requests to compile or lower a module, and the executable that comes back."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hlod_schemas.base import Digest, JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.estimates import Estimate
 from hlod_schemas.plans import ConvolutionProblem, PlanProblem
 from hlod_schemas.problems import Diagnostic
+from hlod_schemas.sources import Language, Sizes, source_of
 from hlod_schemas.tensors import DType
 from hlod_targets import DEFAULT_GPU, HOST, TARGETS
 
@@ -20,8 +21,15 @@ Stage = Literal["hlo", "lmhlo", "gpu", "llvm", "ptx", "tfrt_gpu"]
 
 class CompileOptions(RequestModel):
     target: Target = Field(default="auto", description="`auto` is the workers' GPU or, with none, `host`")
-    language: Literal["hlo", "lmhlo"] = "hlo"
-    entry: str | None = Field(default=None, max_length=1024, description="The LMHLO function to compile")
+    language: Language = Field(
+        default="auto",
+        exclude_if=lambda value: value == "auto",
+        description="`auto` tells any but `lmhlo` from the source's bytes",
+    )
+    sizes: Sizes = Field(
+        default="", exclude_if=lambda value: not value, description="The values of symbolic sizes, such as `b=8,n=128`"
+    )
+    entry: str | None = Field(default=None, max_length=1024, description="The LMHLO or StableHLO function to compile")
     optimize: bool = Field(default=True, description="`false` keeps only the passes that running needs")
     precision: Literal["default", "highest"] = Field(default="default", description="`highest` forbids TF32")
     elided_constants: Literal["refuse", "parameters"] = Field(
@@ -52,6 +60,19 @@ class LowerOptions(CompileOptions):
 
 class CompileRequest(JobOptions, CompileOptions):
     source: str
+    source_b64: str | None = Field(default=None, description="A binary source in base64, in place of `source`")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_either_source(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("source_b64") is None:
+            return fields
+        if fields.get("source"):
+            raise ValueError("give either source or source_b64, not both")
+        return fields | {"source": ""}
+
+    def source_bytes(self) -> bytes:
+        return source_of({"source": self.source, "source_b64": self.source_b64})
 
 
 class LowerRequest(CompileRequest, LowerOptions):

@@ -11,7 +11,8 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP = "this is gzip data: send it with the header `Content-Encoding: gzip`"
 _NOT_TEXT = (
     "this is not UTF-8 text. Save a text file as UTF-8. "
-    'A bundle or a serialised HloModuleProto is not taken: print the module with as_text("hlo")'
+    "Of binary files, hlod reads StableHLO bytecode, jax.export files and HloModuleProtos, if they are whole. "
+    "A bundle is not a module"
 )
 
 

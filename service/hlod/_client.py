@@ -3,36 +3,28 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 from hlod._error_mapping import as_client_errors
 from hlod._errors import NotFound
 from hlod._executable import Executable, Result
-from hlod._files import decompressed
 from hlod._inputs import Uploaded
 from hlod._service import PLANS_IN_A_PAGE, Progress, Service
+from hlod._sources import Source, bytes_of
 from hlod._stored import StoredExecutable, ensure_stored
 from hlod_schemas.base import JobOptions
 from hlod_schemas.executables import CompileOptions, LowerOptions, Stage, Target
 from hlod_schemas.plans import Keep, KindFilter, Plan, PlanFilter, PlanImport, PlanLookup, PlanProblem, PlansImported
+from hlod_schemas.sources import Language
 from hlod_targets import DEFAULT_GPU
-
-
-class _Lowered(Protocol):
-    """The object that JAX's `lower` returns."""
-
-    def as_text(self, dialect: str, /) -> str: ...
-
-
-Source = str | bytes | os.PathLike[str] | _Lowered
 
 
 class Options(TypedDict, total=False):
     """The API's options, as keywords."""
 
     target: Target
-    language: Literal["hlo", "lmhlo"]
+    language: Language
+    sizes: Mapping[str, int] | str
     entry: str | None
     optimize: bool
     precision: Literal["default", "highest"]
@@ -70,8 +62,8 @@ class Client:
 
     @as_client_errors()
     def compile(self, source: Source, **options: Unpack[Options]) -> Executable:
-        """Compiles a module. `source` is its text, the `Path` of a file that holds it, or a JAX `Lowered`."""
-        handle = StoredExecutable(self._service, _text_of(source), CompileOptions.model_validate(options))
+        """Compiles a module. `source` is its text or bytes, a file's `Path`, or JAX's `Lowered` or `Exported`."""
+        handle = StoredExecutable(self._service, bytes_of(source), CompileOptions.model_validate(options))
         return Executable._of(handle.description, handle)
 
     @as_client_errors()
@@ -83,7 +75,7 @@ class Client:
         For the stage hlo, `after` names the last pass to run.
         """
         request = LowerOptions.model_validate({"stage": stage, "verify": verify, "after": after, **options})
-        return self._service.lower(_text_of(source), request)
+        return self._service.lower(bytes_of(source), request)
 
     def run(
         self,
@@ -144,17 +136,3 @@ class Client:
 def with_emulation_target(options: Options) -> Options:
     """Replaces the target `auto` with a GPU, since `auto` may mean `host`, which has no kernels to emulate."""
     return {**options, "target": DEFAULT_GPU} if options.get("target", "auto") == "auto" else options
-
-
-def _text_of(source: Source) -> bytes:
-    if isinstance(source, str):
-        if source.endswith((".hlo", ".gz", ".txt", ".mlir")) and "\n" not in source:
-            raise TypeError(f"a str is a module's text. For a file, pass pathlib.Path({source!r})")
-        return source.encode(errors="surrogatepass")  # which gets a diagnostic, with its line
-    if isinstance(source, bytes):
-        return decompressed(source)
-    if isinstance(source, os.PathLike):
-        return decompressed(Path(source).read_bytes())
-    if hasattr(source, "compiler_ir"):
-        return source.as_text("hlo").encode()
-    raise TypeError(f"a module is text, a Path or the result of JAX's `lower`, not a {type(source).__name__}")

@@ -12,6 +12,7 @@ import numpy as np
 from hlod._client import Client, Options, with_emulation_target
 from hlod._executable import Executable
 from hlod._inputs import Uploaded
+from hlod._lowering import lower
 
 
 def jit(
@@ -90,8 +91,7 @@ class Jitted:
     def _compiled(self, traced: Any) -> Executable:
         """Compiles a trace once. JAX keeps its traces and knows when one is stale, so the jaxpr is the cache's key."""
         if traced.jaxpr not in self._executables:
-            # For `cuda` whatever the target: JAX's lowering for the CPU calls LAPACK routines that only XLA has.
-            lowered = traced.lower(lowering_platforms=("cuda",))
+            lowered = lower(traced)
             self._executables[traced.jaxpr] = self._client.compile(lowered, **self._options)
         return self._executables[traced.jaxpr]
 

@@ -24,7 +24,7 @@ class StoredExecutable:
     def __init__(self, service: Service, source: bytes, options: CompileOptions) -> None:
         self._service, self._source = service, source
         self.description = service.compile(source, options)
-        self._id = self.description.id
+        self._id, self._options = self.description.id, options.model_copy(update={"target": self.description.target})
 
     def run(self, inputs: Inputs, options: RunOptions) -> bytes:
         payload = _payload(inputs)
@@ -48,7 +48,7 @@ class StoredExecutable:
         try:
             return use(self._id)
         except NotFound:
-            self._id = self._service.compile(self._source, self.description.options).id
+            self._id = self._service.compile(self._source, self._options).id
         return use(self._id)
 
 

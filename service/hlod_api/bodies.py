@@ -20,7 +20,7 @@ from hlod_schemas.text import decode_object
 
 JSON = "application/json"
 TENSOR_FILE_TYPES = (tensor_files.MEDIA_TYPE, "application/octet-stream")
-BODY_FIELDS = frozenset(("source", *RunTensors.model_fields))  # the query cannot hold these
+BODY_FIELDS = frozenset(("source", "source_b64", *RunTensors.model_fields))  # the query cannot hold these
 JSON_HINT = f"JSON needs the header `Content-Type: {JSON}`"
 
 _LARGE_BYTES = 2**20
@@ -75,11 +75,11 @@ async def read_body(request: Request, limit: Limit) -> bytes:
 
 
 async def read_module(request: Request, model: type[ModuleRequest]) -> tuple[ModuleRequest, bytes]:
-    """Returns the options and the module's text. The text stays bytes, since a cached module is only hashed."""
+    """Returns the options and the module. A text stays bytes, since a cached module is only hashed."""
     body = await read_body(request, text_limit(request))
     if content_type(request) == JSON:
         params = await read_fields(request, model, body, "A module's own text goes with any other `Content-Type`")
-        return params, params.source.encode()
+        return params, await _in_thread_if_large(body, params.source_bytes)
     if _JSON_OBJECT.match(body):
         raise Failure.of(ErrorCode.INVALID_REQUEST, f"this is JSON, not a module. {JSON_HINT}")
     return validate(model, query_of(request) | {"source": ""}), body

@@ -1,5 +1,6 @@
-"""Compiles HLO or LMHLO to a bundle. The names that are exported here are all that the rest of hlod uses."""
+"""Compiles a module to a bundle. The names that are exported here are all that the rest of hlod uses."""
 
+from hlod_compiler import frontends
 from hlod_compiler.kernel_code import KernelCache
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.pipeline import Compiled, Prepared, build, compile_variant, fingerprint, lower, prepare, warm_up
@@ -15,6 +16,7 @@ __all__ = [
     "build",
     "compile_variant",
     "fingerprint",
+    "frontends",
     "lower",
     "prepare",
     "warm_up",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hlod_compiler.estimate import Step, steps_of
+from hlod_compiler.frontends import Translation
 from hlod_compiler.hlo.graph import Module
 from hlod_compiler.hlo.parser import parse
 from hlod_compiler.hlo.printer import canonicalize
@@ -49,12 +50,13 @@ class Compilation:
         return steps_of(core.symbols(self.mlir)[self.entry], self.fusions, self.kernels, self.program, self.options)
 
 
-def read_module(source: str, options: Options, limits: Limits, canonical: bool, must_run: bool) -> Compilation:
+def read_module(
+    source: str | Translation, options: Options, limits: Limits, canonical: bool, must_run: bool
+) -> Compilation:
     """Parses and verifies the source. With `must_run`, it also refuses what could be printed but never run."""
     compilation = Compilation(options, limits, KernelCode(options.machine))
-    if options.language == "hlo":
-        allow_elided = options.elided_constants == "parameters"
-        module = parse(source, limits, check_shapes=options.verify, must_run=must_run, allow_elided=allow_elided)
+    if options.language == "hlo" or isinstance(source, Translation):
+        module = _read_hlo(source, options, limits, must_run)
         if canonical:
             canonicalize(module)
         compilation.hlo = module
@@ -67,6 +69,16 @@ def read_module(source: str, options: Options, limits: Limits, canonical: bool, 
         if compilation.entry not in names:
             raise refusal(f"there is no function @{compilation.entry}; set `entry` to one of: {', '.join(names)}")
     return compilation
+
+
+def _read_hlo(source: str | Translation, options: Options, limits: Limits, must_run: bool) -> Module:
+    if isinstance(source, Translation):
+        with source.relocating_faults():
+            module = _read_hlo(source.text, options, limits, must_run)
+        source.relocate(module)
+        return module
+    allow_elided = options.elided_constants == "parameters"
+    return parse(source, limits, check_shapes=options.verify, must_run=must_run, allow_elided=allow_elided)
 
 
 def refusal(message: str) -> InvalidModule:

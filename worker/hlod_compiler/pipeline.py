@@ -18,6 +18,7 @@ import hlod_targets
 from hlod_compiler import backends
 from hlod_compiler.compilation import Compilation, read_module, refusal
 from hlod_compiler.estimate import summarize
+from hlod_compiler.frontends import Translation
 from hlod_compiler.hlo.printer import canonicalize
 from hlod_compiler.hlo.source_map import SourceMap
 from hlod_compiler.kernel_code import KernelCache
@@ -62,7 +63,7 @@ class Compiled(NamedTuple):
 
 
 def lower(
-    source: str,
+    source: str | Translation,
     stage: str,
     options: Options,
     limits: Limits = _USUAL_LIMITS,
@@ -93,7 +94,7 @@ def lower(
         return lower(source, stage, replace(options, verify=True), limits, canonical=canonical, after=after)
 
 
-def prepare(source: str, options: Options, limits: Limits = _USUAL_LIMITS) -> Prepared:
+def prepare(source: str | Translation, options: Options, limits: Limits = _USUAL_LIMITS) -> Prepared:
     """Parses a module and works out its cache key, so that a caller can look for the bundle before building it."""
     start = time.perf_counter()
     with _compiling():

@@ -20,6 +20,7 @@ from hlod_store.artifacts import Artifacts
 from hlod_store.executables import RawRequest
 from hlod_worker.devices import Devices
 from hlod_worker.memory import run_bytes
+from hlod_worker.sources import Source, read_source
 from hlod_worker.tuning import Configs, ModuleTuner, configs_of
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,8 @@ class CachingCompiler:
         if options.autotune and stage == "tfrt_gpu" and after is None:  # only a compiled program can be tuned
             return self._executables.program(self.compile(source, options).id)
         self._on_stage(stage)
-        return compiler.lower(decode_text(source), stage, _options(options, verify), self._limits, after=after).encode()
+        module, options = read_source(source, options, self._limits)
+        return compiler.lower(module, stage, _options(options, verify), self._limits, after=after).encode()
 
     def print_stage(self, executable_id: str, stage: Stage) -> bytes:
         self._on_stage(stage)
@@ -68,20 +70,21 @@ class CachingCompiler:
         self._executables.add_stage_text(executable_id, stage, text)
         return text
 
-    def _from_source(self, source: bytes, options: CompileOptions) -> Executable:
+    def _from_source(self, data: bytes, options: CompileOptions) -> Executable:
         self._on_stage("parse")
-        prepared = compiler.prepare(decode_text(source), _options(options), self._limits)
-        executable = self._executables.find(prepared.id) or self._built(prepared, source, options)
+        source = read_source(data, options, self._limits)
+        prepared = compiler.prepare(source.module, _options(source.options), self._limits)
+        executable = self._executables.find(prepared.id) or self._built(prepared, source)
         return executable.with_notes(_notes(prepared, executable))
 
-    def _built(self, prepared: compiler.Prepared, source: bytes, options: CompileOptions) -> Executable:
+    def _built(self, prepared: compiler.Prepared, source: Source) -> Executable:
         compiled = compiler.build(prepared, self._kernels, self._on_stage)
         for stage, ms in compiled.timings_ms.items():
             self._counts[f"stage_seconds/{stage}"] += ms / 1000
             self._counts[f"stage_runs/{stage}"] += 1
-        return self._add(compiled.bundle, source, options, compiled.timings_ms)
+        return self._add(compiled.bundle, source, compiled.timings_ms)
 
-    def _tuned(self, untuned: Executable, source: bytes, options: CompileOptions) -> Executable:
+    def _tuned(self, untuned: Executable, data: bytes, options: CompileOptions) -> Executable:
         """Returns the same module with its plans written in, which has an id of its own."""
         if not untuned.problems:
             return untuned
@@ -95,23 +98,24 @@ class CachingCompiler:
         tuner = ModuleTuner(
             [each.model_dump() for each in untuned.problems], device, self._devices.plans, self._kernels
         )
+        source = cache(partial(read_source, data, options, self._limits))
 
         def build(configs: Configs) -> compiler.Compiled:
-            prepared = compiler.prepare(decode_text(source), _options(options), self._limits)
+            prepared = compiler.prepare(source().module, _options(source().options), self._limits)
             return compiler.build(prepared, self._kernels, None, configs)
 
         if not (tuned := self._executables.find(tuner.id_with_known_plans(untuned.key))):
             bundle = tuner.tune(self._bundle(untuned.id), build, self._tuning_seconds, self._memory_limit(device))
             timings_ms = untuned.timings_ms | {"tune": (time.perf_counter() - started) * 1000}
-            tuned = self._executables.find(bundle.manifest.id) or self._add(bundle, source, options, timings_ms)
+            tuned = self._executables.find(bundle.manifest.id) or self._add(bundle, source(), timings_ms)
         return tuned.with_notes(untuned.source_notes())
 
     def _bundle(self, executable_id: str) -> Bundle:
         return Bundle.from_bytes(self._executables.bundle(executable_id))
 
-    def _add(self, bundle: Bundle, source: bytes, options: CompileOptions, timings_ms: dict[str, float]) -> Executable:
-        executable = _describe(bundle.manifest, options, timings_ms)
-        self._executables.add(executable, bundle.to_bytes(), source)
+    def _add(self, bundle: Bundle, source: Source, timings_ms: dict[str, float]) -> Executable:
+        executable = _describe(bundle.manifest, source.options, timings_ms)
+        self._executables.add(executable, bundle.to_bytes(), source.data)
         return executable
 
 

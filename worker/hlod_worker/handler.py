@@ -11,6 +11,7 @@ from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import Capabilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings
+from hlod_schemas.sources import source_of
 from hlod_schemas.text import decode_object
 from hlod_store import Store
 from hlod_store.jobs import OUTAGE_SECONDS
@@ -100,7 +101,7 @@ class JobHandler:
             case CompileTask(options=options) | LowerTask(options=options):
                 source = payload
             case RunTask(program=CompileOptions() as options):
-                source = decode_object(payload)["source"].encode()
+                source = source_of(decode_object(payload))
             case _:
                 return None
         return self._compiler.compile(source, options.model_copy(update={"autotune": False}))
@@ -117,7 +118,7 @@ class JobHandler:
         inputs = self._inputs.from_json(fields) if task.payload_format == "json" else self._inputs.from_file(payload)
         if isinstance(task.program, str):
             return self._runner.run(self._store.executables.describe(task.program), inputs, task)
-        source, options = fields["source"].encode(), task.program
+        source, options = source_of(fields), task.program
         try:
             return self._runner.run(self._compile(source, options, compiled), inputs, task)
         except Failure as failure:

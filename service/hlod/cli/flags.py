@@ -13,7 +13,7 @@ def _option(meaning: str, panel: str, metavar: str | None = None, **more: Any) -
     return Option(help=meaning, rich_help_panel=panel, metavar=metavar, **more)
 
 
-ModuleFile = Annotated[str, Argument(metavar="FILE", help="The module's text, gzipped or not. - is standard input")]
+ModuleFile = Annotated[str, Argument(metavar="FILE", help="The module, gzipped or not. - is standard input")]
 Json = Annotated[bool, Option("--json", help="Print the answer, or the problem, as JSON")]
 
 Server = Annotated[
@@ -25,8 +25,9 @@ Retries = Annotated[
 Timeout = Annotated[float | None, _option("The service's time limit for the job", _SERVICE, "SECONDS")]
 
 Target = Annotated[str, _option(f"{', '.join(TARGETS)} or auto", _COMPILER, "NAME")]
-Language = Annotated[str, _option("hlo or lmhlo", _COMPILER, "NAME")]
-Entry = Annotated[str | None, _option("The LMHLO function to compile", _COMPILER, "NAME")]
+Language = Annotated[str, _option("hlo, lmhlo, stablehlo, proto, jax_export or auto", _COMPILER, "NAME")]
+Sizes = Annotated[str, _option("The values of symbolic sizes, such as b=8,n=128", _COMPILER, "NAME=N,...")]
+Entry = Annotated[str | None, _option("The LMHLO or StableHLO function to compile", _COMPILER, "NAME")]
 Optimize = Annotated[bool, _option("Without it, only the passes that running needs", _COMPILER)]
 Precision = Annotated[str, _option("default, or highest, which forbids TF32", _COMPILER, "NAME")]
 ElidedConstants = Annotated[

@@ -14,6 +14,8 @@ from hlod_schemas.jobs import CompileTask, LowerTask
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.executables import RawRequest
 
+_BINARY = "application/octet-stream"
+
 router = APIRouter(tags=["compiling"])
 
 
@@ -21,7 +23,7 @@ router = APIRouter(tags=["compiling"])
     "/v1/compile",
     response_model=Executable,
     responses=documented_response(ZIP),
-    openapi_extra=documented_request(CompileRequest, TEXT),
+    openapi_extra=documented_request(CompileRequest, TEXT, _BINARY),
 )
 async def compile_module(request: Request) -> Response:
     """Compiles a module. With `Accept: application/zip` the answer is its bundle."""
@@ -40,7 +42,7 @@ async def compile_module(request: Request) -> Response:
     "/v1/lower",
     response_class=Response,
     responses=documented_response(TEXT),
-    openapi_extra=documented_request(LowerRequest, TEXT),
+    openapi_extra=documented_request(LowerRequest, TEXT, _BINARY),
 )
 async def lower_module(request: Request) -> Response:
     """Prints the module's IR at one stage, with the caller's own names."""

@@ -21,7 +21,7 @@ router = APIRouter(tags=["running"], responses=documented_response(SAFETENSORS))
 async def compile_and_run(request: Request) -> Response:
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     params = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
-    bodies.text_limit(request).check(len(params.source), "the source")
+    bodies.text_limit(request).check(len(params.source) or len(params.source_b64 or "") * 3 // 4, "the source")
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
     task = RunTask(program=options, options=params.run_options(), result_format=_result_format(request, "json"))

@@ -36,7 +36,7 @@ class Header:
         if _MLIR.match(reader.text, reader.position):
             if "lmhlo" in reader.text:
                 raise Fault("this is LMHLO, not HLO: send it with the option language=lmhlo")
-            raise Fault('this is StableHLO, not HLO: ask JAX for jax.jit(f).lower(*args).as_text("hlo")')
+            raise Fault("this is StableHLO, not HLO: leave out the option `language`, or set it to stablehlo")
         if _FILE_NAME_OR_FORM.match(reader.text, reader.position):
             raise Fault("this is not HLO, which starts with HloModule. Send the text itself: curl --data-binary @FILE")
         if module := reader.match(_MODULE):
