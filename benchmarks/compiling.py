@@ -9,6 +9,7 @@ import hlod_compiler
 from hlod_compiler import Limits, Options
 from hlod_compiler.compilation import Compilation
 from hlod_compiler.estimate import summarize
+from hlod_compiler.frontends import Translation
 from hlod_compiler.pipeline import _compiling
 from hlod_compiler.stages import stages_for
 from hlod_runtime.bundle import Bundle
@@ -27,7 +28,9 @@ class Compile(NamedTuple):
     timings_ms: dict[str, float]
 
 
-def timed_compile(text: str, target: str = TARGET, cache: KernelCache | None = None, **options: Any) -> Compile:
+def timed_compile(
+    text: str | Translation, target: str = TARGET, cache: KernelCache | None = None, **options: Any
+) -> Compile:
     """From the text to the bundle's bytes, in a warm process."""
     hlod_compiler.warm_up()
     gc.collect()

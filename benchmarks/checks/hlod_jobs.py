@@ -1,5 +1,6 @@
 """What child processes do with hlod. A job raises Unavailable for a program that is to be skipped."""
 
+import base64
 import dataclasses
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from benchmarks import run_time
 from benchmarks.checks.tensors import inputs_of, sampled
 from benchmarks.compiling import KernelCache, timed_compile
 from benchmarks.corpus import Program, Unavailable, case_format
-from hlod_compiler import Options
+from hlod_compiler import Options, frontends
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import Bundle, DeviceUnavailable, Executable, OutOfMemory, open_device
 
@@ -59,13 +60,18 @@ def copy_ms(device: str) -> float:
 
 
 def _compile(program: Program, target: str, kernels: KernelCache | None, **options: object) -> tuple[bytes, float]:
-    if not program.text:
-        raise Unavailable("it is not HLO text")
     options |= program.case.get("options", {})
     if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
         raise Unavailable(f"hlod has no option {min(unknown)}")
-    compiled = timed_compile(program.text, target, kernels, **options)
+    compiled = timed_compile(program.text or _translated(program), target, kernels, **options)
     return compiled.bundle.to_bytes(), compiled.cpu_seconds
+
+
+def _translated(program: Program) -> frontends.Translation:
+    data = base64.b64decode(program.case["file_b64"])
+    if (language := frontends.language_of(data)) not in frontends.FRONT_ENDS:
+        raise Unavailable("it is in no format that hlod reads")
+    return frontends.translate(language, frontends.Request(data))
 
 
 @contextmanager

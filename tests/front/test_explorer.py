@@ -5,6 +5,7 @@ import itertools
 import re
 from pathlib import Path
 
+import jax
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -73,6 +74,23 @@ def test_every_stage_is_shown_and_coloured(page):
         tab(page, name).click()
         expect(page.locator("#output")).to_contain_text(text)
         expect(page.locator("#output .t-op").first).to_be_attached()
+
+
+def test_stablehlo_and_a_binary_export_with_a_symbolic_size(page, visit):
+    page.select_option("#example", "stablehlo")
+    expect(compiled(page, "dense").locator("#output")).to_contain_text("HloModule dense")
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), "float32")
+    Path("tanh.export").write_bytes(jax.export.export(jax.jit(jax.numpy.tanh))(shape).serialize())
+    page.set_input_files("#file", "tanh.export")
+    expect(page.locator("#faults")).to_contain_text("give a value for b")
+    page.fill("[name=sizes]", "b=5")
+    page.press("[name=sizes]", "Enter")
+    compiled(page, "tanh").click("#run")
+    expect(page.locator("#results")).to_contain_text("Emulated on the CPU")
+    expect(compiled(visit(page.url), "tanh").locator("#output")).to_contain_text("f32[5,3]")
+    page.fill("[name=sizes]", "")
+    page.fill("#source", doubling("f32[4]", "typed"))
+    compiled(page, "typed")
 
 
 def test_the_colours_leave_the_text_as_it_is(page, service):

@@ -68,8 +68,8 @@ def lowered(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cpu",))
 
 
-def test_stablehlo_is_told_how_to_ask_for_hlo():
-    assert 'as_text("hlo")' in faults(lowered(jnp.sin, 1.0).as_text())[0].message
+def test_stablehlo_that_is_sent_as_hlo_is_told_of_the_option():
+    assert "leave out the option `language`" in faults(lowered(jnp.sin, 1.0).as_text())[0].message
 
 
 def test_a_lapack_call_is_told_how_to_lower_for_cuda():

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from hlod_targets import DEFAULT_GPU
 
 _INSTALL_CUDA = "In hlod's source folder: pip install '.[cuda]'"
+_INSTALL_STABLEHLO = "In hlod's source folder: pip install '.[stablehlo]'"
 _PROBE = "HloModule probe\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] exponential(x)\n}"
 
 
@@ -32,6 +33,7 @@ def examine(server: str | None, redis: str | None) -> dict[str, Finding]:
         "store": (_store, "Set HLOD_DATA to a folder that you can write to, and check the other HLOD_* variables"),
         "Redis": (partial(_redis, redis), "Start it, or check --redis and HLOD_REDIS"),
         "service": (partial(_service, server), "Start `hlod serve`, or check HLOD_SERVER and HLOD_API_KEY"),
+        "StableHLO": (_stablehlo, _INSTALL_STABLEHLO),
         "JAX": (_jax, "pip install jax"),
     }
     return {name: _run_check(check, remedy) for name, (check, remedy) in checks.items()}
@@ -147,6 +149,12 @@ def _service(url: str | None) -> Finding:
     if not targets:
         return Finding("broken", "it has no worker", "Start `hlod worker --redis URL`")
     return Finding("ok", "workers: " + ", ".join(f"{targets.count(each)} for {each}" for each in sorted(set(targets))))
+
+
+def _stablehlo() -> Finding:
+    if not all(map(find_spec, ("jax", "jaxlib", "flatbuffers"))):
+        return Finding("absent", "only the formats other than HLO text need it", _INSTALL_STABLEHLO)
+    return Finding("ok", f"read by jaxlib {version('jaxlib')}")
 
 
 def _jax() -> Finding:

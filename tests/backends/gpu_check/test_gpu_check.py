@@ -1,5 +1,6 @@
 """`make gpu-check`, rehearsed on the emulator and the host with a small corpus, and with XLA on the CPU."""
 
+import base64
 import json
 import math
 import os
@@ -102,7 +103,7 @@ def test_a_case_that_never_ends_is_stopped(site):
 def test_what_hlod_or_the_device_cannot_take_is_skipped(site):
     other_format = {name: value for name, value in case("format", file_b64="").items() if name != "hlo"}
     skipped = {
-        "it is not HLO text": other_format,
+        "it is in no format that hlod reads": other_format,
         "hlod has no option quantum": case("option", options={"quantum": True}),
         "the compiler refuses it": case("refused", hlo=squaring(3).replace("multiply", "frobnicate")),
         "at most 256 replicas": case("replicas", replicas=257),
@@ -118,6 +119,15 @@ def test_what_hlod_or_the_device_cannot_take_is_skipped(site):
     assert results.pop("known option")["outcome"] == "right" and len(results) == len(skipped)
     for reason, each in skipped.items():
         assert results[each["name"]]["outcome"] == "skipped" and reason in results[each["name"]]["reason"]
+
+
+def test_a_case_in_another_format_is_checked(site):
+    text = b"""func.func @main(%x: tensor<3xf32>) -> tensor<3xf32> {
+      %y = stablehlo.multiply %x, %x : tensor<3xf32>
+      return %y : tensor<3xf32> }"""
+    site.add("cases", case("format", hlo="", file_b64=base64.b64encode(text).decode()))
+    assert site.check("corpus", "--jobs", "1", device="host") == 0
+    assert site.results["format"]["outcome"] == "right"
 
 
 def test_a_corpus_with_every_case_skipped_is_no_success(site):

@@ -17,6 +17,7 @@ from hlod_compiler.options import Limits
 from hlod_ir.diagnostics import NOWHERE, Faults, InvalidModule, Location
 
 _TEXT_FILE = "-"  # what MLIR calls a text that it is given
+_PLACE_IN_TEXT = re.compile(rf'loc\("{_TEXT_FILE}":([1-9]\d*):(\d+)')
 _STRING_OR_COMMENT = rb'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+'
 _LOC = re.compile(_STRING_OR_COMMENT + rb"|(?P<is_value>=\s*+)?(?<![\w#%@$.])(?P<loc>loc)\s*+\(")
 _PARENTHESIS = re.compile(_STRING_OR_COMMENT + rb"|[()]")
@@ -150,8 +151,8 @@ def _without_locations(text: bytes) -> bytes:
 
 
 def _in_text(location: Any) -> Location:
-    is_in_text = isinstance(location, ir.FileLineColLoc) and location.filename == _TEXT_FILE
-    return Location(location.start_line, location.start_col) if is_in_text and location.start_line else NOWHERE
+    found = _PLACE_IN_TEXT.match(str(location))
+    return Location(int(found[1]), int(found[2])) if found else NOWHERE
 
 
 def _source(location: Any) -> str | None:

@@ -15,6 +15,7 @@ from hlod_ir.diagnostics import NOWHERE, InvalidModule, Location
 
 _GLOBAL_CONSTANT = "jax.global_constant"  # marks an argument that is a symbolic size, or the platform's index
 _TAKES_A_SHAPE = re.compile(r"stablehlo\.(real_dynamic_slice|dynamic_(broadcast_in_dim|conv|gather|iota|pad|reshape))")
+_DIALECTS = ("stablehlo", "chlo", "mhlo", "sdy", "builtin", "func", "arith", "tensor")
 _ERROR = re.compile(rf"(?:{OP_FILE}:(\d+):\d+: )?error: (.*)")
 _STATUS = re.compile(r"^[A-Z_]+: ")
 
@@ -51,7 +52,7 @@ def entry_of(module: Any, name: str | None) -> Any:
         if "main" in functions:
             _rename(module, functions["main"], max(functions, key=len) + "_main")
         _rename(module, functions[name], "main")
-        ir.SymbolTable.set_visibility(functions[name], "public")
+        functions[name].attributes["sym_visibility"] = ir.StringAttr.get("public")
     return functions[name]
 
 
@@ -87,9 +88,12 @@ def set_parameters(function: Any, parameters: Sequence[Parameter], platform_inde
 
 def to_hlo(module: Any, origins: Sequence[Location], is_specialised: bool) -> Translation:
     """Converts a module whose entry has fixed sizes. The sizes of all other arrays are worked out from those."""
-    data = mlir.bytecode(module)
+    data, ops = mlir.bytecode(module), mlir.operations(module)
+    for op in ops:
+        if op.name.partition(".")[0] not in _DIALECTS:
+            raise refusal(f"{op.name} is not an op of StableHLO", origin_of(origins, str(op.location.start_line)))
     try:
-        if is_specialised or any(map(_is_polymorphic, mlir.operations(module))):
+        if is_specialised or any(map(_is_polymorphic, ops)):
             data = _jax.mlir.refine_polymorphic_shapes(data, validate_static_shapes=False, enable_shardy=True)
         computation = _jax.mlir.mlir_module_to_xla_computation(data, use_tuple_args=False, return_tuple=False)
         return Translation(text_of(computation.as_hlo_module()), origins)

@@ -7,14 +7,23 @@ import { counted } from "./format.js";
 const source = byId("source");
 const view = new CodeView(byId("editor"));
 
-export const text = () => source.value;
+const MLIR = /^(\s|\/\/.*\n)*([#!"]|module\b|func\.)/;
 
-export function load(content) {
-  source.value = content;
+let binary = null; // a file that is not text, in base64. It is the module until the user types
+
+/** Gives the module as a request holds it. */
+export const content = () => (binary ? { source_b64: binary } : { source: source.value });
+
+export function load({ source: text = "", source_b64 = null }) {
+  [source.value, binary] = [text, source_b64];
+  source.placeholder = binary ? "This module is a binary file. Its stages are shown beside it. Type to replace it." : "";
   view.frame.scrollTo(0, 0);
 }
 
-export const redraw = (language) => view.show(source.value, language === "hlo" ? "hlo" : "mlir");
+export function redraw(language) {
+  const isHlo = language === "auto" ? !MLIR.test(source.value.slice(0, 4096)) : language === "hlo";
+  view.show(source.value, isHlo ? "hlo" : "mlir");
+}
 
 /** Shows how the compile went. `state` is good, busy or bad. */
 export function showVerdict(state, words) {
@@ -45,6 +54,8 @@ export function goTo(line, column) {
   source.setSelectionRange(position, position);
   view.scrollTo(line);
 }
+
+source.addEventListener("input", () => ([binary, source.placeholder] = [null, ""]));
 
 // The textarea never scrolls, since its frame does. A browser may try to, in the instant before the text grows.
 source.addEventListener("scroll", () => {

@@ -24,7 +24,8 @@ class Attempt {
 
   constructor() {
     const options = { target: fields.target.value, language: fields.language.value, optimize: fields.optimize.checked };
-    this.request = { source: editor.text(), ...options, precision: fields.tf32.checked ? "default" : "highest" };
+    this.request = { ...editor.content(), ...options, precision: fields.tf32.checked ? "default" : "highest" };
+    if (fields.sizes.value.trim()) this.request.sizes = fields.sizes.value;
     if (fields.elided.checked) this.request.elided_constants = "parameters";
   }
 
@@ -57,8 +58,8 @@ let attempt = new Attempt();
 let shownStage = null;
 let typingTimer;
 
-/** Shows {source, target, language, optimize, precision, stage}. What is left out stays as it is. */
-export function open({ source, target, language, optimize, precision, elided_constants, stage }) {
+/** Shows a request's module and options, at a stage. A choice of target, language or stage that is left out stays. */
+export function open({ source, source_b64, target, language, sizes, optimize, precision, elided_constants, stage }) {
   for (const [select, value] of [
     [fields.target, target],
     [fields.language, language],
@@ -68,7 +69,8 @@ export function open({ source, target, language, optimize, precision, elided_con
   if (optimize !== undefined) fields.optimize.checked = optimize;
   if (precision !== undefined) fields.tf32.checked = precision !== "highest";
   fields.elided.checked = elided_constants === "parameters";
-  editor.load(source);
+  fields.sizes.value = sizes ?? "";
+  editor.load({ source, source_b64 });
   shownStage = null;
   return compile(stage);
 }

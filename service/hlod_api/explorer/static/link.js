@@ -6,9 +6,9 @@ const through = (stream, data) => new Response(new Blob([data]).stream().pipeThr
 
 /** Encodes the state as a fragment, or gives null if the module is too long for a link. */
 export async function fragmentOf(state) {
-  if (state.source.length > LONGEST_SOURCE) return null;
+  if ((state.source ?? state.source_b64).length > LONGEST_SOURCE) return null;
   const packed = await through(new CompressionStream("deflate-raw"), JSON.stringify(state)).arrayBuffer();
-  const base64 = btoa(Array.from(new Uint8Array(packed), (byte) => String.fromCharCode(byte)).join(""));
+  const base64 = base64Of(new Uint8Array(packed));
   return "#" + base64.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
 }
 
@@ -18,12 +18,23 @@ export async function stateOf(fragment) {
     const binary = atob(fragment.slice(1).replaceAll("-", "+").replaceAll("_", "/"));
     const packed = Uint8Array.from(binary, (character) => character.charCodeAt(0));
     const state = await through(new DecompressionStream("deflate-raw"), packed).json();
-    return typeof state.source === "string" ? state : null;
+    return typeof (state.source ?? state.source_b64) === "string" ? state : null;
   } catch {
     return null;
   }
 }
 
-export async function textOf(file) {
-  return file.name.endsWith(".gz") ? through(new DecompressionStream("gzip"), file).text() : file.text();
+/** Reads a file as a request holds it: {source} if it is text, and otherwise {source_b64}. */
+export async function moduleIn(file) {
+  const data = file.name.endsWith(".gz") ? through(new DecompressionStream("gzip"), file) : file;
+  const bytes = new Uint8Array(await data.arrayBuffer());
+  const isBinary = bytes.subarray(0, 4096).some((byte) => byte < 9);
+  return isBinary ? { source_b64: base64Of(bytes) } : { source: new TextDecoder().decode(bytes) };
+}
+
+function base64Of(bytes) {
+  let binary = "";
+  for (let start = 0; start < bytes.length; start += 8192)
+    binary += String.fromCharCode(...bytes.subarray(start, start + 8192));
+  return btoa(binary);
 }

@@ -3,7 +3,7 @@
 import { askForKey } from "./api.js";
 import { Tabs, byId, notify } from "./dom.js";
 import * as explorer from "./explorer.js";
-import { stateOf, textOf } from "./link.js";
+import { moduleIn, stateOf } from "./link.js";
 import { showListing } from "./listings.js";
 
 const THEME = "hlod-theme";
@@ -19,9 +19,9 @@ function showPage(name) {
 
 async function openExample(name) {
   example.value = name;
-  const answer = await fetch(`explorer/examples/${name}.hlo`).catch(() => null);
+  const answer = await fetch(`explorer/examples/${name}.${name === "stablehlo" ? "mlir" : "hlo"}`).catch(() => null);
   if (!answer?.ok) return notify("The service cannot be reached.");
-  explorer.open({ source: await answer.text(), language: "hlo" });
+  explorer.open({ source: await answer.text(), language: "auto" });
 }
 
 function openOwn(state) {
@@ -38,8 +38,9 @@ async function openLink() {
 
 async function openFile({ target: input }) {
   const [file] = input.files;
-  await textOf(file).then(
-    (source) => openOwn({ source }),
+  const isLmhlo = byId("options").elements.language.value === "lmhlo"; // which cannot be detected
+  await moduleIn(file).then(
+    (module) => openOwn({ ...module, language: isLmhlo && module.source ? "lmhlo" : "auto" }),
     () => notify(`${file.name} cannot be read.`),
   );
   input.value = "";
