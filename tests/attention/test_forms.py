@@ -77,6 +77,30 @@ def test_a_mask_whose_arithmetic_wraps_skips_nothing_that_counts(device):
     agrees(function, *qkv(16, 128), step, device=device)
 
 
+def softmax_where(q, k, v):
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) / 4
+    return jax.nn.softmax(scores, where=jnp.tri(*scores.shape[2:], dtype=bool)) @ v
+
+
+def rounded_sum_of_other_weights(q, k, v):
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) / 4
+    weights = jnp.exp(scores / 2 - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True)) @ v
+
+
+OTHER_FORMS = {
+    "a softmax with `where`": (softmax_where, 1),
+    "a later sum that is rounded": (rounded_sum_of_other_weights, 3),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_other_forms_are_fused_and_right(name):
+    function, kernels = OTHER_FORMS[name]
+    args = [normal(2, 2, 40, 16, dtype=jnp.bfloat16, seed=n) for n in range(3)]
+    assert attention_kernels(agrees(function, *args, device="host")) == kernels
+
+
 def weights_returned(q, k, v):
     weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k))
     return weights @ v, weights

@@ -12,9 +12,9 @@ from hlod_compiler import Options
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import Executable
 from hlod_targets import TARGETS
-from tests.attention.support import assert_close, attention, causal, in_f32, positions
+from tests.attention.support import agrees, assert_close, attention, causal, in_f32, positions
 from tests.attention.test_forms import gradients, qkv, shapes
-from tests.support import compile_bundle, device_named, executable, hlo_of, lower, run
+from tests.support import compile_bundle, device_named, executable, hlo_of, launched, lower, normal, run
 
 pytestmark = pytest.mark.usefixtures("attention_of_any_size")
 
@@ -54,6 +54,7 @@ SEGMENTS = np.arange(512, dtype=np.int32) // 128
 MASKS = {  # with the most of the 64 tiles that may count
     "causal": (causal, (), 36),
     "added": (lambda s: s + (1 - jnp.tri(512)) * -1e9, (), 36),
+    "in bf16": (lambda s: causal(s.astype(jnp.bfloat16), -1e9), (), 36),
     "window": (keeping(lambda i, j: (j <= i) & (j > i - 64)), (), 15),
     "first keys and a window": (keeping(lambda i, j: (j <= i) & ((j < 4) | (j > i - 64))), (), 21),
     "length": (keeping(lambda i, j, length: j < length), (np.int32(100),), 16),
@@ -71,6 +72,27 @@ def unmasked_wavefronts():
 def test_tiles_that_a_mask_rules_out_are_skipped(unmasked_wavefronts, name):
     change, others, tiles = MASKS[name]
     assert traffic(change, *others).wavefronts < unmasked_wavefronts * (tiles + 6) / 64
+
+
+SPELLINGS = {
+    "subtracted": lambda s, keep, bias: s - 1e9 * (1 - keep.astype(s.dtype)),
+    "multiplied": lambda s, keep, bias: s * keep - 1e4 * (1 - keep.astype(s.dtype)),
+    "a minimum": lambda s, keep, bias: jnp.minimum(s, jnp.where(keep, np.inf, -np.inf)),
+    "a logarithm": lambda s, keep, bias: s + jnp.log(keep.astype(s.dtype)),
+    "added to a bias": lambda s, keep, bias: s + (bias + jnp.where(keep, 0, -1e9)),
+    "chosen in a bias": lambda s, keep, bias: s + jnp.where(keep, bias, -1e9),
+    "clamped": lambda s, keep, bias: jnp.maximum(s + jnp.where(keep, 0, -np.inf), -1e30),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_mask_is_known_by_any_spelling(name):
+    def function(q, k, v, bias):
+        return attention(q, k, v, lambda s: SPELLINGS[name](s.astype(q.dtype), jnp.tri(100, dtype=bool), bias))
+
+    text = agrees(function, *qkv(100, 100, heads=1), normal(100, 100, dtype=jnp.bfloat16), device="host")
+    (schedule,) = launched(text)
+    assert len(schedule.form.conditions) == 1
 
 
 @pytest.mark.parametrize("size", [64, 128])

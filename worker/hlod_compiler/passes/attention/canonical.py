@@ -4,12 +4,14 @@ Every reshape and transpose moves out to the region's edge, where the kernel fol
 16 bits inside it are dropped, except the last one before a product.
 """
 
+from collections.abc import Hashable, Sequence
+
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.attention import axes
 from hlod_compiler.passes.attention.axes import MOVES, Order, arranged, as_set, joined, size_of, source_of
-from hlod_compiler.passes.attention.masks import choice_in
+from hlod_compiler.passes.attention.masks import choice_in, constant_in, has_mask
 from hlod_compiler.passes.attention.region import FEATURES, Operand, Region, Sink
 from hlod_compiler.passes.library_calls.element_types import HALVES
 from hlod_compiler.passes.simplify.constants import splat_value
@@ -27,6 +29,8 @@ class Canonical:
         self.totals: dict[Instruction, Instruction] = {}  # a placeholder for each reduce that the region reads back
         self._scores: dict[Instruction, Instruction] = {}
         self._operands: dict[tuple[Instruction, Order, Order, str], Instruction] = {}
+        self._outsiders: dict[tuple[Instruction, Order], Instruction] = {}
+        self._distinct: dict[Hashable, Instruction] = {}
 
     def scores(self, x: Instruction) -> Instruction:
         if x not in self._scores:
@@ -76,22 +80,44 @@ class Canonical:
             return build.op("multiply", operands[0], by_row(build.apply("divide", 1, divisor), self.dims))
         if x.opcode == "divide" and x.dtype in _FLOATS and (number := splat_value(operands[1])):
             return build.apply("multiply", operands[0], 1 / number)
-        return x.copy(operands, Shape("f32" if x.dtype in HALVES else x.dtype, self.dims))
+        if x.opcode == "subtract" and x.dtype in _FLOATS and operands[1].opcode == "select":
+            predicate, *sides = operands[1].operands
+            if None not in (values := [splat_value(side) for side in sides]):  # a mask, which is known by being added
+                return build.op("add", operands[0], self._choice(predicate, [-value for value in values]))
+        return self._copy(x, operands)
+
+    def _copy(self, x: Instruction, operands: Sequence[Instruction]) -> Instruction:
+        """Gives one op for all that are equal. The program's own may differ in roundings that are dropped here."""
+        dtype = "f32" if x.dtype in HALVES else x.dtype
+        key = (x.opcode, dtype, *x.attrs.values(), *operands)
+        return self._distinct.setdefault(key, x.copy(operands, Shape(dtype, self.dims)))
+
+    def _full(self, dtype: str, value: float) -> Instruction:
+        return self._distinct.setdefault((dtype, repr(value)), build.full(dtype, self.dims, value))
+
+    def _choice(self, predicate: Instruction, values: Sequence[float]) -> Instruction:
+        return build.op("select", predicate, *(self._full("f32", value) for value in values))
 
     def _outside(self, x: Instruction, order: Order) -> Instruction:
-        """A mask, a bias, a constant, or a value for each query, such as the maximum."""
-        dtype, rows = "f32" if x.dtype in HALVES else x.dtype, joined([self.batch, self.queries])
+        """Gives a mask, a bias, a constant, or a value for each query, such as the maximum."""
         if total := self._total_in(x, order):
             return by_row(total, self.dims)
-        source, order = source_of(x, order)
-        if source.opcode == "constant" and not source.dims:
-            return build.full(dtype, self.dims, splat_value(source))
+        if (key := source_of(x, order)) not in self._outsiders:
+            self._outsiders[key] = self._brought_in(*key)
+        return self._outsiders[key]
+
+    def _brought_in(self, source: Instruction, order: Order) -> Instruction:
+        dtype, rows = "f32" if source.dtype in HALVES else source.dtype, joined([self.batch, self.queries])
+        if (value := constant_in(source)) is not None:
+            return self._full(dtype, value)
         if not order:
             return build.broadcast(self._input(build.convert(build.reshape(source, ()), dtype)), self.dims)
-        if x.dtype in _FLOATS and (choice := choice_in(source, order)):
-            sides = (build.full(dtype, self.dims, value) for value in choice.values)
-            return build.op("select", self._outside(choice.predicate, choice.order), *sides)
-        if x.shape.kind == "float" and not axes.without(order, rows):
+        if source.dtype in _FLOATS and (choice := choice_in(source, order)):
+            return self._choice(self._outside(choice.predicate, choice.order), choice.values)
+        if has_mask(source, order):
+            operands = [self._outside(each, order) for each in source.operands]
+            return operands[0] if source.opcode == "convert" else self._copy(source, operands)
+        if source.shape.kind == "float" and not axes.without(order, rows):
             return by_row(self._input(arranged(build.convert(source, dtype), order, rows, self.dims[:2])), self.dims)
         return build.convert(self._input(arranged(source, order, joined([rows, self.keys]), self.dims)), dtype)
 

@@ -18,7 +18,7 @@ class Replacements:
         """Replaces a sink by a canonical result. `batch` is its first dimension, where that is not the usual one."""
         self.found[sink.op] = _alias(self._canonical.restored(sink, result, batch))
         if sink.over_keys and not sink.values and batch is None:
-            self._canonical.total(sink).become(_alias(result))
+            self._canonical.total(sink).become(_alias(build.convert(result, "f32")))
 
     def as_stored(self, sink: Sink, result: Instruction) -> Instruction:
         """Appends the reshapes, transposes and roundings that alone read the sink, so that its kernel does them too."""
