@@ -88,7 +88,31 @@ def rounded_sum_of_other_weights(q, k, v):
     return (weights / weights.sum(-1, keepdims=True)) @ v
 
 
+def scaled_in_f32(q, k, v):
+    """Hugging Face's Llama widens the queries before it scales them."""
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q.astype(np.float32) / 5, k.astype(np.float32))
+    return jax.nn.softmax(scores).astype(v.dtype) @ v
+
+
+def rotary_keys_shared(q, k, v):
+    """In DeepSeek's attention, a part of each key is the same for all heads."""
+    shared = jnp.einsum("bhqd,bkd->bhqk", q[..., 8:], k[:, 0, :, 8:])
+    return jax.nn.softmax((shared + jnp.einsum("bhqd,bhkd->bhqk", q[..., :8], k[..., :8])) / 4) @ v
+
+
+def queries_shared(q, k, v):
+    return jax.nn.softmax(jnp.einsum("hqd,bhkd->bhqk", q[0], k) / 4) @ v
+
+
+def learned_temperature(q, k, v):
+    return jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) * v[0, :, :1, :1] / 4) @ v
+
+
 OTHER_FORMS = {
+    "queries scaled in f32": (gradients(scaled_in_f32), 3),
+    "keys that heads share in part": (gradients(rotary_keys_shared), 4),
+    "queries that sequences share": (gradients(queries_shared), 3),
+    "a temperature's gradient": (gradients(learned_temperature), 4),
     "a softmax with `where`": (softmax_where, 1),
     "a later sum that is rounded": (rounded_sum_of_other_weights, 3),
 }

@@ -12,7 +12,7 @@ from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.attention import masks
 from hlod_compiler.passes.attention.axes import Mismatch
-from hlod_compiler.passes.attention.canonical import product, row_values
+from hlod_compiler.passes.attention.canonical import product, row_values, times
 from hlod_compiler.passes.attention.forward import SCHEDULE, Forward
 from hlod_compiler.passes.attention.region import Sink
 from hlod_compiler.passes.attention.replacements import Replacements
@@ -46,7 +46,8 @@ def fuse(softmax: Softmax, replacements: Replacements, forward: Forward) -> None
         summands = [copies.get(scores[sink], scores[sink]) for sink in sinks]
         summands = summands if sinks[0].over_keys else _with_keys_first(summands, inputs)
         roots = [
-            replacements.as_stored(sink, canonical.summed(sink, x)) for sink, x in zip(sinks, summands, strict=True)
+            replacements.as_stored(sink, times(canonical.summed(sink, x), sink.scale))
+            for sink, x in zip(sinks, summands, strict=True)
         ]
         for sink, root, stored in zip(
             sinks, roots, scheduled_fusion(SCHEDULE, roots, inputs | canonical.inputs), strict=True

@@ -38,8 +38,8 @@ class Canonical:
         return self._scores[x]
 
     def operand(self, operand: Operand, along: Order, dtype: str) -> Instruction:
-        """As [batch, queries or keys, features]."""
-        source, order = source_of(operand.array, operand.order)
+        """Gives it as [batch, queries or keys, features], and without its scale."""
+        source, order = operand.array, operand.order
         if source.opcode == "convert" and source.operands[0].dtype == dtype and source.dtype == "f32":
             source, order = source_of(source.operands[0], order)
         if (key := (source, order, along, dtype)) not in self._operands:
@@ -49,11 +49,11 @@ class Canonical:
         return self._operands[key]
 
     def total(self, sink: Sink) -> Instruction:
-        """What stands for the result of a reduce over the keys, as f32[batch, queries], until a kernel gives it."""
+        """Gives what stands for the result of a reduce over the keys, as f32[batch, queries], until a kernel gives it."""
         return self.totals.setdefault(sink.op, build.parameter(0, Shape("f32", self.dims[:2])))
 
     def summed(self, sink: Sink, scores: Instruction) -> Instruction:
-        """Applies a sink to other scores, whose last dimension is the one that it sums over."""
+        """Applies a sink to other scores, whose last dimension is the one that it sums over. It leaves out the scale."""
         if not sink.values:
             return build.total(scores, [2])
         values = self.operand(sink.values, self.keys if sink.over_keys else self.queries, sink.dtype)
@@ -61,15 +61,26 @@ class Canonical:
 
     def restored(self, sink: Sink, result: Instruction, batch: Order | None = None) -> Instruction:
         """Gives a sink's canonical result the dimensions and the type that it has in the program."""
-        batch = self.batch if batch is None else batch
-        features = axes.whole(FEATURES, sink.values.features if sink.values else 1)
-        order = joined([batch, self.queries if sink.over_keys else self.keys, features])
+        order = self._order_of(sink, self.batch if batch is None else batch)
+        if pooled := axes.without(order, sink.order):
+            order, pooled = axes.cut_alike(order, pooled)
+            result = build.reshape(build.convert(result, "f32"), [axis.size for axis in order])
+            result, order = build.total(result, sorted(map(order.index, pooled))), axes.without(order, pooled)
         return arranged(build.convert(result, sink.op.dtype), order, sink.order, sink.op.dims)
+
+    def is_partial(self, sink: Sink) -> bool:
+        """Says whether the sink also sums over axes that a kernel's result keeps."""
+        return bool(axes.without(self._order_of(sink, self.batch), sink.order))
+
+    def _order_of(self, sink: Sink, batch: Order) -> Order:
+        features = axes.whole(FEATURES, sink.values.features if sink.values else 1)
+        return joined([batch, self.queries if sink.over_keys else self.keys, features])
 
     def _translated(self, x: Instruction) -> Instruction:
         if source := self.region.sources.get(x):
             queries = self.operand(source.of_queries, self.queries, source.dtype)
-            return product(queries, self.operand(source.of_keys, self.keys, source.dtype), summed=2)
+            scores = product(queries, self.operand(source.of_keys, self.keys, source.dtype), summed=2)
+            return times(scores, source.of_queries.scale * source.of_keys.scale)
         if x.opcode in MOVES or (x.opcode == "convert" and {x.dtype, x.operands[0].dtype} <= set(_FLOATS)):
             return self.scores(x.operands[0])
         order = self.region.orders[x]
@@ -122,7 +133,7 @@ class Canonical:
         return build.convert(self._input(arranged(source, order, joined([rows, self.keys]), self.dims)), dtype)
 
     def _total_in(self, x: Instruction, order: Order) -> Instruction | None:
-        """The placeholder of the reduce over the keys that `x` spreads back over them, if it does just that."""
+        """Gives the placeholder of the reduce over the keys that `x` spreads back over them, if it does just that."""
         x, order = source_of(x, order)
         while x.opcode == "convert" and {x.dtype, x.operands[0].dtype} <= set(_FLOATS):
             x, order = source_of(x.operands[0], order)
@@ -136,10 +147,14 @@ class Canonical:
 
 
 def product(left: Instruction, right: Instruction, summed: int) -> Instruction:
-    """The f32 product of two stacks of matrices, over the left one's last dimension and the right one's `summed`."""
+    """Multiplies two stacks of matrices in f32, over the left one's last dimension and the right one's `summed`."""
     shape = Shape("f32", (*left.dims[:2], right.dims[3 - summed]))
     numbers = {"lhs_contracting_dims": (2,), "rhs_contracting_dims": (summed,)}
     return build.op("dot", left, right, shape=shape, lhs_batch_dims=(0,), rhs_batch_dims=(0,), **numbers)
+
+
+def times(x: Instruction, scale: float) -> Instruction:
+    return x if scale == 1 else build.apply("multiply", x, scale)
 
 
 def by_row(values: Instruction, dims: tuple[int, ...]) -> Instruction:
@@ -147,5 +162,5 @@ def by_row(values: Instruction, dims: tuple[int, ...]) -> Instruction:
 
 
 def row_values(x: Instruction) -> Instruction | None:
-    """The inverse of `by_row`."""
+    """Gives the values that `by_row` has spread, if `x` is its result."""
     return x.operands[0] if x.opcode == "broadcast" and x.attrs["dimensions"] == (0, 1) else None

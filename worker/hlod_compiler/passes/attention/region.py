@@ -2,6 +2,9 @@
 
 They start in *sources*: products over a head's features, such as Q Kᵀ. They end in *sinks*: a sum or the maximum over
 the keys, or a product over the keys or the queries. If they are used in any other way, they must be written after all.
+
+An operand may lack some of the batch's axes, as keys do that all heads share. A sum or a product may also run over more
+axes than a kernel's does, as the gradient of such keys runs over the heads.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +14,7 @@ from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import other_dimensions, pick
 from hlod_compiler.passes.attention import axes
-from hlod_compiler.passes.attention.axes import MOVES, Mismatch, Order, as_set, by_dimension, joined
+from hlod_compiler.passes.attention.axes import MOVES, Mismatch, Order, as_set, by_dimension, joined, source_of, without
 from hlod_compiler.passes.library_calls.element_types import HALVES
 from hlod_compiler.passes.simplify.constants import splat_value
 
@@ -20,16 +23,27 @@ Users = Mapping[Instruction, Sequence[Instruction]]
 LARGEST_HEAD = 256
 FEATURES = -1  # the name of the axis of a head's features
 _LONGEST_SEARCH = 40  # ops between a product and the first softmax or elementwise op that is known to read it
+_WIDEST_SCALE = 2.0**32  # without a more extreme one, a product could leave the range of f32
 _SCALINGS = ("multiply", "divide", "convert")
 _ALGORITHMS = {"dot_bf16_bf16_f32": "bf16", "dot_f16_f16_f32": "f16"}
 
 
 class Operand(NamedTuple):
-    """Queries, keys, values or one of their gradients."""
+    """Describes the queries, the keys, the values or one of their gradients."""
 
     array: Instruction
     order: Order
     features: int
+    scale: float = 1  # by which the program multiplies the array once it is widened
+
+    @classmethod
+    def of(cls, dot: Instruction, x: Instruction, order: Order, features: int) -> "Operand":
+        """Goes back to the halves that an f32 operand is made of. Rounding them again after a scale would lose bits."""
+        scale = 1.0
+        x, order = source_of(x, order)
+        while not dot.attrs["algorithm"] and (scaling := _scaling(x)):
+            (x, order), scale = source_of(scaling[0], order), scale * scaling[1]
+        return cls(x, order, features, scale)
 
 
 class Source(NamedTuple):
@@ -45,6 +59,10 @@ class Sink(NamedTuple):
     order: Order  # of its result
     values: Operand | None = None  # a dot's other operand
     dtype: str = "f32"
+
+    @property
+    def scale(self) -> float:
+        return self.values.scale if self.values else 1
 
 
 def is_row_maximum(op: Instruction) -> bool:
@@ -83,8 +101,10 @@ class Region:
         for op in path[1:]:
             order = axes.order_after(op, order)
         reduced = joined(by_dimension(order, scores.dims)[d] for d in self.maximum.attrs["dimensions"])
-        self.batch, left, right = _sides(dot, first)
-        self.queries, self.keys = (left, right) if as_set(reduced) == as_set(right) else (right, left)
+        batch, left, right = _sides(dot, first)
+        self.queries, of_keys = (right, left) if without(reduced, right) else (left, right)
+        shared = without(of_keys, reduced)  # batches of keys that all meet the same queries
+        self.batch, self.keys = joined([batch, shared]), joined([without(of_keys, shared)])
         if not self.keys or as_set(reduced) != as_set(self.keys) or not self._adopt(dot, first, 1):
             raise Mismatch
 
@@ -124,21 +144,20 @@ class Region:
 
     def _source(self, dot: Instruction, order: Order) -> Source | None:
         batch, left, right = _sides(dot, order)
-        sides = [as_set(left), as_set(right)]
+        try:
+            foreign, *sides = (as_set(without(side, self.batch)) for side in (batch, left, right))
+        except Mismatch:
+            return None
         wanted = [as_set(self.queries), as_set(self.keys)]
         dtypes = {_half_type(dot, x) for x in dot.operands}
-        if (
-            as_set(batch) != as_set(self.batch)
-            or wanted not in (sides, sides[::-1])
-            or dtypes not in ({"bf16"}, {"f16"})
-        ):
+        if foreign or wanted not in (sides, sides[::-1]) or dtypes not in ({"bf16"}, {"f16"}):
             return None
         shared = by_dimension(order, dot.dims)[: len(dot.attrs["lhs_batch_dims"])]
         operands = []
         for x, side, free in zip(dot.operands, ("lhs", "rhs"), (left, right), strict=True):
             summed = dot.attrs[f"{side}_contracting_dims"]
             features = by_dimension(axes.whole(FEATURES, _size(x, summed)), pick(x.dims, summed))
-            operands.append(Operand(x, _operand_order(dot, x, side, shared, features, free), _size(x, summed)))
+            operands.append(Operand.of(dot, x, _operand_order(dot, x, side, shared, features, free), _size(x, summed)))
         if not 1 < operands[0].features <= LARGEST_HEAD:
             return None
         of_queries, of_keys = operands if sides == wanted else operands[::-1]
@@ -164,15 +183,18 @@ class Region:
             dtype = str(half)
         if values in self.orders or dot in self.sinks or dot in self.orders or dot.shape.kind != "float":
             raise Mismatch
-        if as_set(joined(batch)) != as_set(self.batch) or _half_type(dot, values) != dtype or count > LARGEST_HEAD:
+        over_keys = self._is_over_keys(joined(summed))
+        if without(joined([*batch, *summed]), self.batch + (self.keys if over_keys else self.queries)):
+            raise Mismatch
+        if _half_type(dot, values) != dtype or count > LARGEST_HEAD:
             raise Mismatch
         features = axes.whole(FEATURES, count)
-        operand = Operand(values, _operand_order(dot, values, theirs, batch, summed, features), count)
+        operand = Operand.of(dot, values, _operand_order(dot, values, theirs, batch, summed, features), count)
         result = joined([*batch, free, features] if mine == "lhs" else [*batch, features, free])
-        return Sink(dot, scores, self._is_over_keys(joined(summed)), result, operand, dtype)
+        return Sink(dot, scores, over_keys, result, operand, dtype)
 
     def _is_rounded_to(self, dot: Instruction, dtype: str | None) -> bool:
-        """Whether only a rounding to this type reads the product. Rounding its f32 scores too then costs little."""
+        """Says whether only a rounding to this type reads the product. Rounding its f32 scores too then costs little."""
         if "highest" in dot.attrs["operand_precision"] or dot.attrs["algorithm"]:
             return False
         x = dot
@@ -181,24 +203,33 @@ class Region:
         return x.dtype == dtype
 
     def _is_over_keys(self, summed: Order) -> bool:
-        if as_set(summed) not in (as_set(self.keys), as_set(self.queries)):
+        if not without(self.keys, summed):
+            return True
+        if without(self.queries, summed) or without(summed, self.batch + self.queries):
             raise Mismatch
-        return as_set(summed) == as_set(self.keys)
+        return False
 
 
 def _path_to_product(scores: Instruction) -> list[Instruction]:
-    """From the nearest product that the scores are made of, down to the scores."""
+    """Gives the ops from a product down to the scores. Of several products, it takes the one of the largest batch."""
     paths = [[scores]]
     for path in paths:
-        if path[0].opcode == "dot":
-            return path
         if (path[0].opcode in MOVES or path[0].opcode in ELEMENTWISE) and len(paths) < _LONGEST_SEARCH:
             paths += [[operand, *path] for operand in path[0].operands if operand.shape.kind == "float"]
-    raise Mismatch
+    if not (paths := [path for path in paths if path[0].opcode == "dot"]):
+        raise Mismatch
+    return max(paths, key=lambda path: _batch_of_heads(path[0]))
+
+
+def _batch_of_heads(dot: Instruction) -> int:
+    """Gives the size of a product's batch, or 0 if it could not be one of queries and keys."""
+    lhs = dot.operands[0]
+    is_of_heads = _half_type(dot, lhs) and _size(lhs, dot.attrs["lhs_contracting_dims"]) <= LARGEST_HEAD
+    return _size(lhs, dot.attrs["lhs_batch_dims"]) if is_of_heads else 0
 
 
 def _sides(dot: Instruction, order: Order) -> tuple[Order, Order, Order]:
-    """The axes of a product that both operands have, those that only the left has, and those of the right."""
+    """Gives the axes of a product that both operands have, those that only the left has, and those of the right."""
     parts, batch = by_dimension(order, dot.dims), len(dot.attrs["lhs_batch_dims"])
     left = batch + len(_free_dimensions(dot, dot.operands[0], "lhs"))
     return joined(parts[:batch]), joined(parts[batch:left]), joined(parts[left:])
@@ -222,9 +253,18 @@ def _size(x: Instruction, dimensions: Sequence[int]) -> int:
 
 
 def _half_type(dot: Instruction, x: Instruction) -> str | None:
-    """The 16-bit type that holds an operand exactly, or to which the dot's algorithm rounds it."""
+    """Gives the 16-bit type that holds an operand exactly but for a scale, or to which the algorithm rounds it."""
     if dot.attrs["algorithm"] in _ALGORITHMS:
         return _ALGORITHMS[dot.attrs["algorithm"]]
-    while x.dtype == "f32" and x.opcode in (*MOVES, "broadcast", "convert"):
-        x = x.operands[0]
+    while x.dtype == "f32" and ((scaling := _scaling(x)) or x.opcode in (*MOVES, "broadcast", "convert")):
+        x = scaling[0] if scaling else x.operands[0]
     return x.dtype if x.dtype in HALVES else None
+
+
+def _scaling(x: Instruction) -> tuple[Instruction, float] | None:
+    """Gives the array and the constant of which an f32 op is the product."""
+    if x.dtype == "f32" and x.opcode in ("multiply", "divide"):
+        for array, other in (x.operands, x.operands[::-1])[: 1 + (x.opcode == "multiply")]:
+            if (number := splat_value(other)) and 1 / _WIDEST_SCALE < abs(number) < _WIDEST_SCALE:
+                return array, number if x.opcode == "multiply" else 1 / number
+    return None

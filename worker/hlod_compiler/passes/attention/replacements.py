@@ -22,7 +22,7 @@ class Replacements:
 
     def as_stored(self, sink: Sink, result: Instruction) -> Instruction:
         """Appends the reshapes, transposes and roundings that alone read the sink, so that its kernel does them too."""
-        x = self._canonical.restored(sink, result)
+        x = result if self._canonical.is_partial(sink) else self._canonical.restored(sink, result)
         for move in self._moves_after(sink):
             x = move.copy([x])
         return x
@@ -35,6 +35,8 @@ class Replacements:
 
     def _moves_after(self, sink: Sink) -> list[Instruction]:
         chain = [sink.op]
+        if self._canonical.is_partial(sink):
+            return []
         while chain[-1] is not self._root and len(users := self._users[chain[-1]]) == 1:
             is_rounding = users[0].opcode == "convert" and users[0].dtype in HALVES and chain[-1].dtype == "f32"
             if users[0].opcode not in MOVES and not is_rounding:
@@ -54,5 +56,5 @@ def before_moves(root: Instruction, stored: Instruction) -> Instruction:
 
 
 def _alias(x: Instruction) -> Instruction:
-    """An op that another may become without `x` being computed twice."""
+    """Gives an op that another may become without `x` being computed twice."""
     return build.op("reshape", x, shape=x.shape)

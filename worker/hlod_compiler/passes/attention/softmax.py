@@ -14,7 +14,7 @@ import numpy as np
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Instruction, postorder
-from hlod_compiler.passes.attention.canonical import Canonical, by_row, row_values
+from hlod_compiler.passes.attention.canonical import Canonical, by_row, row_values, times
 from hlod_compiler.passes.attention.region import Sink
 from hlod_compiler.passes.simplify.constants import splat_value
 
@@ -23,7 +23,7 @@ _MOST_FACTORS = 16
 
 
 class Factors(NamedTuple):
-    """An array of scores as a product. The constant, the rows and the offset are the same for all of a query's keys."""
+    """Gives an array of scores as a product. Only the terms differ from one of a query's keys to the next."""
 
     constant: float
     rows: list[Instruction]
@@ -67,7 +67,7 @@ def row_maximum(x: Instruction, dimension: int) -> Instruction:
 
 
 def finite(maximum: Instruction) -> Instruction:
-    """What is subtracted from the scores. Keys that all have a score of -inf so get a weight of 0, and not NaN."""
+    """Gives what is subtracted from the scores, so that keys whose scores are all -inf weigh 0, and not NaN."""
     return build.apply("maximum", maximum, LOWEST)
 
 
@@ -75,11 +75,11 @@ def scaled(x: Instruction, rows: list[Instruction], constant: float = 1) -> Inst
     """Multiplies by a constant, and by values for each query."""
     for factor in rows:
         x = build.op("multiply", x, factor if factor.dims == x.dims else by_row(factor, x.dims))
-    return x if constant == 1 else build.apply("multiply", x, constant)
+    return times(x, constant)
 
 
 class Softmax:
-    """A region's sinks, as those that the first pass over the keys can give and those that must come later."""
+    """Parts a region's sinks into those that the first pass over the keys can give and those that must come later."""
 
     def __init__(self, canonical: Canonical) -> None:
         self.canonical, region = canonical, canonical.region
@@ -87,7 +87,8 @@ class Softmax:
         self.scores = canonical.scores(self.first.scores)
         sinks = [sink for sink in region.sinks.values() if sink is not self.first]
         self.factors = {
-            sink: factorised(canonical.scores(sink.scores), self.scores, canonical.inputs) for sink in sinks
+            sink: factorised(times(canonical.scores(sink.scores), sink.scale), self.scores, canonical.inputs)
+            for sink in sinks
         }
         self.early = [sink for sink in sinks if self._is_early(sink)]
         self.late = [sink for sink in sinks if sink not in self.early]
@@ -100,13 +101,13 @@ class Softmax:
 
     @property
     def is_plain(self) -> bool:
-        """Whether every sink is the sum of the weights, or a product with them before or after they are normalised."""
+        """Says whether every sink is the sum of the weights, or a product with them, normalised or not."""
         maximum = self.canonical.total(self.first)
         plain = [sink for sink in self.early if self.is_mean(sink) or not self.factors[sink].rows]
         return not self.late and plain == self.early and all(self.factors[sink].offset is maximum for sink in plain)
 
     def is_mean(self, sink: Sink) -> bool:
-        """Whether it is a product whose weights are divided by their own sum."""
+        """Says whether the sink is a product whose weights are divided by their own sum."""
         _, rows, _, offset = self.factors[sink]
         totals = [self.canonical.total(each) for each in self.early if self.factors[each] == (1, [], [], offset)]
         is_reciprocal = len(rows) == 1 and rows[0].opcode == "divide" and rows[0] not in self.canonical.inputs
@@ -120,7 +121,7 @@ class Softmax:
         return self.canonical.summed(sink, reduce(lambda x, term: build.op("multiply", x, term), terms, self.weights))
 
     def _is_early(self, sink: Sink) -> bool:
-        """Whether it sums the weights times terms that need no result of a sum, and no product but the scores' own."""
+        """Says whether the sink sums the weights times terms that need no sum, and no product but the scores' own."""
         factors, inputs = self.factors[sink], self.canonical.inputs
         needed = postorder(factors.terms, inputs | set(postorder([self.scores], inputs)))
         is_independent = not any(op.opcode == "dot" or row_values(op) for op in needed)
