@@ -108,6 +108,29 @@ def test_training_kernels_fit_the_card_and_do_not_spill(target, size):
     assert max(kernel.shared_bytes for kernel in kernels) <= TARGETS[target].shared_bytes
 
 
+def test_huge_scores_do_not_overflow(device):
+    def function(q, k, v):
+        return attention(q * 2.0**16, k * 2.0**16, v)
+
+    agrees(function, *qkv(64, 128, 24, heads=1), device=device)
+
+
+def two_arrays_of_values(q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) / 16)
+    return weights @ v, weights @ k
+
+
+def three_products(q, k, v):
+    scores = sum(jnp.einsum("bhqd,bhkd->bhqk", *pair) for pair in ((q, k), (k + 1, v), (v + 1, q)))
+    return jax.nn.softmax(scores / 32) @ (v * v)
+
+
+@pytest.mark.parametrize(("function", "is_fused"), [(two_arrays_of_values, True), (three_products, False)])
+def test_attention_too_wide_for_the_usual_blocks_is_not_refused(function, is_fused):
+    schedules = launched(hlo_of(function, *qkv(40, 40, 256)), "sm_86")
+    assert any(schedule.name == "attention" for schedule in schedules) == is_fused
+
+
 @pytest.fixture(scope="module")
 def lmhlo():
     return lower(hlo_of(causal_attention, *qkv()), "lmhlo")

@@ -22,6 +22,7 @@ from hlod_compiler.passes.layouts import lay_out_signature
 from hlod_targets import Target
 
 _FEWEST_KEYS = 32  # with fewer, most of a tile would be padding
+_FRAGMENT_BYTES, _BYTES_OF_A_TILE_LIST = 16 * 24 * 2, 13 << 10  # at most, in shared memory
 _FEWEST_SCORES_ON_THE_HOST = 1 << 20  # below this, the scores stay in the cache, and BLAS is faster
 
 
@@ -52,7 +53,10 @@ def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target
             found = _replacements(Region(maximum, users, computation.root), users, computation.root, target)
         except Mismatch:
             continue
-        for made in postorder(found.values(), known):
+        new = postorder(found.values(), known)
+        if not all(_fits_a_block(op.attrs["calls"], target) for op in new if op.opcode == "fusion"):
+            continue
+        for made in new:
             made.location = maximum.location
             known.add(made)
         for op, replacement in found.items():
@@ -62,6 +66,15 @@ def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target
     if originals and has_cycle(computation):
         for op, original in originals.items():
             op.become(original)
+
+
+def _fits_a_block(body: Computation, target: Target) -> bool:
+    """Says whether shared memory holds the smallest tiles: one of each source's rows, and two of each other operand."""
+    dots = [op for op in body.instructions() if op.opcode == "dot"]
+    resident = {dot.operands[0] for dot in dots if dot.attrs["rhs_contracting_dims"] == (2,)}
+    streamed = {dot.operands[1] for dot in dots}
+    fragments = sum(-(-x.dims[2] // 16) for x in (*resident, *streamed, *streamed))
+    return target.is_host or fragments * _FRAGMENT_BYTES + _BYTES_OF_A_TILE_LIST <= target.shared_bytes
 
 
 def _replacements(region: Region, users: Users, root: Instruction, target: Target) -> dict[Instruction, Instruction]:

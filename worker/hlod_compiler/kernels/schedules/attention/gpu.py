@@ -21,7 +21,13 @@ from hlod_compiler.kernels.numbers import Element, Number, branch_all, loop, num
 from hlod_compiler.kernels.positions import fold, is_zero, lies_in
 from hlod_compiler.kernels.schedules.attention.form import Form, Result
 from hlod_compiler.kernels.schedules.attention.layout import Layout
-from hlod_compiler.kernels.schedules.attention.scores import LOG2_E, Scores, exp_of_difference, write_result
+from hlod_compiler.kernels.schedules.attention.scores import (
+    LOG2_E,
+    Scores,
+    exp_of_difference,
+    exponent_of,
+    write_result,
+)
 from hlod_compiler.kernels.schedules.attention.skipping import TileList
 from hlod_compiler.kernels.schedules.attention.staging import FRAGMENT
 from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
@@ -33,7 +39,9 @@ from hlod_ir.diagnostics import require
 
 _USUAL_WARPS = 4
 _ENOUGH_ROWS = 128  # on a multiprocessor at once, so that some are multiplied while others are weighed
+_HUGE_SCORE = 2.0**14  # below this, rounding a maximum changes a weight by less than rounding it to bf16 does
 _SHAPES = ((2, 64), (1, 64), (1, 128), (2, 32), (1, 32), (1, 16))  # strips for each warp, and columns; the best first
+_SMALLEST = Config(WARP, unroll=1, tile=FRAGMENT)
 
 # A thread's pairs of an array, by the op, the thread's row, and the number of the pair along that row.
 Pairs = dict[tuple[Instruction, int, int], Number]
@@ -59,6 +67,8 @@ class GpuAttention:
             is_filled = strips == 1 or (layout.rows <= form.rows and layout.blocks >= target.enough_blocks)
             if is_filled and layout.fits(target) and columns < 2 * max(form.columns, FRAGMENT):
                 layouts.append(layout)
+        if not layouts:  # the smallest block, even if its sums spill
+            layouts = [x for x in [Layout(form, _SMALLEST)] if x.shared_bytes <= target.shared_bytes]
         if form.rows >= _ENOUGH_ROWS:
             layouts.sort(key=lambda layout: layout.rows * (target.shared_bytes // layout.shared_bytes) < _ENOUGH_ROWS)
         return (layout.config for layout in layouts)
@@ -181,9 +191,7 @@ class _Block:
         summands: Pairs = {}
 
         def weigh(tile_count: int, assumed: Sequence[Condition]) -> list[Number]:
-            left = variable(number.value, tile_count) * layout.columns
-            for row in range(len(self.rows)):
-                summands.update(self._weigh(row, left, sources, totals, assumed))
+            summands.update(self._weigh(variable(number.value, tile_count) * layout.columns, sources, totals, assumed))
             return list(summands.values())
 
         chosen = branch_all(is_unmasked, lambda: weigh(whole_tiles, assumed), lambda: weigh(layout.tile_count, ()), 2)
@@ -219,32 +227,58 @@ class _Block:
                 values = tile.fragments(self.thread, self.buffers[tile], (stage, ZERO + k, ZERO + feature), "values")
                 _multiply_add(totals, product, feature // 8, lefts, values)
 
-    def _weigh(self, row: int, left: Index, sources: Pairs, totals: Pairs, assumed: Sequence[Condition]) -> Pairs:
-        """Gives one row's new maximum, and what each sink adds for it. A sum's pairs are added up already."""
+    def _weigh(self, left: Index, sources: Pairs, totals: Pairs, assumed: Sequence[Condition]) -> Pairs:
+        """Gives each row's new maximum, and what each sink adds for it. A sum's pairs are added up already."""
+        form, found = self.form, Pairs()
+        is_whole = lies_in(self.builder, left + (self.layout.columns - 1), form.columns).constant
+        scale = form.scale_where(assumed) if form.maximum and is_whole else None
+        scaled = self._scaled_softmax(sources, totals, scale) if scale else None
+        for row in range(len(self.rows)):
+            pairs = self._row_of_scores(row, left, sources, assumed)
+            weights: Sequence[Number | None] = [None] * len(pairs)
+            if form.maximum:
+                key = form.maximum, row, 0
+                found[key], weights = scaled[row] if scaled else self._softmax(pairs, _lanes(totals[key])[0])
+            by_sink = zip(*(pair.summands(weight) for pair, weight in zip(pairs, weights, strict=True)), strict=True)
+            for sink, summands in zip(form.sinks, by_sink, strict=True):
+                kept = [reduce(add, summands)] if sink in form.sums else summands
+                found |= {(sink, row, n): pair for n, pair in enumerate(kept)}
+        return found
+
+    def _row_of_scores(self, row: int, left: Index, sources: Pairs, assumed: Sequence[Condition]) -> list[Scores]:
+        """They must be used before the next row's are made, since a row beyond the last may have the same positions."""
         form, pairs = self.form, []
         for n in range(self.layout.columns // 8):
             at = self.batch, self.rows[row], left + self.member * 2 + lane(2) + n * 8
             pairs.append(Scores(form, self.thread.emitter, at, [sources[x, row, n] for x in form.sources], assumed))
-        found: Pairs = {}
-        weights: Sequence[Number | None] = [None] * len(pairs)
-        if form.maximum:
-            scale = form.scale_where(assumed) if all(pair.exists.constant for pair in pairs) else None
-            found[form.maximum, row, 0], weights = self._softmax(pairs, _lanes(totals[form.maximum, row, 0])[0], scale)
-        by_sink = zip(*(pair.summands(weight) for pair, weight in zip(pairs, weights, strict=True)), strict=True)
-        for sink, summands in zip(form.sinks, by_sink, strict=True):
-            kept = [reduce(add, summands)] if sink in form.sums else summands
-            found |= {(sink, row, n): pair for n, pair in enumerate(kept)}
-        return found
+        return pairs
 
-    def _softmax(self, pairs: Sequence[Scores], before: Number, scale: float | None) -> tuple[Number, list[Number]]:
-        """Gives a row's maximum so far, and its weights. A plain `scale` joins the exponent's one multiply-add."""
-        values = [pair.sources[0] if scale else pair.for_maximum() for pair in pairs]
-        highest = self._across_quad(reduce(Number.max, values), Number.max)
-        maximum = before.max(highest * scale if scale else highest)
-        if not scale:
-            return maximum, [exp_of_difference(x, maximum) for x in values]
-        offset = maximum * -LOG2_E
-        return maximum, [tiles.fast_exp2(x.math("fma", scale * LOG2_E, offset)) for x in values]
+    def _softmax(self, pairs: Sequence[Scores], before: Number) -> tuple[Number, list[Number]]:
+        """Gives a row's maximum so far, and its weights."""
+        values = [pair.for_maximum() for pair in pairs]
+        maximum = before.max(self._highest(values))
+        return maximum, [exp_of_difference(x, maximum) for x in values]
+
+    def _scaled_softmax(self, sources: Pairs, totals: Pairs, scale: float) -> list[tuple[Number, list[Number]]]:
+        """Does the same for all rows, where a score is the source times `scale`. An exponent is then one multiply-add.
+
+        That rounds the maximum and not the scores, so a thread that meets a huge maximum goes the longer way.
+        """
+        (source,), maximum, rows = self.form.sources, self.form.maximum, range(len(self.rows))
+        assert maximum
+        products = [[sources[source, row, n] for n in range(self.layout.columns // 8)] for row in rows]
+        maxima = [_lanes(totals[maximum, row, 0])[0].max(self._highest(products[row]) * scale) for row in rows]
+        exponents = branch_all(
+            reduce(Number.max, map(abs, maxima)) < _HUGE_SCORE,
+            lambda: [x.math("fma", scale * LOG2_E, maxima[row] * -LOG2_E) for row in rows for x in products[row]],
+            lambda: [exponent_of(x * scale, maxima[row]) for row in rows for x in products[row]],
+            2,
+        )
+        weights = map(tiles.fast_exp2, numbers_in(exponents))
+        return [(maxima[row], [next(weights) for _ in products[row]]) for row in rows]
+
+    def _highest(self, pairs: Sequence[Number]) -> Number:
+        return self._across_quad(reduce(Number.max, pairs), Number.max)
 
     def _rescaled(self, totals: Pairs, summands: Pairs, maximum: Instruction) -> Pairs:
         """Takes the totals from the old maxima to the new ones."""

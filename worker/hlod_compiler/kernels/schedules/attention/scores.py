@@ -19,8 +19,15 @@ LOG2_E = math.log2(math.e)
 
 
 def exp_of_difference(x: Number, maximum: Number) -> Number:
-    """Gives exp(x - maximum), where a maximum of -inf counts as the lowest finite float."""
-    return fast_exp2((x - maximum.max(LOWEST)) * LOG2_E)
+    return fast_exp2(exponent_of(x, maximum))
+
+
+def exponent_of(x: Number, maximum: Number) -> Number:
+    """Gives the power of two that is exp(x - maximum). A maximum of -inf counts as the lowest finite float.
+
+    The subtraction must not join a product before it, or the highest score would differ from its own rounded value.
+    """
+    return x.apply("arith.subf", maximum.max(LOWEST)) * LOG2_E
 
 
 class Scores:
