@@ -11,6 +11,7 @@ from hlod_runtime import DeviceFailure, DeviceUnavailable, Executable, open_devi
 from hlod_runtime.devices.host import memory
 from hlod_worker.self_check import CheckResult, Report
 from hlod_worker.self_check.comparison import difference
+from hlod_worker.self_check.environment import environment_of
 from hlod_worker.self_check.programs import PROGRAMS
 from hlod_worker.self_check.runner import check_program
 from tests.support import compile_bundle
@@ -70,7 +71,7 @@ def test_a_kernel_that_leaves_out_its_last_block_is_caught(monkeypatch):
         assert (result.status, result.detail[:19]) == ("WRONG", "first run, result 0")
 
 
-@pytest.mark.parametrize("name", ["gemm: f32", "sort: within a tile", "control: a counted loop"])
+@pytest.mark.parametrize("name", ["gemm: f32", "sort: a network within a tile", "control: a counted loop"])
 def test_a_graph_that_does_nothing_when_it_is_replayed_is_caught(monkeypatch, name):
     device, runs = open_device("host"), []
     time_ms = device.time_ms
@@ -125,6 +126,30 @@ def test_an_exception_is_that_programs_result(monkeypatch, error, status, is_hea
     result, found_sound = check_program(BY_NAME["fft: from f32"], device)
     assert (result.status, found_sound) == (status, is_healthy)
     assert result.line().endswith("it lacks cuFFT")
+
+
+def test_a_library_that_refuses_every_call_with_an_error_leaves_the_device_fit(monkeypatch):
+    def library_call(target):
+        raise DeviceFailure("CUBLAS_STATUS_NOT_SUPPORTED")
+
+    monkeypatch.setattr(device := open_device("host"), "library_call", library_call)
+    names = "product: s8, a batch of 3", "solver: SVD, a batch of f32", "solver: tridiagonal, a batch of f32"
+    report = Report(None, [result_of(name, device) for name in names], 1, "now")
+    assert len(report.failures) == len(names) and report.why_unfit is None
+
+
+def test_no_essential_program_waits_behind_one_whose_errors_are_forgiven():
+    essential = [program.essential for program in PROGRAMS]
+    assert essential == sorted(essential, reverse=True)
+
+
+def test_a_change_to_the_runtimes_own_ptx_asks_for_a_new_check(monkeypatch, tmp_path):
+    monkeypatch.setattr("hlod_runtime.__file__", str(tmp_path / "__init__.py"))
+    keys = set()
+    for text in ("ret;", "exit;"):
+        (tmp_path / "gelu.ptx").write_text(text)
+        keys.add(environment_of(open_device("host")).key)
+    assert len(keys) == 2
 
 
 def test_nans_shapes_and_last_bits_count():

@@ -5,6 +5,8 @@ It plans nothing without a card, so a plan is stood in for: NumPy works from wha
 Our own kernels run in the emulator, in their turn on the stream.
 """
 
+import ctypes
+import os
 import sys
 from dataclasses import replace
 from functools import partial
@@ -12,7 +14,9 @@ from functools import partial
 import cudnn
 import numpy as np
 import pytest
+from cupy.cuda import runtime
 
+import hlod
 import hlod_compiler
 from hlod_runtime import Executable, open_device
 from hlod_runtime.devices.engines import PlanRefused
@@ -114,6 +118,18 @@ def test_a_plan_names_the_card_and_both_versions(gpu, bundle):
     assert gpu.plan_counters.candidates_timed == 2
 
 
+def test_autotune_stores_the_plan_in_the_services_form_and_a_second_compile_times_nothing(gpu, monkeypatch, tmp_path):
+    monkeypatch.setattr("hlod_worker.devices.open_device", lambda name: gpu if name == "cuda:0" else open_device(name))
+    for name, value in {"DATA": tmp_path, "DEVICE": "cuda:0", "MAX_RUN_BYTES": "1GiB", "TUNING_SECONDS": 0.1}.items():
+        monkeypatch.setenv(f"HLOD_{name}", str(value))
+    with hlod.Client() as client:
+        first = client.compile(PROGRAMS[1].module(), target="sm_90", autotune=True)
+        (plan,), executions = client.plans(kind="attention"), graphs[0].executions
+        assert plan.device == gpu.attention.plan_device and executions > 0
+        assert client.compile(PROGRAMS[1].module(), target="sm_90", autotune=True).id == first.id
+        assert [graph.executions for graph in graphs] == [executions]
+
+
 def test_the_frontend_takes_a_window_in_f16_and_refuses_heads_that_cudnn_lacks(gpu, bundle):
     attention = read_attention(next(op for op in parse(bundle).walk() if op.name == ATTENTION_OP)).attention
     halves = {name: getattr(attention, name)._replace(dtype="f16") for name in "qkvo"}
@@ -138,3 +154,10 @@ def test_without_the_frontend_our_kernel_runs_and_no_plan_is_stored(gpu, bundle,
         monkeypatch.setattr(cudnn, "create_handle", cudnn._compiled_module.create_handle)  # the real one needs a card
     run(bundle, gpu, store := Store())
     assert not store.plans and check_program(PROGRAMS[0], gpu)[0].status == "skipped"
+
+
+def test_the_frontend_finds_the_extras_cuda_runtime_by_its_plain_name(gpu):
+    """That is how the frontend opens it, when it first validates a graph. The extra's folder is on no search path."""
+    assert gpu.attention
+    major = runtime.runtimeGetVersion() // 1000
+    assert ctypes.CDLL(f"libcudart.so.{major}", os.RTLD_NOLOAD).cudaGetDevice

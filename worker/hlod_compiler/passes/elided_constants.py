@@ -13,7 +13,10 @@ Values = Mapping[int, Instruction]  # by the number of the entry's parameter
 
 
 def pass_elided_constants(module: Module) -> None:
-    """Calls must have been inlined. Each loop's state and each branch's argument grows by what it needs."""
+    """Extends each loop's state and each branch's argument by the elided constants that it reads.
+
+    Calls must have been inlined.
+    """
     if module.elided_constants:
         _supply(module.entry, dict(enumerate(module.entry.parameters)))
 
@@ -31,11 +34,11 @@ def _supplied(values: Values, op: Instruction) -> Instruction | None:
         return element_of_tuple(op) if op.opcode == "get-tuple-element" else None
     if op.opcode == "conditional":
         arguments = [build.make_tuple([*_parts(argument), *needed.values()]) for argument in op.operands[1:]]
-        branches = tuple(_widened(branch, needed, returns_them=False) for branch in op.callees)
+        branches = tuple(_with_constants_appended(branch, needed, returns_them=False) for branch in op.callees)
         return op.copy([op.operands[0], *arguments], branch_computations=branches)
     start = build.make_tuple([*_parts(op.operands[0]), *needed.values()])
-    condition = _widened(op.attrs["condition"], needed, returns_them=False)
-    body = _widened(op.attrs["body"], needed, returns_them=True)
+    condition = _with_constants_appended(op.attrs["condition"], needed, returns_them=False)
+    body = _with_constants_appended(op.attrs["body"], needed, returns_them=True)
     return _from_parts(op.shape, _parts(op.copy([start], start.shape, condition=condition, body=body)))
 
 
@@ -46,8 +49,8 @@ def _numbers_in(op: Instruction) -> set[int]:
     return set().union(*map(_numbers_in, inner))
 
 
-def _widened(computation: Computation, needed: Values, returns_them: bool) -> Computation:
-    """A copy whose one parameter ends with the needed values."""
+def _with_constants_appended(computation: Computation, needed: Values, returns_them: bool) -> Computation:
+    """Returns a copy of the computation whose one parameter ends with the needed values."""
     shape = computation.parameters[0].shape
     own = shape.elements if shape.is_tuple else (shape,)
     parameter = build.parameter(0, tuple_of([*own, *(value.shape for value in needed.values())]))

@@ -1,4 +1,4 @@
-"""When each buffer holds a value that will be read.
+"""Finds when each buffer holds a value that will be read.
 
 Each step is one moment, and blocks follow one another as they are printed. A buffer is live in several spans where it
 is not needed in between: a loop's state in the middle of the body, or an operand in a branch that does not read it.
@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hlod_compiler.lowering.memory.steps import Array, Block, Buffer, Step
+from hlod_compiler.lowering.memory.steps import Array, Block, LogicalBuffer, Step
 
 Span = tuple[int, int]  # the first moment and the last
 
 
 class Liveness(NamedTuple):
-    spans: dict[Buffer, list[Span]]
+    spans: dict[LogicalBuffer, list[Span]]
     moments: dict[Step, int]
 
 
@@ -26,12 +26,12 @@ def liveness(body: Block) -> Liveness:
 
 
 class _BackwardWalk:
-    """Starts at the end, so moments count down from zero."""
+    """Visits the steps from the last to the first, so moments count down from zero."""
 
     def __init__(self) -> None:
         self.now = 0
-        self.needed_until: dict[Buffer, int] = {}
-        self.spans: dict[Buffer, list[Span]] = defaultdict(list)
+        self.needed_until: dict[LogicalBuffer, int] = {}
+        self.spans: dict[LogicalBuffer, list[Span]] = defaultdict(list)
         self.moments: dict[Step, int] = {}
 
     def block(self, block: Block) -> None:
@@ -68,7 +68,7 @@ class _BackwardWalk:
         for array in arrays:
             self.needed_until.setdefault(array.buffer, self.now)
 
-    def close(self, buffers: Iterable[Buffer]) -> None:
-        """Their spans start now."""
+    def close(self, buffers: Iterable[LogicalBuffer]) -> None:
+        """Records a span for each buffer, from this moment to its last read."""
         for buffer in buffers:
             self.spans[buffer].append((self.now, self.needed_until.pop(buffer, self.now)))

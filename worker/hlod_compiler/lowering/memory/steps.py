@@ -1,4 +1,4 @@
-"""A module without tuples, tokens or views: steps that read and write buffers."""
+"""Defines a module without tuples, tokens or views, as steps that read and write logical buffers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,9 @@ Role = Literal["temporary", "read-only", "result"]
 
 
 @dataclass(eq=False, slots=True)
-class Buffer:
+class LogicalBuffer:
+    """The bytes of one value, before they have a place. Several logical buffers may end up in the same memory."""
+
     nbytes: int
     role: Role = "temporary"  # an aliased parameter's is a result
     constant: Instruction | None = None
@@ -21,7 +23,7 @@ class Buffer:
 class Array(NamedTuple):
     """A buffer, read as a shape."""
 
-    buffer: Buffer
+    buffer: LogicalBuffer
     shape: Shape
 
 
@@ -42,7 +44,10 @@ class Block:
     ends_loop: bool = False  # it is a branch that a loop's body takes only in its last pass
 
     def walk(self, depth: int = 0) -> Iterator[tuple[Step, int]]:
-        """Every step, with how many blocks lie around it. One that ends a loop counts as lying outside it."""
+        """Yields every step, with the number of blocks around it.
+
+        A branch that ends a loop counts as lying outside that loop.
+        """
         for step in self.steps:
             yield step, depth
             for block in step.blocks:
@@ -57,5 +62,5 @@ class FlatProgram(NamedTuple):
 
 def new_array(shape: Shape, role: Role = "temporary") -> Array:
     if shape.dynamic:
-        return Array(Buffer(TensorSpec(shape.dtype, shape.dims, (), shape.dynamic).nbytes, role), shape)
-    return Array(Buffer(shape.nbytes, role), shape)
+        return Array(LogicalBuffer(TensorSpec(shape.dtype, shape.dims, (), shape.dynamic).nbytes, role), shape)
+    return Array(LogicalBuffer(shape.nbytes, role), shape)

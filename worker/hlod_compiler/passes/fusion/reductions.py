@@ -1,4 +1,4 @@
-"""Reductions, reshaped so that their kernels are accurate and fill the machine."""
+"""Rewrites reductions so that their kernels are accurate and fill the machine."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import Padding
@@ -10,7 +10,7 @@ from hlod_compiler.passes.fusion.spaces import reduction_of
 from hlod_targets import Target
 
 _NOT_IDEMPOTENT = ("add", "multiply", "xor")
-_COLUMNS_A_BLOCK = 128
+_COLUMNS_PER_BLOCK = 128
 _PIECES_ON_THE_HOST = 256  # more than its cores need, since shorter sums also round less
 _SHORTEST_ROW, _SHORTEST_COLUMN = 8192, 128  # that a block should be left with
 
@@ -27,7 +27,7 @@ def accumulate_in_f32(op: Instruction) -> Instruction | None:
 
 
 def combine_in_order(op: Instruction) -> None:
-    """Of two candidates that carry their positions, the earlier one goes first, however a team has shared them out.
+    """Makes a reduce that carries positions combine the earlier candidate first, however a team shares them out.
 
     JAX's argmax needs that to find the first of several NaNs.
     """
@@ -48,11 +48,11 @@ def combine_in_order(op: Instruction) -> None:
 
 
 def split_long_reduction(target: Target, op: Instruction) -> Instruction | None:
-    """One with few results becomes two: many blocks each reduce a piece, and then the pieces are reduced."""
+    """Splits a reduction with few results in two: many blocks each reduce a piece, and then the pieces are reduced."""
     if not (space := reduction_of(op)):
         return None
     blocks = _PIECES_ON_THE_HOST if target.is_host else target.enough_blocks
-    enough, shortest = (blocks, _SHORTEST_ROW) if space.along_rows else (blocks * _COLUMNS_A_BLOCK, _SHORTEST_COLUMN)
+    enough, shortest = (blocks, _SHORTEST_ROW) if space.along_rows else (blocks * _COLUMNS_PER_BLOCK, _SHORTEST_COLUMN)
     reduced = [run for run, flag in enumerate(space.is_reduced) if flag]
     run = max(reduced, key=space.sizes.__getitem__)
     length = space.sizes[run]

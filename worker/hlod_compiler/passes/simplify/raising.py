@@ -12,7 +12,7 @@ from hlod_compiler.passes.simplify.updates import update_before_transpose
 
 
 def raise_transposes(computation: Computation) -> bool:
-    """Says whether it moved any. It leaves those that met for the other rules to cancel."""
+    """Moves the transposes, and says whether it moved any. It leaves those that met for the other rules to cancel."""
     instructions = computation.instructions()
     reads = Counter(operand for op in instructions for operand in op.operands)
     moved = False
@@ -23,14 +23,14 @@ def raise_transposes(computation: Computation) -> bool:
             moved = True
         elif op.opcode == "transpose":
             inputs = _inputs_above(op, reads)
-            if _pays(inputs, op.attrs["dimensions"]):
+            if _leaves_fewer_transposes(inputs, op.attrs["dimensions"]):
                 op.become(_raised(op, inputs))
                 moved = True
     return moved
 
 
 def _updates_between_transposes(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
-    """The updates, first to last, of an array that is transposed before them and back after them."""
+    """Returns the updates, first to last, of an array that is transposed before them and back after them."""
     updates, x = list[Instruction](), transpose.operands[0]
     while x.opcode == "dynamic-update-slice" and (not updates or reads[x] == 1):
         updates.append(x)
@@ -40,7 +40,7 @@ def _updates_between_transposes(transpose: Instruction, reads: Counter[Instructi
 
 
 def _inputs_above(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
-    """What is read by `transpose` and by the elementwise ops that serve nothing else."""
+    """Returns the values that are read by `transpose` and by the elementwise ops that serve nothing else."""
     region, reads_inside = [transpose], Counter[Instruction]()
     for op in region:
         for operand in op.operands:
@@ -51,7 +51,7 @@ def _inputs_above(transpose: Instruction, reads: Counter[Instruction]) -> list[I
     return [op for op in reads_inside if op not in inside]
 
 
-def _pays(inputs: list[Instruction], order: tuple[int, ...]) -> bool:
+def _leaves_fewer_transposes(inputs: list[Instruction], order: tuple[int, ...]) -> bool:
     cancelled = sum(x.opcode == "transpose" and x.attrs["dimensions"] == inverse(order) for x in inputs)
     added = sum(x.opcode not in ("transpose", "broadcast", "iota") for x in inputs)
     return cancelled > 0 and added <= cancelled

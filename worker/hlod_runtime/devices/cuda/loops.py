@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def control_flow(device: Device, stream: Handle, flow: Flow, from_host: Action) -> Nested:
-    """A counted loop of plain work never waits for the GPU, and on an H100 was faster as one launch a turn."""
+    """Keeps a loop on the GPU if the data decides anything in it.
+
+    A counted loop of plain work never waits for the GPU, and on an H100 was faster as one launch a turn.
+    """
     stays_on_host = isinstance(flow, Switch) or not _depends_on_data(flow)
     return Nested(flow, from_host if stays_on_host else DeviceLoop(device, stream, flow, from_host))
 
@@ -37,13 +40,22 @@ class DeviceLoop:
         self._launch: Action | None = None
 
     def __call__(self) -> None:
-        if self._launch:
-            self._launch()
+        if self._try_to_launch():
             _wait(self._stream)
             return
         self._from_host()
         if not self._is_warm:
             self._is_warm, self._launch = True, self._build()
+
+    def _try_to_launch(self) -> bool:
+        """Says whether the loop's graph was launched. One that the driver refuses has done no work, and is dropped."""
+        if self._launch:
+            try:
+                self._launch()
+            except runtime.CUDARuntimeError as error:  # on a broken GPU, the host's next call fails too
+                log.warning("a loop whose CUDA graph cannot be launched is driven from the host: %r", error)
+                self._launch = None
+        return self._launch is not None
 
     def _build(self) -> Action | None:
         try:
