@@ -9,19 +9,27 @@ from hlod_compiler.passes.rewrite import Rule
 from hlod_compiler.passes.simplify.constants import splat_value
 
 
-def _as_update(op: Instruction) -> Instruction | None:
-    """Rewrites a scatter that sets one window at a constant place, as `cache.at[layer].set(x)` does."""
+def as_update(op: Instruction, start: Instruction, values: range) -> Instruction | None:
+    """Rewrites a scatter that sets one window, given its one index as a scalar and the values which that can have."""
     attrs, combiner = op.attrs, op.attrs["to_apply"]
     if len(op.operands) != 3 or op.operands[1].shape.size != 1 or combiner.root is not combiner.parameters[1]:
         return None
-    (operand, indices, updates), indexed = op.operands, attrs["scatter_dims_to_operand_dims"]
+    (operand, _, updates), indexed = op.operands, attrs["scatter_dims_to_operand_dims"]
     spanned = other_dimensions(op.shape.rank, attrs["inserted_window_dims"], attrs["input_batching_dims"])
     window = dict(zip(spanned, pick(updates.dims, attrs["update_window_dims"]), strict=True))
-    sizes, start = [window.get(d, 1) for d in range(op.shape.rank)], splat_value(indices)
-    if start is None or len(indexed) != 1 or not 0 <= start <= min(op.dims[indexed[0]] - sizes[indexed[0]], 1 << 30):
+    sizes = [window.get(d, 1) for d in range(op.shape.rank)]
+    if len(indexed) != 1 or values[0] < 0 or values[-1] > min(op.dims[indexed[0]] - sizes[indexed[0]], 1 << 30):
         return None
-    starts = [build.constant("s32", start if d in indexed else 0) for d in range(op.shape.rank)]
+    starts = [start if d in indexed else build.constant(start.dtype, 0) for d in range(op.shape.rank)]
     return build.op("dynamic-update-slice", operand, build.reshape(updates, sizes), *starts)
+
+
+def _at_a_constant(op: Instruction) -> Instruction | None:
+    """Rewrites a scatter that sets one window at a constant place, as `cache.at[layer].set(x)` does."""
+    start = splat_value(op.operands[1]) if len(op.operands) == 3 else None
+    if start is None or not 0 <= start < 1 << 31:
+        return None
+    return as_update(op, build.constant("s32", start), range(start, start + 1))
 
 
 def _as_select(op: Instruction) -> Instruction | None:
@@ -67,4 +75,4 @@ def _as_select(op: Instruction) -> Instruction | None:
     return build.op("select", hit, update if replaces else build.op(combiner.root.opcode, operand, update), operand)
 
 
-RULES: dict[str, Rule] = {"scatter": lambda op: _as_update(op) or _as_select(op)}
+RULES: dict[str, Rule] = {"scatter": lambda op: _at_a_constant(op) or _as_select(op)}

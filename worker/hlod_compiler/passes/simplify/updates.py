@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from hlod_compiler.hlo import build
-from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.hlo.shapes import inverse
+from hlod_compiler.hlo.graph import Instruction, postorder
+from hlod_compiler.hlo.shapes import inverse, other_dimensions, pick
 from hlod_compiler.passes.rewrite import Rule
 from hlod_compiler.passes.simplify.constants import splat_value
 from hlod_compiler.passes.simplify.slices import permuted
@@ -28,12 +28,26 @@ def _written_back(op: Instruction) -> Instruction | None:
     Only that part is then written. The updated window's other readers, such as attention, read it in the array.
     """
     array, window, *starts = op.operands
-    window_starts = list(starts)
     inner = without_reshapes(window)
     if _is_window_of(inner, op):
         return array
-    if inner.opcode != "dynamic-update-slice" or not _is_window_of(without_reshapes(inner.operands[0]), op):
+    is_edit = inner.opcode in ("dynamic-update-slice", "scatter") and inner.shape.is_array
+    if not is_edit or not _is_window_of(without_reshapes(inner.operands[0]), op):
         return None
+    edited = _updated_in_place(op, inner) if inner.opcode != "scatter" else _scattered_in_place(op, inner)
+    if edited:
+        known = {*op.operands, *inner.operands}
+        op.become(edited)
+        stored = build.op("dynamic-slice", op, *starts, dynamic_slice_sizes=window.dims)
+        for made in postorder([stored], known):
+            made.location = op.location if made.location is NOWHERE else made.location
+        inner.become(build.op("reshape", stored, shape=inner.shape))
+    return None
+
+
+def _updated_in_place(op: Instruction, inner: Instruction) -> Instruction | None:
+    """Gives the update of the whole array that does what `inner` does to the window which `op` writes."""
+    array, window, *starts = op.operands
     long_outside, long_inside = _long_dimensions(window.dims), _long_dimensions(inner.dims)
     if [window.dims[d] for d in long_outside] != [inner.dims[d] for d in long_inside]:
         return None
@@ -46,12 +60,27 @@ def _written_back(op: Instruction) -> Instruction | None:
     dtype = "s64" if len({start.dtype for start in starts}) > 1 else starts[0].dtype
     if dtype == "s64" and any(start.dtype == "u64" for start in starts):
         return None
-    op.operands = (array, build.reshape(part, sizes), *(build.convert(start, dtype) for start in starts))
-    stored = build.op("dynamic-slice", op, *window_starts, dynamic_slice_sizes=window.dims)
-    inner.become(build.op("reshape", stored, shape=inner.shape))
-    for made in (stored, *op.operands):
-        made.location = op.location if made.location is NOWHERE else made.location
-    return None
+    return op.copy([array, build.reshape(part, sizes), *(build.convert(start, dtype) for start in starts)])
+
+
+def _scattered_in_place(op: Instruction, inner: Instruction) -> Instruction | None:
+    """Does the same for a scatter into one layer of a stack. The layer's number joins each vector of indices."""
+    (array, window, *starts), (_, indices, updates), attrs = op.operands, inner.operands, inner.attrs
+    cut = [d for d, size in enumerate(window.dims) if size != array.dims[d]]
+    kept, axis = other_dimensions(array.shape.rank, cut), attrs["index_vector_dim"]
+    is_layer = pick(window.dims, kept) == inner.dims and all(window.dims[d] == 1 for d in cut)
+    if not is_layer or not {indices.dtype, starts[0].dtype} <= {"s32", "s64"} or max(array.dims) >= 1 << 31:
+        return None
+    dims = (*indices.dims[:axis], 1, *indices.dims[axis + 1 :])
+    layers = [build.convert(build.apply("clamp", 0, starts[d], array.dims[d] - 1), indices.dtype) for d in cut]
+    vectors = indices if axis < indices.shape.rank else build.reshape(indices, dims)
+    return inner.copy(
+        [array, build.concatenate([vectors, *(build.broadcast(x, dims) for x in layers)], axis), updates],
+        array.shape,
+        inserted_window_dims=tuple(sorted((*pick(kept, attrs["inserted_window_dims"]), *cut))),
+        scatter_dims_to_operand_dims=(*pick(kept, attrs["scatter_dims_to_operand_dims"]), *cut),
+        input_batching_dims=pick(kept, attrs["input_batching_dims"]),
+    )
 
 
 def _is_window_of(x: Instruction, update: Instruction) -> bool:

@@ -7,6 +7,7 @@ from hlod_compiler.hlo.graph import Computation, Instruction, Module
 from hlod_compiler.hlo.loops import Loops
 from hlod_compiler.hlo.shapes import tuple_of
 from hlod_compiler.passes.simplify.loops.hoisting import hoist_invariant_work
+from hlod_compiler.passes.simplify.loops.layers import update_counted_layers
 from hlod_compiler.passes.simplify.loops.layouts import carry_untransposed
 from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop, Surroundings
 from hlod_compiler.passes.simplify.loops.scans import overwrite_scanned_inputs
@@ -26,6 +27,7 @@ class LoopRewriter:
         if op not in self._loops:
             return None
         loop = OpenLoop(op, self._surroundings[op])
+        update_counted_layers(loop)
         sink_producers(loop)
         carry_untransposed(loop)
         overwrite_scanned_inputs(loop)

@@ -23,7 +23,7 @@ Rows = tuple[int, bytes]  # a dimension, and the position along it that each tur
 def overwrite_scanned_inputs(loop: OpenLoop) -> None:
     outputs = [slot for slot in loop.carried if loop.next[slot].opcode == "dynamic-update-slice"]
     inputs = [slot for slot in loop.invariants if loop.initial[slot] in loop.expendable]
-    if not outputs or not inputs or not (counters := _counters(loop)):
+    if not outputs or not inputs or not (counters := counters_of(loop)):
         return
     users = loop.users()
     inputs = [slot for slot in inputs if users[slot] and all(user.opcode == "dynamic-slice" for user in users[slot])]
@@ -43,7 +43,7 @@ def overwrite_scanned_inputs(loop: OpenLoop) -> None:
             del rows_read[source]
 
 
-def _counters(loop: OpenLoop) -> dict[Instruction, NDArray[Any]]:
+def counters_of(loop: OpenLoop) -> dict[Instruction, NDArray[Any]]:
     """Returns the value in each turn of the slots that start at a constant and move by a constant."""
     turns = loop.op.attrs["trip_count"] or Loops().trip_count(loop.op)
     counters = {}
