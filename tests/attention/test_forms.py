@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tests.attention.support import agrees, assert_close, attention, attention_kernels, causal, in_f32, positions
-from tests.support import compile_bundle, hlo_of, lower, normal, run
+from tests.support import compile_bundle, hlo_of, launched, lower, normal, run
 
 pytestmark = pytest.mark.usefixtures("attention_of_any_size")
 
@@ -194,6 +194,28 @@ def test_decoding_reads_a_stacked_cache_once_and_in_place(device, model):
     assert manifest.temp_bytes < keys[0].nbytes / 4
     assert manifest.estimate["bytes_moved"] < 1.15 * (keys.nbytes + values.nbytes)
     assert_close(run(text, args, device), in_f32(model, args), keys.dtype)
+
+
+def test_a_paged_cache_is_read_where_it_lies(device):
+    def function(q, k, v, pages):
+        return jax.nn.dot_product_attention(q, *(x[pages].reshape(1, -1, 1, 32) for x in (k, v)))
+
+    q, k, v = (normal(*dims, 32, dtype=jnp.bfloat16, seed=n) for n, dims in enumerate([(1, 1, 2), *[(9, 64, 1)] * 2]))
+    text = agrees(function, q, k, v, np.int32([[7, 0, 3, 8, 1, 2]]), device=device)
+    assert compile_bundle(text, "sm_90").manifest.temp_bytes < k.size
+
+
+def test_keys_are_split_among_blocks_when_the_statistics_are_returned_too():
+    def function(*args):
+        return jax.nn.dot_product_attention(*args, key_value_seq_lengths=np.int32([150]), return_residual=True)
+
+    text = agrees(function, *(x.swapaxes(1, 2) for x in qkv(1, 512)), device="emulator")
+    assert [schedule.blocks for schedule in launched(text) if schedule.name == "attention"] == [8]
+
+
+def test_a_few_blocks_are_not_left_to_walk_along_a_prime_number_of_keys():
+    text = hlo_of(attention, *shapes((1, 8, 1, 64), *[(1, 8, 8191, 64)] * 2))
+    assert all(schedule.name != "attention" for schedule in launched(text))
 
 
 def test_a_quantised_cache_is_widened_inside_the_kernel(device):

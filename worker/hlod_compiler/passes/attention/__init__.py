@@ -83,8 +83,10 @@ def _replacements(region: Region, users: Users, root: Instruction, target: Targe
         raise Mismatch
     layout = decoding.layout_for_few_queries(region, target)
     softmax = Softmax(Canonical(region, *layout)) if layout else None
-    if not softmax or not softmax.is_plain:
+    if not softmax or softmax.late:
         softmax = Softmax(Canonical(region, region.batch, region.queries, region.keys))
+    if decoding.leaves_the_gpu_idle(softmax.canonical, target):
+        raise Mismatch
     replacements = Replacements(softmax.canonical, users, root)
     if softmax.canonical.keys != region.keys:
         decoding.fuse_in_pieces(softmax, replacements)

@@ -49,11 +49,11 @@ class Canonical:
         return self._operands[key]
 
     def total(self, sink: Sink) -> Instruction:
-        """Gives what stands for the result of a reduce over the keys, as f32[batch, queries], until a kernel gives it."""
+        """Gives a placeholder, f32[batch, queries], for a reduce over the keys until a kernel gives its result."""
         return self.totals.setdefault(sink.op, build.parameter(0, Shape("f32", self.dims[:2])))
 
     def summed(self, sink: Sink, scores: Instruction) -> Instruction:
-        """Applies a sink to other scores, whose last dimension is the one that it sums over. It leaves out the scale."""
+        """Applies a sink, without its scale, to other scores whose last dimension is the one that it sums over."""
         if not sink.values:
             return build.total(scores, [2])
         values = self.operand(sink.values, self.keys if sink.over_keys else self.queries, sink.dtype)

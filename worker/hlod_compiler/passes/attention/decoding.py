@@ -7,8 +7,9 @@ runs of 64, so that all of them have work however much of the cache is masked. A
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.passes.attention.axes import Order, by_dimension, joined, size_of, source_of, without
-from hlod_compiler.passes.attention.forward import SCHEDULE
-from hlod_compiler.passes.attention.region import Region
+from hlod_compiler.passes.attention.canonical import Canonical
+from hlod_compiler.passes.attention.forward import SCHEDULE, Forward
+from hlod_compiler.passes.attention.region import Region, Sink
 from hlod_compiler.passes.attention.replacements import Replacements
 from hlod_compiler.passes.attention.softmax import Softmax, row_maximum, scaled
 from hlod_compiler.passes.fusion.scheduled import scheduled_fusion
@@ -17,6 +18,7 @@ from hlod_targets import Target
 _FEW_QUERIES = 64  # the rows of one block
 _RUN = 64  # keys
 _FEWEST_PIECES, _MOST_PIECES = 3, 128
+_LEAST_BUSY_SHARE, _LONG_WALK = 4, 4096  # a quarter of the multiprocessors, and the keys of one block
 
 
 def layout_for_few_queries(region: Region, target: Target) -> tuple[Order, Order, Order] | None:
@@ -42,25 +44,46 @@ def layout_for_few_queries(region: Region, target: Target) -> tuple[Order, Order
     return batch + piece, queries, rounds + within
 
 
+def leaves_the_gpu_idle(canonical: Canonical, target: Target) -> bool:
+    """Says whether a few blocks would walk along many keys. Separate products fill the GPU, and write few scores."""
+    batch, queries, keys = canonical.dims
+    is_idle = batch * _LEAST_BUSY_SHARE <= target.multiprocessors and not target.is_host
+    return is_idle and queries <= _FEW_QUERIES and keys >= _LONG_WALK
+
+
 def fuse_in_pieces(softmax: Softmax, replacements: Replacements) -> None:
     """Makes a kernel that treats each piece of the keys as a batch of its own, and the ops that combine the pieces."""
     canonical = softmax.canonical
     count, batch = canonical.region.key_count // canonical.dims[2], without(canonical.batch, canonical.region.keys)
     sums = {sink: softmax.early_sum(sink) for sink in softmax.early}
     roots = list(dict.fromkeys([softmax.maximum, softmax.total, *sums.values()]))
-    stored = zip(roots, scheduled_fusion(SCHEDULE, roots, canonical.inputs), strict=True)
-    pieces = {root: build.reshape(x, (x.dims[0] // count, count, *x.dims[1:])) for root, x in stored}
-    maxima, totals = pieces[softmax.maximum], pieces[softmax.total]
+    stored = dict(zip(roots, scheduled_fusion(SCHEDULE, roots, canonical.inputs), strict=True))
+    forward = Forward(stored[softmax.maximum], stored[softmax.total], {})
 
-    replacements.give(softmax.first, row_maximum(maxima, 1), batch)
+    def pieces(x: Instruction) -> Instruction:
+        return build.reshape(x, (x.dims[0] // count, count, *x.dims[1:]))
+
+    def give(sink: Sink, result: Instruction) -> None:
+        replacements.give(sink, result, batch)
+        if not sink.values:
+            spread = build.broadcast(result, pieces(forward.total).dims, (0, 2))
+            canonical.total(sink).become(build.reshape(spread, forward.total.dims))
+
+    give(softmax.first, row_maximum(pieces(forward.maximum), 1))
     for sink, root in sums.items():
-        partial = pieces[root]
-        weights = _weights_of_pieces(_spread(maxima, partial.dims))
-        result = build.total(build.op("multiply", partial, weights), [1])
+        constant, rows, _, offset = softmax.factors[sink]
+        assert offset
         if softmax.is_mean(sink):
-            total = build.total(build.op("multiply", _spread(totals, partial.dims), weights), [1])
-            result = build.op("divide", result, total)
-        replacements.give(sink, scaled(result, [], softmax.factors[sink].constant), batch)
+            result = _mean(*map(pieces, (stored[root], forward.maximum, forward.total)))
+        else:
+            result = build.total(pieces(scaled(stored[root], [forward.correction(offset), *rows])), [1])
+        give(sink, scaled(result, [], constant))
+
+
+def _mean(products: Instruction, maxima: Instruction, totals: Instruction) -> Instruction:
+    weights = _weights_of_pieces(_spread(maxima, products.dims))
+    summands = (build.op("multiply", x, weights) for x in (products, _spread(totals, products.dims)))
+    return build.op("divide", *(build.total(x, [1]) for x in summands))
 
 
 def _spread(x: Instruction, dims: tuple[int, ...]) -> Instruction:

@@ -35,12 +35,14 @@ def _tests(fusion: Instruction, users: Users) -> list[Test]:
     dots = [op for op in body.instructions() if op.opcode == "dot"]
     (batch, rows, columns), cheap = dots[0].dims, partial(_is_cheap, users)
     tests: dict[Instruction, Test] = {dot.operands[0]: cheap for dot in dots}
-    tests |= {dot.operands[1]: cheap if rows <= _FEW_ROWS else _is_move for dot in dots}
+    tests |= {dot.operands[1]: partial(_is_cheap_or_paged, users) if rows <= _FEW_ROWS else _is_move for dot in dots}
     return [tests.get(x, partial(_is_mask, batch * max(rows, columns))) for x in body.parameters]
 
 
 def _test_that_reads_least(operand: Instruction, test: Test) -> Test:
     """A mask from positions is cheaper to compute than to read, and one from a long chain of random bits is not."""
+    if any(op.opcode == "gather" for op in producers_of(operand, test, _MOST_WEIGHT)[0]):
+        return test  # it reads no more than it gives, however large its pool of pages is
     return min(
         test, _is_move, key=lambda each: sum(x.shape.nbytes for x in producers_of(operand, each, _MOST_WEIGHT)[1])
     )
@@ -53,6 +55,12 @@ def _is_move(op: Instruction) -> bool:
 def _is_cheap(users: Users, op: Instruction) -> bool:
     """Such as a scale of the queries, or the widening of a quantised cache."""
     return _is_move(op) or (op.opcode in _CHEAP and op.shape.kind != "complex" and len(users[op]) == 1)
+
+
+def _is_cheap_or_paged(users: Users, op: Instruction) -> bool:
+    """Also takes a gather of whole rows, so that a paged cache is read where it lies."""
+    is_paging = op.opcode == "gather" and op.attrs["slice_sizes"][-1] == op.operands[0].dims[-1] > 1
+    return _is_cheap(users, op) or (is_paging and len(users[op]) == 1)
 
 
 def _is_mask(vector_size: int, op: Instruction) -> bool:

@@ -194,7 +194,7 @@ class Region:
         return Sink(dot, scores, over_keys, result, operand, dtype)
 
     def _is_rounded_to(self, dot: Instruction, dtype: str | None) -> bool:
-        """Says whether only a rounding to this type reads the product. Rounding its f32 scores too then costs little."""
+        """Says whether only a rounding to this type reads the product. Its f32 scores may then be rounded too."""
         if "highest" in dot.attrs["operand_precision"] or dot.attrs["algorithm"]:
             return False
         x = dot

@@ -99,13 +99,6 @@ class Softmax:
         self.weights = build.op("exponential", difference)
         self.total = build.total(self.weights, [2])
 
-    @property
-    def is_plain(self) -> bool:
-        """Says whether every sink is the sum of the weights, or a product with them, normalised or not."""
-        maximum = self.canonical.total(self.first)
-        plain = [sink for sink in self.early if self.is_mean(sink) or not self.factors[sink].rows]
-        return not self.late and plain == self.early and all(self.factors[sink].offset is maximum for sink in plain)
-
     def is_mean(self, sink: Sink) -> bool:
         """Says whether the sink is a product whose weights are divided by their own sum."""
         _, rows, _, offset = self.factors[sink]
