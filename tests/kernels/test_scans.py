@@ -87,3 +87,11 @@ def test_a_scan_reads_its_input_at_most_twice(shape, axis, reads):
 def test_a_long_scan_takes_three_launches():
     names = [schedule.name for schedule in launched(hlo_of(jnp.cumsum, spec(1 << 25, dtype=np.int32)))]
     assert names == ["row reduction", "row scan", "row scan"]
+
+
+@pytest.mark.parametrize(("dims", "axis"), [((1, 32_000), 1), ((2000, 8), 0)])
+def test_roundings_do_not_pile_up_along_a_long_sum(dims, axis):
+    """The host's teams have one member, so it takes the most steps. Equal terms all round the same way."""
+    x = np.full(dims, 0.1, np.float32)
+    (sums,) = run(hlo_of(lambda x: jnp.cumsum(x, axis), x), [x])
+    np.testing.assert_allclose(sums, np.cumsum(x, axis, np.float64), rtol=1e-6)

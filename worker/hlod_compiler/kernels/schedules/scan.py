@@ -14,16 +14,18 @@ from functools import partial
 from itertools import accumulate
 
 from hlod_compiler.hlo.graph import Instruction, postorder
+from hlod_compiler.kernels.conversions import convert
 from hlod_compiler.kernels.folds import inputs_and_initial
 from hlod_compiler.kernels.indices import Index, lane, position_of
-from hlod_compiler.kernels.numbers import Element, elements_like, map_values, numbers_in
+from hlod_compiler.kernels.numbers import Element, constant, elements_like, map_values, numbers_in
 from hlod_compiler.kernels.positions import fold, lies_in, opaque
 from hlod_compiler.kernels.schedules.config import WARP, Config, Machine
 from hlod_compiler.kernels.schedules.grid import Results, Thread, ceil_div, power_of_two_above
-from hlod_compiler.kernels.schedules.teams import Combine, Team
+from hlod_compiler.kernels.schedules.teams import Combine, Team, add
 from hlod_compiler.passes.fusion.spaces import Scan, scan_of
 
 _MOST_UNROLLED = 4
+_MOST_ROUNDINGS = 256  # of an f32 total, one after the other
 _FEW_OPS = 32  # in a kernel whose turns are worth unrolling
 _THREADS_A_ROW = 8  # of a column scan, which then reads whole sectors
 
@@ -88,8 +90,17 @@ class TeamScan:
                 thread.write(self.results, position, exists)
             return after
 
-        initial = [x for op in self.scans for x in inputs_and_initial(thread.emitter, op)[1]]
+        initial = [
+            convert(x, "f64") if self._is_long_sum(op) else x
+            for op in self.scans
+            for x in inputs_and_initial(thread.emitter, op)[1]
+        ]
         fold(builder, ceil_div(self.chunks, self.team_size * unroll), initial, turn, self.kept_lanes, unrolled=1)
+
+    def _is_long_sum(self, op: Instruction) -> bool:
+        """Says whether the total so far is kept in f64, since a rounding in each of many steps would add up."""
+        is_sum = op.attrs["to_apply"].lone_opcode == "add" and op.dtype == "f32"
+        return is_sum and self.chunks > _MOST_ROUNDINGS * self.team_size
 
     def _position(self, kept: Index, chunk: Index) -> Index:
         """Chunks count in the order of the scan, so those past the end come last and change no total that is used."""
@@ -108,7 +119,11 @@ class TeamScan:
         together = 1 if self.space.along_rows else len(positions)
         for first in range(0, len(positions), together):
             running, mine = self._own_totals(team, loaded[first:][:together], combine)
-            before, total = team.scanned(total, mine, combine)
+            if self._is_long_sum(op):
+                within, step = team.scanned([constant(team.builder, -0.0, "f32")], mine, combine)
+                before, total = add([convert(total[0], "f32")], within), add(total, [convert(step[0], "f64")])
+            else:
+                before, total = team.scanned(total, mine, combine)
             for position, elements in zip(positions[first:], running, strict=False):
                 emitter.remember(op, position, combine(before, elements))
         return total
