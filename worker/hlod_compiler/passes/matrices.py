@@ -17,7 +17,7 @@ _EXACT_IN = {half: _EIGHT_BITS | {half} for half in ("bf16", "f16")}
 
 
 class Matrices(NamedTuple):
-    """An array whose dimensions fall in three groups: those of the batch, of the rows and of the columns."""
+    """Views an array's dimensions as three groups: those of the batch, of the rows and of the columns."""
 
     array: Instruction
     grouping: Grouping
@@ -42,7 +42,7 @@ def matrices_of(dot: Instruction) -> list[Matrices]:
 
 
 class Product(NamedTuple):
-    """A dot as x[rows, depth] @ weights[depth, columns], where the weights are the larger operand on either side."""
+    """Views a dot as x[rows, depth] @ weights[depth, columns]. The weights are the larger operand, on either side."""
 
     x: Matrices
     weights: Matrices
@@ -82,7 +82,7 @@ class Product(NamedTuple):
 
 
 class RaggedProduct(NamedTuple):
-    """A ragged-dot whose groups are runs of the left operand's rows, or of the dimension that is summed over."""
+    """Views a ragged-dot whose groups are runs of the left operand's rows, or of the dimension that is summed over."""
 
     lhs: Matrices
     rhs: Matrices

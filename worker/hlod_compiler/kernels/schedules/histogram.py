@@ -1,4 +1,4 @@
-"""A scatter of many updates into a small array. Each block combines its share in shared memory first.
+"""Scatters many updates into a small array. Each block combines its share in shared memory first.
 
 Take the counts of 16,777,216 numbers in 256 bins, with 512 threads and 4 lanes. Each of 512 blocks clears its own 256
 bins, and then takes 32,768 of the numbers, whose atomic additions stay within its multiprocessor. At the end it adds
@@ -35,7 +35,7 @@ def is_histogram(machine: Machine, op: Instruction) -> bool:
 
 
 def _bins(op: Instruction) -> Shape:
-    """Halves are combined in f32."""
+    """Gives the shape of a block's bins. Halves are combined in f32."""
     return Shape("f32" if op.dtype in ("f16", "bf16") else op.dtype, (op.shape.size,))
 
 
@@ -83,7 +83,7 @@ class Histogram:
         thread.share(dealt, add_to_result)
 
     def _count(self, thread: Thread, bins: Buffer, chunk: Index) -> None:
-        """All of a chunk's loads come before its first atomic."""
+        """Combines a chunk of updates into the bins. All its loads come before its first atomic."""
         builder, (threads, lanes, unroll, *_) = thread.builder, self.config
         updates: list[list[Number]] = []
         for turn in range(unroll):

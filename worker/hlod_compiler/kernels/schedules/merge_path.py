@@ -1,4 +1,4 @@
-"""Merge path (Odeh, Green and others, 2012): how many threads share the merge of two sorted runs.
+"""Lets many threads share the merge of two sorted runs, by the merge path (Odeh, Green and others, 2012).
 
 The first n elements of the merged run are some first elements of the left run and the rest of the right one. A search
 finds how many, so each thread can start at any place in the result without waiting for the others.
@@ -17,7 +17,7 @@ from hlod_compiler.kernels.schedules.teams import Team, add
 
 @dataclass(frozen=True)
 class Runs:
-    """Two sorted runs that lie one after the other. Of elements that tie, those of the left one go first."""
+    """Holds two sorted runs that lie one after the other. Of elements that tie, those of the left one go first."""
 
     arrays: Arrays
     start: Number

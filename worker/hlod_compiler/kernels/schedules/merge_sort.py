@@ -1,4 +1,4 @@
-"""A stable merge sort of rows. One launch sorts tiles in shared memory, and each later one doubles the sorted runs.
+"""Sorts rows stably by merging. One launch sorts tiles in shared memory, and each later one doubles the sorted runs.
 
 Take `f32[200000]`, with 512 threads of 17 elements each. In the first launch a thread puts its 17 in order, by
 counting for each how many others go before it. Nine levels of merges then make a run of 8,704. At each level a thread
@@ -37,7 +37,7 @@ def merge_sort(machine: Machine, computation: Computation, config: Config | None
 
 
 class _Sort:
-    """What the launches share. A config's `unroll` is the number of elements that a thread merges."""
+    """Holds what the launches share. A config's `unroll` is the number of elements that a thread merges."""
 
     def __init__(self, machine: Machine, computation: Computation, config: Config | None) -> None:
         self.machine, (self.op, self.results) = machine, sort_behind(MERGE_SORT, results_of(computation))
@@ -134,7 +134,7 @@ class SortTiles(_Launch):
         self._write(thread, shared, count.like(self.levels % 2 * self.half), row + start, count)
 
     def _sort_own(self, shared: Arrays, member: Index, count: Number) -> None:
-        """Places past the row's end stay where they are."""
+        """Sorts one thread's items. Places past the row's end stay where they are."""
         first = number_of(count.builder, member * self.items)
         own, existing = [shared.load(first + n) for n in range(self.items)], count - first
         places = [first + n for n in range(self.items)]
@@ -153,7 +153,7 @@ class SortTiles(_Launch):
 
 
 class MergeRuns(_Launch):
-    """Its blocks are smaller than the first launch's, so that more of them overlap their searches, loads and merges."""
+    """Merges pairs of runs. Its blocks are small, so that more of them overlap their searches, loads and merges."""
 
     def __init__(self, sort: _Sort, number: int) -> None:
         super().__init__(sort, min(sort.config.tile, _MERGING_THREADS * sort.config.unroll), sort.passes - number - 1)

@@ -1,4 +1,4 @@
-"""A stable radix sort of long rows by one integer key, a byte at a time from the lowest (Satish and others, 2009).
+"""Sorts long rows stably by one integer key, a byte at a time from the lowest (Satish and others, 2009).
 
 Each byte takes three launches, so no block waits for another. Take `f32[16777216]`, with 256 threads of 17 elements
 each. The first launch counts the 256 digits in each of the 3,856 tiles. The second sums those counts over the tiles. In
@@ -52,7 +52,7 @@ def radix_sort(machine: Machine, computation: Computation, config: Config | None
 
 
 class _Sort:
-    """What the launches share. A config's `unroll` is the number of elements that a thread takes."""
+    """Holds what the launches share. A config's `unroll` is the number of elements that a thread takes."""
 
     def __init__(self, machine: Machine, computation: Computation, config: Config | None) -> None:
         *results, table = results_of(computation)
@@ -185,7 +185,7 @@ class MoveByDigit(_Pass):
         return numbers_in(Team(thread, RADIX, 1).scanned([before], [in_other_tiles], add)[0])[0]
 
     def _sort_by_half(self, tile: Arrays, counters: Buffer, half: Number, count: Number) -> list[Element]:
-        """Places past the row's end take the greatest digit, and so stay where they are."""
+        """Sorts the tile by four bits. Places past the row's end take the greatest digit, and so do not move."""
         thread, first = tile.thread, number_of(count.builder, tile.thread.number * self.items)
         thread.barrier()
         for n in range(_WORDS):

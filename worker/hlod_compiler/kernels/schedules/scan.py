@@ -1,4 +1,4 @@
-"""Running totals along rows or columns, with their producers and their consumers, in one pass over the array.
+"""Computes running totals along rows or columns, with their producers and consumers, in one pass over the array.
 
 A team of threads owns a row, or a vector of columns, and walks along it with the total so far in its registers.
 
@@ -49,7 +49,7 @@ class TeamScan:
         return (outer, length // lanes) if self.space.along_rows else (outer * inner // lanes, length)
 
     def _best_guess(self, lanes: int) -> Config:
-        """Teams that fill the machine while they stay within warps need no barriers."""
+        """Picks a config. Teams that fill the machine while they stay within warps need no barriers."""
         machine, (teams, chunks) = self.machine, self._teams_and_chunks(lanes)
         least = WARP if self.space.along_rows else 1
         most = machine.threads // (1 if self.space.along_rows else min(_THREADS_A_ROW, power_of_two_above(teams)))
@@ -103,7 +103,7 @@ class TeamScan:
         return is_sum and self.chunks > _MOST_ROUNDINGS * self.team_size
 
     def _position(self, kept: Index, chunk: Index) -> Index:
-        """Chunks count in the order of the scan, so those past the end come last and change no total that is used."""
+        """Locates a chunk. Chunks count in the scan's order, so those past the end change no total that is used."""
         chunk = chunk * -1 + (self.chunks - 1) if self.space.reverse else chunk
         outer, inner = divmod(kept, self.space.sizes[2])
         return position_of([outer, chunk * self.scanned_lanes + lane(self.scanned_lanes), inner], self.space.sizes)

@@ -1,4 +1,4 @@
-"""Transposes with one short side, such as an image's channels. Both sides are accessed in vectors.
+"""Transposes arrays with one short side, such as an image's channels. Both sides are accessed in vectors.
 
 Take `u8[512,3,50176]` to `bf16[512,50176,3]`, with 8 lanes. A thread loads 8 pixels from each of the 3 planes, and
 rearranges them in its registers into the 3 vectors in which they lie side by side. Those pass through shared memory,

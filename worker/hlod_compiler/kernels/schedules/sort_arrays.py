@@ -1,4 +1,4 @@
-"""What the merge sort and the radix sort share: the form of their fusions, and their operands in memory."""
+"""Holds what the merge sort and the radix sort share: the form of their fusions, and their operands in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def sort_behind(schedule: str, results: Sequence[Instruction]) -> tuple[Instruct
 
 @dataclass(frozen=True)
 class Arrays:
-    """The operands of a sort in one kind of memory. An element of the sort has a value in each."""
+    """Holds the operands of a sort in one kind of memory. An element of the sort has a value in each."""
 
     thread: Thread
     buffers: Sequence[Buffer]

@@ -1,4 +1,4 @@
-"""Transposes of rows that do not start where a vector may. Each row is shifted so that its accesses are vectors.
+"""Transposes rows that do not start where a vector may. Each row is shifted so that its accesses are vectors.
 
 Take `bf16[8191,6007]` to `bf16[6007,8191]`, with 8 lanes and a tile of 128. To read 128 elements of a row, the block
 loads the 17 aligned vectors that cover them. Its part of each row of the result is moved back by up to 7 elements, to
@@ -53,7 +53,7 @@ class UnalignedTranspose:
         self.blocks = math.prod(self.grid)
 
     def _tile(self, side: int) -> Shape:
-        """A row has room on both sides for the rest of its first and last vectors."""
+        """Gives the tile's shape. A row has room on both sides for the rest of its first and last vectors."""
         return Shape(self.op.dtype, (side + self.lanes, side + 2 * self.lanes + 1))
 
     def _sides(self) -> list[int]:
@@ -80,7 +80,7 @@ class UnalignedTranspose:
         return position_of([row + self.lanes, column + self.lanes], self.shape.dims)
 
     def _read(self, thread: Thread, tile: Buffer, corner: Sequence[Index], item: Index) -> None:
-        """A spare thread repeats the last item, and one past the array's last whole vector repeats that vector."""
+        """Reads a vector into the tile. A spare thread repeats the last item, and one past the end the last vector."""
         builder, lanes, sizes, at = thread.builder, self.lanes, self.space.sizes, list(corner)
         across, vectors = self.side // lanes + 1, self.op.shape.size // lanes
         row, n = divmod(item.confined(self.shape.dims[0] * across), across)

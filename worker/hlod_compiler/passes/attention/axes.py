@@ -38,7 +38,7 @@ def size_of(order: Iterable[Axis]) -> int:
 
 
 def joined(parts: Iterable[Iterable[Axis]]) -> Order:
-    """The parts end to end, with the pieces of an axis that follow one another made one again."""
+    """Puts the parts end to end, and joins the pieces of an axis that follow one another."""
     order: list[Axis] = []
     for axis in itertools.chain(*parts):
         if order and order[-1][:2] == (axis.name, axis.stride * axis.size):
@@ -48,12 +48,12 @@ def joined(parts: Iterable[Iterable[Axis]]) -> Order:
 
 
 def as_set(order: Iterable[Axis]) -> Order:
-    """A form that is equal for two orders that cover the same axes."""
+    """Gives a form that is equal for two orders that cover the same axes."""
     return joined([sorted(order, reverse=True)])
 
 
 def by_dimension(order: Order, dims: Sequence[int]) -> list[Order]:
-    """The axes in each dimension of an array that has this order."""
+    """Gives the axes in each dimension of an array that has this order."""
     rest, found = list(order), []
     for size in dims:
         taken = []
@@ -71,7 +71,7 @@ def by_dimension(order: Order, dims: Sequence[int]) -> list[Order]:
 
 
 def order_after(move: Instruction, order: Order) -> Order:
-    """That of a reshape or a transpose, given its operand's."""
+    """Gives the order of a reshape or a transpose, from its operand's."""
     if move.opcode != "transpose":
         return order
     parts = by_dimension(order, move.operands[0].dims)
@@ -79,7 +79,7 @@ def order_after(move: Instruction, order: Order) -> Order:
 
 
 def order_before(op: Instruction, order: Order) -> Order:
-    """That of the operand of a transpose, a broadcast or an op that keeps its order, given the op's own."""
+    """Gives the order of the operand of a transpose, a broadcast or an op that keeps its order, from the op's own."""
     if op.opcode not in ("transpose", "broadcast"):
         return order
     parts, dimensions = by_dimension(order, op.dims), op.attrs["dimensions"]
@@ -89,7 +89,7 @@ def order_before(op: Instruction, order: Order) -> Order:
 def source_of(
     x: Instruction, order: Order, through: Sequence[str] = (*MOVES, "broadcast")
 ) -> tuple[Instruction, Order]:
-    """The array that `x` only rearranges or repeats, as far back as its axes can be followed, and that one's order."""
+    """Gives the array that `x` only rearranges or repeats, as far back as its axes can be followed, and its order."""
     while x.opcode in through:
         try:
             x, order = x.operands[0], order_before(x, order)
@@ -99,7 +99,7 @@ def source_of(
 
 
 def cut_alike(*orders: Order) -> list[Order]:
-    """The same orders, with each axis cut wherever any of them cuts it."""
+    """Gives the same orders, with each axis cut wherever any of them cuts it."""
     cuts = {(axis.name, at) for order in orders for axis in order for at in (axis.stride, axis.stride * axis.size)}
 
     def pieces(axis: Axis) -> Iterable[Axis]:

@@ -1,4 +1,4 @@
-"""The sinks that need the softmax's maximum or sum first, such as the gradients of the queries, keys and values.
+"""Fuses the sinks that need the softmax's maximum or sum first, such as the gradients of queries, keys and values.
 
 Each kernel computes the scores again, a tile at a time (Dao, 2023). One that sums over the queries swaps them with the
 keys, so no two blocks add to the same result, and results do not depend on the order in which blocks run.
@@ -104,7 +104,7 @@ def _copies(ops: Sequence[Instruction], changes: Mapping[Instruction, Instructio
 
 
 def _groups(sinks: Sequence[Sink]) -> list[list[Sink]]:
-    """A sum over the keys may need another's result, but the sums over the queries can share their scores."""
+    """Groups the sinks into kernels. A sum over the keys may need another's result, so each of those is alone."""
     groups = [[sink] for sink in sinks if sink.over_keys]
     shared = [sink for sink in sinks if not sink.over_keys]
     features = sum(sink.values.features for sink in shared if sink.values)

@@ -20,7 +20,7 @@ _FLOATS = (*HALVES, "f32")
 
 
 class Canonical:
-    """`batch`, `queries` and `keys` say which of the region's axes make each dimension."""
+    """Translates a region's ops. `batch`, `queries` and `keys` say which of its axes make each dimension."""
 
     def __init__(self, region: Region, batch: Order, queries: Order, keys: Order) -> None:
         self.region, self.batch, self.queries, self.keys = region, batch, queries, keys

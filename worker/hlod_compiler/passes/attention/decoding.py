@@ -1,4 +1,4 @@
-"""Attention with few queries and many keys, as when a model decodes a token.
+"""Lays out attention that has few queries and many keys, as when a model decodes a token.
 
 Heads that share their keys become rows of one tile, so the cache is read once. The keys are dealt out among blocks in
 runs of 64, so that all of them have work however much of the cache is masked. A second kernel combines their results.

@@ -1,4 +1,4 @@
-"""The first pass over the keys, which gives the softmax's maximum, its sum, and its products with the values."""
+"""Makes the first pass over the keys, which gives the softmax's maximum, its sum, and its products with the values."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ SCHEDULE = "attention"
 
 
 class Forward(NamedTuple):
-    """What the first pass leaves in memory."""
+    """Holds what the first pass leaves in memory."""
 
     maximum: Instruction
     total: Instruction  # of exp(scores - maximum)

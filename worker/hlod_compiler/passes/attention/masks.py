@@ -28,7 +28,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 
 
 class Condition(NamedTuple):
-    """An element counts only where the predicate has this value."""
+    """Says that an element counts only where the predicate has this value."""
 
     predicate: Instruction
     value: bool
@@ -117,7 +117,7 @@ def masks_of(scores: Instruction, depth: int = _DEEPEST) -> list[Mask]:
 
 
 def lowest_safe_maximum(masks: list[Mask]) -> float:
-    """A row whose maximum is not above this may be masked whole. Its masked keys then do have weight."""
+    """Gives the maximum at or below which a row may be masked whole. Its masked keys then do have weight."""
     return max(max(mask.score for mask in masks) / 2, -1e38)
 
 

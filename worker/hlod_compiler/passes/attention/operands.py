@@ -40,7 +40,7 @@ def _tests(fusion: Instruction, users: Users) -> list[Test]:
 
 
 def _test_that_reads_least(operand: Instruction, test: Test) -> Test:
-    """A mask from positions is cheaper to compute than to read, and one from a long chain of random bits is not."""
+    """Chooses between the test and moves alone. A mask is cheap to compute from positions, but not from random bits."""
     if any(op.opcode == "gather" for op in producers_of(operand, test, _MOST_WEIGHT)[0]):
         return test  # it reads no more than it gives, however large its pool of pages is
     return min(
@@ -53,18 +53,18 @@ def _is_move(op: Instruction) -> bool:
 
 
 def _is_cheap(users: Users, op: Instruction) -> bool:
-    """Such as a scale of the queries, or the widening of a quantised cache."""
+    """Says whether an op costs next to nothing, as a scale of the queries or the widening of a quantised cache does."""
     return _is_move(op) or (op.opcode in _CHEAP and op.shape.kind != "complex" and len(users[op]) == 1)
 
 
 def _is_cheap_or_paged(users: Users, op: Instruction) -> bool:
-    """Also takes a gather of whole rows, so that a paged cache is read where it lies."""
+    """Says whether an op is cheap or gathers whole rows. A paged cache is then read where it lies."""
     is_paging = op.opcode == "gather" and op.attrs["slice_sizes"][-1] == op.operands[0].dims[-1] > 1
     return _is_cheap(users, op) or (is_paging and len(users[op]) == 1)
 
 
 def _is_mask(vector_size: int, op: Instruction) -> bool:
-    """Masks and biases are made of positions. Floats that are the same along a row or a column are computed once."""
+    """Says whether an op may be part of a mask or a bias. Floats that repeat along a row or a column stay outside."""
     if op.opcode not in ELEMENTWISE:
         return _is_move(op) or op.opcode == "iota"
     is_real = all(x.shape.kind != "complex" for x in (op, *op.operands))

@@ -94,7 +94,7 @@ class Region:
         return axes.size_of(self.keys)
 
     def _name_axes(self, scores: Instruction) -> None:
-        """The dimensions of the first source become the axes, and the maximum tells the keys from the queries."""
+        """Names the axes after the first source's dimensions. The maximum tells the keys from the queries."""
         path = _path_to_product(scores)
         dot = path[0]
         order = first = joined(axes.whole(d, size) for d, size in enumerate(dot.dims))

@@ -23,7 +23,7 @@ _MOST_FACTORS = 16
 
 
 class Factors(NamedTuple):
-    """Gives an array of scores as a product. Only the terms differ from one of a query's keys to the next."""
+    """Describes an array of scores as a product. Only the terms differ from one of a query's keys to the next."""
 
     constant: float
     rows: list[Instruction]

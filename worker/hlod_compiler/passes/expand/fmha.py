@@ -31,7 +31,7 @@ Arrays = Mapping[str, Instruction]
 
 
 class _Scores:
-    """The scores of some arrays that all start with [batch, key heads], where the bias may have 1 for either."""
+    """Makes the scores of arrays that all start with [batch, key heads], where the bias may have 1 for either."""
 
     def __init__(self, fmha: Fmha, arrays: Arrays) -> None:
         self.fmha, self.arrays = fmha, arrays

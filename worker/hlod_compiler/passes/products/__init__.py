@@ -1,4 +1,4 @@
-"""The products that a plain GEMM would do with a widened copy, with wasted work or in more steps."""
+"""Rewrites the products that a plain GEMM would do with a widened copy, with wasted work or in more steps."""
 
 from hlod_compiler.hlo.graph import Module
 from hlod_compiler.options import Options

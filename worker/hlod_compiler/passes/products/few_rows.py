@@ -64,7 +64,7 @@ def fuse_few_rows(computation: Computation, target: Target) -> None:
 
 
 def _suits(op: Instruction) -> bool:
-    """A library keeps the products whose weights it can read as they lie, where it is likely to be the faster."""
+    """Says whether our kernel takes a dot. A library keeps those that it reads as they lie and is likely faster at."""
     if not has_few_rows(op):
         return False
     product = Product.of(op)
@@ -97,14 +97,14 @@ def _prepare_dots(computation: Computation) -> None:
 
 
 def _skip_widening(dot: Instruction) -> None:
-    """An f32 dot of widened halves has the same terms as a dot of the halves, which the tensor cores can do."""
+    """Turns an f32 dot of widened halves into a dot of the halves, which has the same terms and suits tensor cores."""
     sources = tuple(x.operands[0] if x.opcode == "convert" and x.dtype == "f32" else x for x in dot.operands)
     if dot.dtype == "f32" and half_holding(*(x.dtype for x in sources)):
         dot.operands = sources
 
 
 def _split_by_columns(dot: Instruction, users: Sequence[Instruction]) -> None:
-    """Each slice of the result becomes a product of its own, so that a gate can meet what it gates in one thread."""
+    """Makes each slice of the result a product of its own, so that a gate can meet what it gates in one thread."""
     if not 1 < len(users) <= _MOST_SIBLINGS or any(user.opcode != "slice" for user in users):
         return
     product = Product.of(dot)

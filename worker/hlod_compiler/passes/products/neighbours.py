@@ -1,4 +1,4 @@
-"""The ops before and after a product that its kernel can compute too."""
+"""Finds the ops before and after a product that its kernel can compute too."""
 
 import heapq
 from collections.abc import Callable, Collection, Iterable
@@ -23,7 +23,7 @@ def is_per_element(op: Instruction) -> bool:
 
 
 class Neighbours:
-    """Finds them in a computation that does not change meanwhile."""
+    """Finds the neighbours of products, in a computation that does not change meanwhile."""
 
     def __init__(self, computation: Computation, target: Target) -> None:
         self.order, self.users = computation.instructions(), computation.users()

@@ -25,7 +25,7 @@ _LONGEST_CHAIN = 8
 
 
 class Quantised(NamedTuple):
-    """An operand as narrow numbers times some scales. All have the operand's dimensions."""
+    """Describes an operand as narrow numbers times some scales. All have the operand's dimensions."""
 
     values: Instruction
     scales: tuple[Instruction, ...] = ()  # in f32
@@ -103,7 +103,7 @@ def _along_rows(scale: Matrices) -> Instruction:
 
 
 def _suits_s8(dot: Instruction, x: Instruction, w: Instruction) -> bool:
-    """A dot of integers wraps as the library's s32 does, so it may be of any depth."""
+    """Says whether the s8 call gives the dot's result. A dot of integers wraps as the call does, at any depth."""
     if x.dtype not in _SMALL_INTEGERS or w.dtype not in _SMALL_INTEGERS:
         return False
     if dot.shape.kind == "float":
@@ -119,7 +119,7 @@ def _suits_f8(dot: Instruction, x: Instruction, w: Instruction, target: Target) 
 def _to_f8_call(
     editor: Editor, dot: Instruction, x: Instruction, w: Instruction, scales: list[tuple[Instruction, int]]
 ) -> None:
-    """The call takes the scalar scales, and those after the dot too. Others need a kernel, and f32 until then."""
+    """Makes the call, which takes the scalar scales before and after the dot. Other scales follow it in f32."""
     scalars, vectors = [scale for scale, _ in scales if not scale.dims], [each for each in scales if each[0].dims]
     last = dot
     while (user := editor.sole_user(last)) and user.dtype in F8_RESULTS and last.dtype in F8_RESULTS:

@@ -1,4 +1,4 @@
-"""Decides how each sort is done: as a selection, a merge sort, a radix sort or a network. See docs/sorting.md."""
+"""Decides how each sort is done: as a selection, a merge sort, a radix sort or a network."""
 
 from collections import defaultdict
 from functools import partial
@@ -24,7 +24,7 @@ def plan_sorts(module: Module, options: Options) -> None:
 
 
 def _users(computation: Computation) -> Users:
-    """The root counts as read by a tuple."""
+    """Gives each op's users. The root counts as read by a tuple."""
     users = defaultdict(list, computation.users())
     users[computation.root].append(build.make_tuple([computation.root]))
     return users

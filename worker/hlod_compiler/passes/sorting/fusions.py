@@ -1,4 +1,4 @@
-"""Sorts of long rows, as fusions for the schedules of the merge sort and the radix sort.
+"""Turns sorts of long rows into fusions for the schedules of the merge sort and the radix sort.
 
 A sort of several launches needs room to work in. As with a library call, that is given as further results, which
 nothing reads: a second array for each operand, and for a radix sort a table of counts.

@@ -1,4 +1,4 @@
-"""A comparator as the list of keys that it sorts by, and back.
+"""Reads a comparator as the list of keys that it sorts by, and writes such a list as a comparator.
 
 A comparator is any function of two elements, and need not be an order at all. One that is known to compare keys is an
 order, which merging and selecting rely on.
@@ -19,7 +19,7 @@ _MOST_KEYS = 8
 
 
 class Key(NamedTuple):
-    """A function of one element of each operand. Later keys decide only where the earlier ones tie."""
+    """A key is a function of one element of each operand. Later keys decide only where the earlier ones tie."""
 
     value: Instruction  # over the comparator's parameters of either side: 2n and 2n + 1 both stand for operand n
     descending: bool = False
@@ -142,7 +142,7 @@ class _Reader:
 
 
 def _may_contract(value: Instruction) -> bool:
-    """A product and a sum may become one FMA in one place and not in another, and then a key has two values."""
+    """Says whether a key may have two values, as its product and sum become one FMA in one place and not in another."""
     inexact = [op for op in postorder([value]) if op.shape.kind in INEXACT]
     opcodes = {op.opcode for op in inexact}
     has_complex_arithmetic = any(op.shape.kind == "complex" and op.operands for op in inexact)

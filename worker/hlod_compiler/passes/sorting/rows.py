@@ -1,4 +1,4 @@
-"""Arrays whose last dimension is being sorted."""
+"""Makes and reads arrays whose last dimension is being sorted."""
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction

@@ -1,4 +1,4 @@
-"""Top-k: where only one end of a sorted row is read, that end is selected and the row is not sorted.
+"""Selects one end of a sorted row where only that end is read, as in a top-k, so that the row is not sorted.
 
 Cut the row into groups. Its first k elements all lie in the k groups whose own first elements come first. So one
 reduction reads the row, and the rest works on far fewer elements. The time does not depend on the data.

@@ -1,4 +1,4 @@
-"""A stable sort as one in which nothing ties, for the sorting network, which is not stable."""
+"""Rewrites a stable sort as one in which nothing ties, since the sorting network is not stable."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from hlod_compiler.hlo.shapes import Shape
 
 
 def without_ties(op: Instruction) -> Instruction:
-    """A sort that need not be stable to give this one's results. It may take the positions as one more operand."""
+    """Gives a sort that has this one's results without being stable. It may take the positions as one more operand."""
     (dimension,), comparator, operands = op.attrs["dimensions"], op.attrs["to_apply"], list(op.operands)
     if _ties_are_identical(comparator):
         return op.copy(operands, is_stable=False)

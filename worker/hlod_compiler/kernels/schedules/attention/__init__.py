@@ -1,4 +1,4 @@
-"""Attention, forward or backward, a tile of scores at a time (Dao, 2023). `form` says which computations it takes.
+"""Computes attention, forward or backward, a tile of scores at a time (Dao, 2023). `form` says which kinds it takes.
 
 A block owns some rows of one batch, and walks along their columns. For each tile of columns it multiplies to get the
 scores, has the per-element emitter do whatever the program does to them, and adds their products with the values to

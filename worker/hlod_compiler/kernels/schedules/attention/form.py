@@ -67,7 +67,7 @@ class Form:
 
     @property
     def usual_conditions(self) -> list[Condition]:
-        """Those that hold where nothing is masked. A tile in which they all hold need not compute them."""
+        """Lists the conditions that hold where nothing is masked. A tile in which they all hold need not test them."""
         found = []
         for op in postorder(self.elementwise, {op for op in self._inputs if op.opcode != "select"} | set(self.sources)):
             if op.opcode == "select" and op.dims == self.dims and op.operands[0] in self._inputs:

@@ -1,4 +1,4 @@
-"""Attention on the tensor cores.
+"""Computes attention on the tensor cores.
 
 Take 8,192 queries and keys with 64 features, 128 threads, `unroll` 2 and `tile` 64. Each of the four warps owns two
 strips of 16 queries, so a block has 128, and it holds them in registers. In each turn the block starts to copy the next
@@ -247,7 +247,7 @@ class _Block:
         return found
 
     def _row_of_scores(self, row: int, left: Index, sources: Pairs, assumed: Sequence[Condition]) -> list[Scores]:
-        """They must be used before the next row's are made, since a row beyond the last may have the same positions."""
+        """Gives a row's pairs. Use them before the next row's, since one beyond the last may share their positions."""
         form, pairs = self.form, []
         for n in range(self.layout.columns // 8):
             at = self.batch, self.rows[row], left + self.member * 2 + lane(2) + n * 8
@@ -261,7 +261,7 @@ class _Block:
         return maximum, [exp_of_difference(x, maximum) for x in values]
 
     def _scaled_softmax(self, sources: Pairs, totals: Pairs, scale: float) -> list[tuple[Number, list[Number]]]:
-        """Does the same for all rows, where a score is the source times `scale`. An exponent is then one multiply-add.
+        """Gives each row's maximum and weights, where a score is the source times `scale`. An exponent is one FMA.
 
         That rounds the maximum and not the scores, so a thread that meets a huge maximum goes the longer way.
         """

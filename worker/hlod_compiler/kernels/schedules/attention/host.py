@@ -1,4 +1,4 @@
-"""Attention on the host, where a vector holds one number of each of a block's rows.
+"""Computes attention on the host, where a vector holds one number of each of a block's rows.
 
 With 32 lanes and `tile` 48, a block turns its 32 queries into f32 vectors, one for each feature. For each 48 keys it
 widens the keys and values, and then multiplies: a vector of scores is a sum of those vectors, each times one number of
@@ -83,7 +83,7 @@ class _Block:
         self._write(numbers_in(totals))
 
     def _walk(self, turn: Index, totals: list[Element]) -> list[Element]:
-        """The first turn adds the tiles that count. A second adds the others, if a row is masked whole."""
+        """Adds the tiles that count in the first turn, and the others in a second if a row is masked whole."""
         form, is_first = self.form, is_zero(self.builder, turn)
         goes_on = is_first if form.floor is None else any_in_block(~(numbers_in(totals)[0] > form.floor))
 

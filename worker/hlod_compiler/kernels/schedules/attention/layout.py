@@ -1,4 +1,4 @@
-"""What a config of the GPU's attention asks of a block."""
+"""Works out what a config of the GPU's attention asks of a block."""
 
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels.buffers import shared_bytes_of
@@ -15,7 +15,7 @@ _FRAGMENT_REGISTERS, _FRAGMENT_REGISTERS_IF_PLAIN = 160, 192
 
 
 class Layout:
-    """What a config means for a block's share of the work, its registers and its shared memory."""
+    """Holds a block's share of the work, its registers and its shared memory under one config."""
 
     def __init__(self, form: Form, config: Config) -> None:
         self.form, self.config, self.strips, self.columns = form, config, config.unroll, config.tile

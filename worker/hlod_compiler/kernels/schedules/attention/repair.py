@@ -1,4 +1,4 @@
-"""Attention after cuDNN's, for just the rows that are masked whole.
+"""Computes attention again after cuDNN's, for just the rows that are masked whole.
 
 Take a batch whose third sequence has no keys. cuDNN writes zeros there, and statistics of -inf. Each block of this
 kernel reads the statistics of its own rows. Those of the third sequence go on as usual, and all others end at once.
@@ -20,7 +20,7 @@ _LOWEST_TRUSTED = -500.0
 
 
 class Repair(GpuAttention):
-    """`statistics` is f32[batch, rows]: each row's highest score, or the logarithm of its softmax's sum."""
+    """Redoes rows by their `statistics`, f32[batch, rows]: each row's highest score, or its softmax's log sum."""
 
     def __init__(self, machine: Machine, form: Form, statistics: Instruction) -> None:
         configs = GpuAttention(machine, form).alternatives()

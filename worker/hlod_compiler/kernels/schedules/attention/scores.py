@@ -1,4 +1,4 @@
-"""The elementwise work between attention's two products, and after the second, for the GPU and the host alike."""
+"""Does the elementwise work between attention's two products, and after the second, for the GPU and the host alike."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ def exponent_of(x: Number, maximum: Number) -> Number:
 
 
 class Scores:
-    """One vector of scores, given what the sources are there. Its column may lie beyond the last."""
+    """Computes one vector of scores from what the sources are there. Its column may lie beyond the last."""
 
     def __init__(
         self,

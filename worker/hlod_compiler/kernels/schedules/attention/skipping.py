@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
 
 
 def judge_tile(form: Form, emitter: Emitter, corner: tuple[Index, Index, Index], rows: int, columns: int) -> Verdict:
-    """A tile that reaches past the edge is judged as if it were moved back inside."""
+    """Bounds the masks over a tile. One that reaches past the edge is judged as if it were moved back inside."""
     sizes = min(rows, form.rows), min(columns, form.columns)
     top, left = corner[1].confined(form.rows - sizes[0] + 1), corner[2].confined(form.columns - sizes[1] + 1)
     intervals = Intervals(emitter, sizes, lambda i, j: position_of([corner[0], top + i, left + j], form.dims))
@@ -42,7 +42,7 @@ def judge_tile(form: Form, emitter: Emitter, corner: tuple[Index, Index, Index],
 
 
 class TileList:
-    """A block's tiles of columns in shared memory: first those that count, in order, and then the others.
+    """Lists a block's tiles of columns in shared memory: first those that count, in order, and then the others.
 
     Each thread judges a few tiles and publishes how many count. That tells every thread where its own belong.
     """

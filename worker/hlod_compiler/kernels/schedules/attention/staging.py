@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Tile:
-    """Some rows of an operand [batch, rows, features]. Rows and features beyond the operand's own are zeros."""
+    """A tile is some rows of an operand [batch, rows, features]. Rows and features beyond its own are zeros."""
 
     op: Instruction
     rows: int
@@ -38,7 +38,7 @@ class Tile:
 
     @cached_property
     def is_transposed(self) -> bool:
-        """Whether neighbouring rows, and not features, seem to be neighbours in memory. The tile then lies so too."""
+        """Says whether rows, and not features, seem to be neighbours in memory. The tile then lies so too."""
         return sum(transposition_of(op) is not None for op in postorder([self.op])) == 1
 
     @property

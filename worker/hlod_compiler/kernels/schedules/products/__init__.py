@@ -1,1 +1,1 @@
-"""Schedules for matrix products whose operands the per-element emitter computes as they are read."""
+"""Holds the schedules for matrix products whose operands the per-element emitter computes as they are read."""

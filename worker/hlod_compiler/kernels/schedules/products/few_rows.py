@@ -1,4 +1,4 @@
-"""Products of few rows, whose time is that of reading the weights once.
+"""Computes products of few rows, whose time is that of reading the weights once.
 
 Take `bf16[8,4096] @ convert(s8[4096,14336])`. A block of 16 warps takes a panel of 128 columns, so there are 112
 blocks. In a warp, 8 sides stand abreast with 16 columns each, and so read 128 neighbouring bytes of a row of weights.
@@ -34,7 +34,7 @@ _SECTOR_BYTES = 32
 
 
 class FewRows:
-    """The config's `tile` is the columns of a panel, and `unroll` multiplies a thread's share of a chunk."""
+    """Schedules the products. A config's `tile` is a panel's columns, and `unroll` multiplies a thread's share."""
 
     name = "few rows"
     resident_blocks = 1  # or ptxas would save registers for a second block, by holding loads back
@@ -77,7 +77,7 @@ class FewRows:
         ]
 
     def _best_tile(self) -> int:
-        """A wide panel reads long rows and shares x among more columns, but there must be enough panels."""
+        """Gives the widest panel of which there are enough. A wide one reads long rows and shares x among columns."""
         *wider, narrowest = self._tiles()[::-1]
         storage, multiprocessors = self.parts[0].weights[0].storage, self.machine.target.multiprocessors
         for tile in wider:
@@ -110,7 +110,7 @@ def _registers(part: Part, tile: int) -> int:
 
 
 def _most_threads(part: Part, tile: int) -> int:
-    """Half as many threads have twice the registers each."""
+    """Gives the most threads that a block should have. Half as many have twice the registers each."""
     is_heavy = _registers(part, tile) > _MOST_SUMS // 2 or _bytes_of_x(part) > _BYTES_IN_FLIGHT // 1024
     return 256 if is_heavy else 512
 
@@ -127,7 +127,7 @@ def _can_load(part: Part, tile: int, unroll: int, threads: int) -> bool:
 
 
 def _most_unrolled(part: Part, tile: int, threads: int) -> int:
-    """A chunk stays short enough to divide the depth, and to leave one for each warp."""
+    """Gives the largest `unroll` whose chunks divide the depth, and leave one for each warp."""
 
     def allows(unroll: int) -> bool:
         chunks, rest = divmod(part.depth, unroll * part.least_height * MEMBERS)

@@ -1,4 +1,4 @@
-"""How a thread reads its share of a product's operand, with vectors that follow the array in memory."""
+"""Reads a thread's share of a product's operand, with vectors that follow the array in memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +27,7 @@ def position_in(matrices: Matrices, *at: Index) -> Index:
 
 
 class Storage(NamedTuple):
-    """How the elements of a matrix lie in the largest parameter that they are computed from."""
+    """Says how the elements of a matrix lie in the largest parameter that they are computed from."""
 
     along_rows: bool  # whether neighbours in memory are in one row, and not in one column
     stride: int  # how far apart those neighbours are in the matrix; above 1 where several elements are packed in one
@@ -40,7 +40,7 @@ class Storage(NamedTuple):
 
 
 def storage_of(machine: Machine, matrices: Matrices) -> Storage:
-    """Finds it by asking the emitter for a few elements and noting what it reads, so any way of packing will do."""
+    """Finds the storage by asking the emitter for a few elements and noting what it reads, so any packing will do."""
     parameters = [op for op in postorder([matrices.array]) if op.opcode == "parameter"]
     if not parameters:
         return Storage(True, 1, 1, 1)
@@ -72,7 +72,7 @@ def storage_of(machine: Machine, matrices: Matrices) -> Storage:
 
 
 class Runs(NamedTuple):
-    """A thread's rows or columns, as runs of neighbours. A run that would lie beyond the matrix is moved into it."""
+    """Holds a thread's rows or columns, as runs of neighbours. A run beyond the matrix is moved into it."""
 
     starts: Sequence[Index]
     length: int
@@ -80,7 +80,7 @@ class Runs(NamedTuple):
 
     @classmethod
     def numbered(cls, builder: Builder, numbers: Sequence[Index], length: int, size: int) -> "Runs":
-        """`size` is that of the whole dimension, and a multiple of `length`."""
+        """Gives the runs with these numbers. `size` is that of the whole dimension, and a multiple of `length`."""
         count = size // length
         starts = [(n if n.high < count else opaque(builder, n, count)) * length for n in numbers]
         return cls(starts, length, [lies_in(builder, n, count) for n in numbers])
@@ -102,7 +102,7 @@ class Runs(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A stack of matrices whose rows are summed over: the weights, or the transpose of x."""
+    """An operand is a stack of matrices whose rows are summed over: the weights, or the transpose of x."""
 
     matrices: Matrices
     storage: Storage

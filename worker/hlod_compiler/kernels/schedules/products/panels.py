@@ -1,4 +1,4 @@
-"""One block's work on a product of few rows: a panel of columns, through the whole depth."""
+"""Writes one block's work on a product of few rows, which is a panel of columns through the whole depth."""
 
 import math
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ class Panels:
             thread.write(part.results, position)
 
     def _run_number(self, panel: Index, own: Index | int, side: Index) -> Index:
-        """The sides take a panel's runs of columns in turn, so that one load of theirs reads neighbouring bytes."""
+        """Numbers a run of columns. The sides take runs in turn, so that each load reads neighbouring bytes."""
         return (panel * (self.width // self.column_run) + own) * self.sides + side
 
     def _slot(self, product: int, warp: Index | int, row: Index, slot: Index) -> Index:

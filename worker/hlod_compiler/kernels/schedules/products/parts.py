@@ -1,4 +1,4 @@
-"""The independent parts of a fusion of products. Products that meet in one result, as a gate's do, are one part."""
+"""Divides a fusion of products into independent parts. Products that meet in a result, as a gate's do, are one part."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ class Part:
 
     @property
     def bytes_each(self) -> float:
-        """The bytes of weights for one column and one step of the depth."""
+        """Gives the bytes of weights for one column and one step of the depth."""
         return sum(operand.storage.bytes_each for operand in self.weights)
 
 

@@ -1,4 +1,4 @@
-"""`ragged-dot` on the tensor cores. Each block finds its group from the sizes, and computes one tile of the result.
+"""Computes `ragged-dot` on the tensor cores. Each block finds its group from the sizes, and makes one result tile.
 
 Take `bf16[300,K]` in groups of 200, 0 and 90 rows, with tiles of 128 x 128. The first group takes two tiles of rows,
 the third takes one, and the 10 rows of no group take one of zeros. The grid has 6, the most that any sizes could need,
@@ -30,7 +30,7 @@ _COLUMNS = _MOST_ROWS = 128  # of a tile
 
 
 class _Work(NamedTuple):
-    """A block's group, and the part of the ragged dimension that is its own."""
+    """Holds a block's group, and the part of the ragged dimension that is its own."""
 
     group: Index
     first: Index
@@ -39,7 +39,7 @@ class _Work(NamedTuple):
 
 
 class Ragged:
-    """The config's `tile` is the rows of a tile, and `unroll` the depth of a stage in sixteens."""
+    """Schedules a ragged product. A config's `tile` is a tile's rows, and `unroll` a stage's depth in sixteens."""
 
     name = "ragged product"
     tensor_cores = True
@@ -73,7 +73,7 @@ class Ragged:
         self.blocks = self.grid[0] * self.grid[1] * self.grid[2]
 
     def _best_guess(self) -> Config:
-        """Eight warps have the registers to compute an operand, or to guard odd edges, where four can only copy."""
+        """Picks a config. Eight warps have the registers to compute an operand or guard odd edges; four only copy."""
         rows = self.rows if self.product.is_ragged_sum else 2 * ceil_div(self.rows, self.product.groups)
         tile = min(max(power_of_two_above(rows), _FRAGMENT), _MOST_ROWS)
         is_plain = all(x.storage.bytes_each == 2 and x.matrices.array.dims[-1] % 8 == 0 for x in self.operands)
@@ -129,7 +129,7 @@ class Ragged:
         first, matrices = (work.first, (ZERO, ZERO)) if self.product.is_ragged_sum else (ZERO, (ZERO, work.group))
 
         def fetch(turn: Index) -> None:
-            """Past the end it fetches the last stage again, which spares the loop a branch."""
+            """Starts to fill a stage. Past the end it fetches the last again, which spares the loop a branch."""
             down = first + opaque(builder, turn, ceil_div(self.depth, self.step)) * self.step
             for staged, buffer, matrix, across in zip(self.staged, buffers, matrices, (top, left), strict=True):
                 staged.fetch(thread, buffer, turn % STAGES, (matrix, down, across), work.end)

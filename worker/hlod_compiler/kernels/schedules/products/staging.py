@@ -1,4 +1,4 @@
-"""Tiles of a product's operand on their way through shared memory to the tensor cores."""
+"""Brings tiles of a product's operand through shared memory to the tensor cores."""
 
 import math
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class Staged:
         repeat(builder, ceil_div(count, thread.block_size), copy, _MOST_UNROLLED)
 
     def _copy(self, thread: Thread, buffer: Buffer, target: Index, position: Index, exists: Number) -> None:
-        """What is not a plain copy of aligned bytes is computed here and now."""
+        """Starts to copy a vector into the tile. What is not a plain copy of aligned bytes is computed at once."""
         array, dtype = self.operand.matrices.array, self.operand.dtype
         number, stored = stored_position(thread.emitter, array, position) or (0, ZERO)
         source, start, chunk = thread.inputs[number], target.first_lane(), stored.chunk()

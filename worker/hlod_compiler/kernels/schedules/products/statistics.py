@@ -1,4 +1,4 @@
-"""The reductions before a product, such as a norm's. Each block computes them for itself, and keeps them shared."""
+"""Computes the reductions before a product, such as a norm's. Each block does so for itself, into shared memory."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _UNROLL = 4
 
 
 class Statistics:
-    """The values with one element a row that are computed from a reduce, and then spread along the rows."""
+    """Finds the values with one element a row that are computed from a reduce, and then spread along the rows."""
 
     def __init__(self, machine: Machine, roots: Sequence[Instruction]) -> None:
         order = postorder(roots)

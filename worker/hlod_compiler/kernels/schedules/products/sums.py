@@ -1,4 +1,4 @@
-"""The sums that a warp keeps of a product of few rows: on the tensor cores for halves, and one by one otherwise.
+"""Keeps a warp's sums of a product of few rows: on the tensor cores for halves, and one by one otherwise.
 
 A thread's place in its warp is 4 * side + member. A side's four members have the same columns, and share the depth.
 """
