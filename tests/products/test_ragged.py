@@ -11,7 +11,7 @@ from hlod_compiler import Options
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import Executable
 from tests.products.programs import BF16, F16, F32, launches, whole
-from tests.support import assert_same, compile_bundle, device_named, executable, hlo_of, lower, run
+from tests.support import assert_same, compile_bundle, device_named, executable, expected_of, hlo_of, lower, run
 
 
 def with_gradients(x, weights, sizes, cotangent):
@@ -104,3 +104,16 @@ def test_its_lmhlo_parses_back_and_is_checked():
             "sm_90",
             language="lmhlo",
         )
+
+
+def test_each_member_of_a_batch_has_its_own_groups(device):
+    generator = np.random.default_rng(0)
+    x, w, cotangent = (np.float32(generator.integers(-4, 5, dims)) for dims in ((2, 8, 4), (2, 3, 4, 5), (2, 8, 5)))
+    sizes = np.int32([[3, 0, 5], [1, 4, 2]])
+
+    def with_gradients(x, w, sizes, cotangent):
+        result, backward = jax.vjp(lambda x, w: jax.vmap(lax.ragged_dot)(x, w, sizes), x, w)
+        return result, *backward(cotangent)
+
+    args = x, w, sizes, cotangent
+    assert_same(run(hlo_of(with_gradients, *args), args, device), expected_of(with_gradients, *args), rtol=0, atol=0)

@@ -93,13 +93,13 @@ class RaggedProduct(NamedTuple):
     def of(cls, op: Instruction) -> "RaggedProduct | None":
         """Views a ragged-dot as matrices.
 
-        Gives None for the forms that JAX's ragged_dot and its gradient never have, and for empty arrays.
+        Gives None for batches, for forms that JAX's ragged_dot and its gradient never have, and for empty arrays.
         """
-        (lhs, rhs, _), numbers = op.operands, dot_dimensions(op)
+        (lhs, rhs, sizes), numbers = op.operands, dot_dimensions(op)
         ragged, grouped = op.attrs["lhs_ragged_dims"], op.attrs["rhs_group_dims"]
         rows = other_dimensions(lhs.shape.rank, numbers.lhs_contracting)
         columns = other_dimensions(rhs.shape.rank, numbers.rhs_contracting, grouped)
-        is_usual = not numbers.lhs_batch and ragged in (rows, numbers.lhs_contracting)
+        is_usual = not numbers.lhs_batch and sizes.shape.rank == 1 and ragged in (rows, numbers.lhs_contracting)
         if not is_usual or not all(x.shape.size for x in op.operands) or lhs.dims[ragged[0]] >= _LONGEST_RAGGED:
             return None
         is_sum, dimensions = ragged != rows, tuple(range(op.shape.rank))

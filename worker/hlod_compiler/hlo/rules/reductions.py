@@ -88,15 +88,25 @@ def ragged_dot(op: InstructionLike) -> Shape:
     (lhs, rhs, sizes), numbers = shapes(op), dot_dimensions(op)
     ragged, grouped = op.attrs["lhs_ragged_dims"], op.attrs["rhs_group_dims"]
     check_integers("the group sizes", sizes)
-    require(len(ragged) == sizes.rank == 1, "ragged-dot takes one ragged dimension and one vector of group sizes")
+    require(len(ragged) == 1 and sizes.rank, "ragged-dot takes one ragged dimension, and a vector of group sizes")
     check_dimensions("lhs_ragged_dims", ragged, lhs.rank)
+    check_dimensions("the left operand's batch dimensions", numbers.lhs_batch, lhs.rank)
+    check_dimensions("the left operand's contracting dimensions", numbers.lhs_contracting, lhs.rank)
+    outer, groups = pick(lhs.dims, outside_ragged(numbers, lhs.rank, ragged[0])), sizes.dims[-1:]
+    require(sizes.dims[:-1] in ((), outer), f"the group sizes must be one vector, or one for each of {list(outer)}")
     dtype = (op.shape if op.shape.is_array else lhs).dtype
     if ragged[0] in numbers.lhs_batch + numbers.lhs_contracting:
         require(not grouped, "rhs_group_dims are for a ragged dimension that is neither batch nor contracting")
-        return Shape(
-            dtype, sizes.dims * (ragged[0] in numbers.lhs_contracting) + dot_result(lhs.dims, rhs.dims, numbers)
-        )
-    return Shape(dtype, dot_result(lhs.dims + sizes.dims, rhs.dims, over_groups(numbers, lhs.rank, grouped)))
+        return Shape(dtype, groups * (ragged[0] in numbers.lhs_contracting) + dot_result(lhs.dims, rhs.dims, numbers))
+    return Shape(dtype, dot_result(lhs.dims + groups, rhs.dims, over_groups(numbers, lhs.rank, grouped)))
+
+
+def outside_ragged(numbers: DotDimensions, rank: int, ragged: int) -> tuple[int, ...]:
+    """Gives the left operand's dimensions along which a ragged-dot's group sizes may vary."""
+    batch, contracting = numbers.lhs_batch, numbers.lhs_contracting
+    same_kind = contracting if ragged in contracting else other_dimensions(rank, batch, contracting)
+    ordered = (*batch, *same_kind)
+    return ordered[: ordered.index(ragged)]
 
 
 def over_groups(numbers: DotDimensions, lhs_group: int, rhs_group: tuple[int, ...]) -> DotDimensions:

@@ -7,7 +7,7 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import DotDimensions
 from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Instruction
-from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, over_groups
+from hlod_compiler.hlo.rules.reductions import dot_dimensions, dot_result, outside_ragged, over_groups
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, other_dimensions
 from hlod_compiler.options import Options
 from hlod_compiler.passes.expand.cumulative import Cumulation
@@ -107,10 +107,11 @@ def _table_of_tiles(product: RaggedProduct, tile: int) -> Sequence[Instruction]:
 def _dense(op: Instruction) -> Instruction:
     """Makes a dot over a copy of the left operand for each group, in which the other groups' rows are zero."""
     (lhs, rhs, sizes), numbers, (ragged,) = op.operands, dot_dimensions(op), op.attrs["lhs_ragged_dims"]
-    rank, dims = lhs.shape.rank, lhs.dims + sizes.dims
+    rank, dims = lhs.shape.rank, lhs.dims + sizes.dims[-1:]
     if ragged in numbers.lhs_batch:
         return _dot(op, lhs, rhs, numbers, op.dtype)
-    in_group = _between(build.iota("s64", dims, ragged), *(build.broadcast(x, dims, [rank]) for x in _bounds(sizes)))
+    along = [*outside_ragged(numbers, rank, ragged)[: sizes.shape.rank - 1], rank]
+    in_group = _between(build.iota("s64", dims, ragged), *(build.broadcast(x, dims, along) for x in _bounds(sizes)))
     copies = build.apply("select", in_group, build.broadcast(lhs, dims, range(rank)), 0)
     if ragged not in numbers.lhs_contracting:
         return _dot(op, copies, rhs, over_groups(numbers, rank, op.attrs["rhs_group_dims"]), op.dtype)
@@ -121,7 +122,9 @@ def _dense(op: Instruction) -> Instruction:
 def _bounds(sizes: Instruction) -> tuple[Instruction, Instruction]:
     """Gives where each group starts and ends. A negative size counts as zero."""
     sizes = build.apply("maximum", build.convert(sizes, "s64"), 0)
-    (ends,) = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], 0, reverse=False).of([sizes])
+    (ends,) = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], sizes.shape.rank - 1, reverse=False).of(
+        [sizes]
+    )
     return build.op("subtract", ends, sizes), ends
 
 
