@@ -22,6 +22,7 @@ from hlod_compiler.passes.layouts import lay_out_signature
 from hlod_targets import Target
 
 _FEWEST_KEYS = 32  # with fewer, most of a tile would be padding
+_FRAGMENT_BYTES, _BYTES_OF_A_TILE_LIST = 16 * 24 * 2, 13 << 10  # at most, in shared memory
 _FEWEST_SCORES_ON_THE_HOST = 1 << 20  # below this, the scores stay in the cache, and BLAS is faster
 
 
@@ -52,7 +53,10 @@ def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target
             found = _replacements(Region(maximum, users, computation.root), users, computation.root, target)
         except Mismatch:
             continue
-        for made in postorder(found.values(), known):
+        new = postorder(found.values(), known)
+        if not all(_fits_a_block(op.attrs["calls"], target) for op in new if op.opcode == "fusion"):
+            continue
+        for made in new:
             made.location = maximum.location
             known.add(made)
         for op, replacement in found.items():
@@ -64,14 +68,25 @@ def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target
             op.become(original)
 
 
+def _fits_a_block(body: Computation, target: Target) -> bool:
+    """Says whether shared memory holds the smallest tiles: one of each source's rows, and two of each other operand."""
+    dots = [op for op in body.instructions() if op.opcode == "dot"]
+    resident = {dot.operands[0] for dot in dots if dot.attrs["rhs_contracting_dims"] == (2,)}
+    streamed = {dot.operands[1] for dot in dots}
+    fragments = sum(-(-x.dims[2] // 16) for x in (*resident, *streamed, *streamed))
+    return target.is_host or fragments * _FRAGMENT_BYTES + _BYTES_OF_A_TILE_LIST <= target.shared_bytes
+
+
 def _replacements(region: Region, users: Users, root: Instruction, target: Target) -> dict[Instruction, Instruction]:
     """Gives what the region's sinks are to become. It changes nothing itself."""
     if region.key_count < _FEWEST_KEYS:
         raise Mismatch
     layout = decoding.layout_for_few_queries(region, target)
     softmax = Softmax(Canonical(region, *layout)) if layout else None
-    if not softmax or not softmax.is_plain:
+    if not softmax or softmax.late:
         softmax = Softmax(Canonical(region, region.batch, region.queries, region.keys))
+    if decoding.leaves_the_gpu_idle(softmax.canonical, target):
+        raise Mismatch
     replacements = Replacements(softmax.canonical, users, root)
     if softmax.canonical.keys != region.keys:
         decoding.fuse_in_pieces(softmax, replacements)

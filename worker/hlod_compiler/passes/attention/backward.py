@@ -1,4 +1,4 @@
-"""The sinks that need the softmax's maximum or sum first, such as the gradients of the queries, keys and values.
+"""Fuses the sinks that need the softmax's maximum or sum first, such as the gradients of queries, keys and values.
 
 Each kernel computes the scores again, a tile at a time (Dao, 2023). One that sums over the queries swaps them with the
 keys, so no two blocks add to the same result, and results do not depend on the order in which blocks run.
@@ -12,7 +12,7 @@ from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.attention import masks
 from hlod_compiler.passes.attention.axes import Mismatch
-from hlod_compiler.passes.attention.canonical import product, row_values
+from hlod_compiler.passes.attention.canonical import product, row_values, times
 from hlod_compiler.passes.attention.forward import SCHEDULE, Forward
 from hlod_compiler.passes.attention.region import Sink
 from hlod_compiler.passes.attention.replacements import Replacements
@@ -46,7 +46,8 @@ def fuse(softmax: Softmax, replacements: Replacements, forward: Forward) -> None
         summands = [copies.get(scores[sink], scores[sink]) for sink in sinks]
         summands = summands if sinks[0].over_keys else _with_keys_first(summands, inputs)
         roots = [
-            replacements.as_stored(sink, canonical.summed(sink, x)) for sink, x in zip(sinks, summands, strict=True)
+            replacements.as_stored(sink, times(canonical.summed(sink, x), sink.scale))
+            for sink, x in zip(sinks, summands, strict=True)
         ]
         for sink, root, stored in zip(
             sinks, roots, scheduled_fusion(SCHEDULE, roots, inputs | canonical.inputs), strict=True
@@ -103,7 +104,7 @@ def _copies(ops: Sequence[Instruction], changes: Mapping[Instruction, Instructio
 
 
 def _groups(sinks: Sequence[Sink]) -> list[list[Sink]]:
-    """A sum over the keys may need another's result, but the sums over the queries can share their scores."""
+    """Groups the sinks into kernels. A sum over the keys may need another's result, so each of those is alone."""
     groups = [[sink] for sink in sinks if sink.over_keys]
     shared = [sink for sink in sinks if not sink.over_keys]
     features = sum(sink.values.features for sink in shared if sink.values)
