@@ -72,9 +72,9 @@ def test_the_clients_manual_runs(checkout, service):
 
 
 def test_the_way_out_of_jax_gives_the_parameters_that_it_says(service):
-    exec(blocks("docs/getting-hlo.md", "python")[0], {})
-    parameters = hlod.Client(service.url).compile(Path("predict.hlo")).parameters
-    assert [each.shape for each in parameters] == [[10], [784, 10], [32, 784]]
+    exec("\n".join(blocks("docs/getting-hlo.md", "python")[:2]), names := {})
+    for executable in (hlod.Client(service.url).compile(Path("predict.hlo")), names["executable"]):
+        assert [each.shape for each in executable.parameters] == [[10], [784, 10], [32, 784]]
 
 
 def test_the_rule_with_curl_alone_builds_a_bundle(checkout, service):

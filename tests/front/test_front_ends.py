@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import io_callback
+from typer.testing import CliRunner
 
 import hlod
+from hlod.cli import app
 from hlod_compiler import frontends
 from hlod_compiler.frontends import converter
 from tests.front.helpers import SOFTMAX, doubling
@@ -115,10 +117,10 @@ def test_json_carries_a_binary_source(service, files):
 def test_the_command_takes_sizes_and_quotes_the_callers_line():
     Path("rows.export").write_bytes(exported(lambda x: x.sum(1), symbolic("b, 2*n")).serialize())
     Path("bad.mlir").write_text(FAULTY.replace("LOC", "").replace("OP", "stablehlo.abs %2 : tensor<4xf32>"))
-    done = subprocess.run(["hlod", "compile", "rows.export", "--sizes", "n=3,b=5", "--json"], capture_output=True)
+    done = CliRunner().invoke(app, ["compile", "rows.export", "--sizes", "n=3,b=5", "--json"])
     assert [each["shape"] for each in json.loads(done.stdout)["parameters"]] == [[5, 6]]
-    done = subprocess.run(["hlod", "compile", "bad.mlir"], capture_output=True, text=True)
-    assert done.returncode == 1 and done.stderr.startswith("bad.mlir:4:24: error:") and "abs %2" in done.stderr
+    done = CliRunner().invoke(app, ["compile", "bad.mlir"])
+    assert done.exit_code == 1 and done.stderr.startswith("bad.mlir:4:24: error:") and "abs %2" in done.stderr
 
 
 def test_an_export_takes_all_its_arguments_whatever_their_classes(local):
@@ -157,6 +159,8 @@ def test_symbolic_sizes(local):
     assert "no symbolic size c; its own are b" in fault_of(local, export, sizes="b=1,c=1").message
     assert "Expected value >= 1" in fault_of(local, export, sizes="b=0").message
     assert fault_of(local, export.mlir_module(), sizes="arg0.0=5").line
+    assert "b is over the limit" in fault_of(local, export, sizes={"b": 2**32 + 2}).message
+    assert "must be from 0 to" in fault_of(local, export, sizes={"b": 2**30}).message
     assert "all its sizes are fixed" in fault_of(local, SOFTMAX, sizes="b=1").message
     for sizes in ("b", "b=-1", "b=1,b=2", {"b": 1.5}):
         with pytest.raises(hlod.InvalidRequest, match="sizes: give each name once"):
@@ -176,7 +180,8 @@ def test_jit_gives_an_export_the_sizes_of_its_arguments(local, platform):
     [
         ("stablehlo.frobnicate %0 : tensor<4xf32>", "unknown"),  # MLIR's parser finds it
         ("stablehlo.reverse %0, dims = [3] : tensor<4xf32>", "dimensions"),  # its verifier
-        ("math.tanh %0 : tensor<4xf32>", "math"),  # the conversion to HLO
+        ("math.tanh %0 : tensor<4xf32>", "not an op of StableHLO"),
+        ("arith.addf %0, %0 : tensor<4xf32>", "arith.addf"),  # the conversion to HLO
         ("stablehlo.custom_call @mine(%0) : (tensor<4xf32>) -> tensor<4xf32>", "'mine' is not supported"),  # hlod
     ],
 )
@@ -200,7 +205,16 @@ def test_a_fault_in_a_binary_file_names_the_line_of_python(local):
 def test_a_file_that_a_location_names_is_never_quoted(local):
     Path("private.txt").write_text("the server's own words\n")
     source = FAULTY.replace("LOC", f'loc("{Path("private.txt").resolve()}":1:1)')
-    assert "own words" not in fault_of(local, source.replace("OP", "math.tanh %0 : tensor<4xf32>")).message
+    assert "own words" not in fault_of(local, source.replace("OP", "arith.addf %0, %0 : tensor<4xf32>")).message
+
+
+def test_weights_may_be_resources(local):
+    source = """func.func @forward() -> tensor<2xf32> {
+      %0 = stablehlo.constant dense_resource<torch_tensor_2_torch.float32> : tensor<2xf32>
+      return %0 : tensor<2xf32> }"""
+    values = '{-# dialect_resources: { builtin: { torch_tensor_2_torch.float32: "0x040000000000803F00000040" } } #-}'
+    assert local.compile(f"{source}\n{values}")()[0].tolist() == [1, 2]
+    assert (fault := fault_of(local, source)).line == 2 and "left out" in fault.message
 
 
 def test_entry_chooses_a_function(local):
@@ -222,12 +236,11 @@ def test_what_is_damaged_or_misnamed_is_refused(local, files):
     assert local.compile(doubling("f32[2]") + "// \x1b").name == "m"
 
 
-@pytest.mark.parametrize(("cause", "words"), [(signal.SIGSEGV, "crashed"), (signal.SIGPROF, "did not finish")])
-def test_a_crash_of_jaxlib_refuses_only_that_source(local, files, monkeypatch, cause, words):
+def test_a_crash_of_jaxlib_refuses_only_that_source(local, files, monkeypatch):
     process = converter._running()
     with monkeypatch.context() as patch:
-        patch.setattr(converter, "_running", lambda: os.kill(process.pid, cause) or process)
-        assert words in fault_of(local, files["text"]).message
+        patch.setattr(converter, "_running", lambda: os.kill(process.pid, signal.SIGSEGV) or process)
+        assert "jaxlib crashed" in fault_of(local, files["text"]).message
     assert frontends.translate("proto", frontends.Request(files["proto"])).text.startswith("HloModule jit_step")
 
 

@@ -83,7 +83,7 @@ def _ask(front_end: FrontEnd, request: Request) -> Translation | InvalidModule:
     if process.returncode >= 0:
         raise RuntimeError(f"the process that reads a {front_end.name} ended with the status {process.returncode}")
     how = "did not finish" if process.returncode == -signal.SIGPROF else "crashed in"
-    return refusal(f"jaxlib {how} reading this {front_end.name}, which is most likely damaged")
+    return refusal(f"jaxlib {how} reading this {front_end.name}, which is most likely damaged or malformed")
 
 
 def _running() -> subprocess.Popen[bytes]:

@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from hlod_compiler.frontends import mlir, stablehlo
 from hlod_compiler.frontends.detection import MLIR_MAGIC, is_export
 from hlod_compiler.frontends.stablehlo import Parameter
-from hlod_compiler.frontends.translation import Request, Translation, check_sizes, refusal
+from hlod_compiler.frontends.translation import LARGEST_SIZE, Request, Translation, check_sizes, refusal
 
 _PLATFORMS = ("cuda", "tpu")  # best first. For the others, JAX calls libraries that hlod does not have
 _DAMAGED = "this is not a whole jax.export file"
@@ -81,8 +81,8 @@ def _sized(arguments: list[Any], sizes: Mapping[str, int]) -> list[Any]:
             shape = tuple(map(int, core.evaluate_shape(argument.shape, names, *(sizes[name] for name in names))))
         except ArithmeticError:
             shape = (-1,)
-        if not all(0 <= size < 2**48 for size in shape):
-            raise refusal(f"sizes: with these values, {argument.str_short(True)} is not the shape of an array")
+        if not core.is_constant_shape(argument.shape) and not all(0 <= size <= LARGEST_SIZE for size in shape):
+            raise refusal(f"sizes: each size of {argument.str_short(True)} must be from 0 to {LARGEST_SIZE}")
         sized.append(core.physical_aval(argument.update(shape=shape)))
     return sized
 

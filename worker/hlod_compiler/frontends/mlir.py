@@ -24,6 +24,8 @@ _PARENTHESIS = re.compile(_STRING_OR_COMMENT + rb"|[()]")
 _NOT_NESTING = re.compile(_STRING_OR_COMMENT + rb"|->|>=|<=")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"([{<>}])"))
 _PRODUCER = re.compile(rb"StableHLO_v([\d.]{1,20})")
+_RESOURCE = re.compile(rb'[{,]\s*+([\w$.]++|"[^"\n]*+")\s*+:\s*+"0x\w{8}(\w*+)"')  # after its alignment
+_USE_OF_RESOURCE = re.compile(rb"dense_resource<([^<>\n]++)>")
 _VHLO_TEXT = re.compile(rb"\bvhlo\.func")
 
 
@@ -84,6 +86,7 @@ def bytecode(module: Any) -> bytes:
 def _from_text(text: bytes, limits: Limits) -> tuple[Any, Any]:
     """Returns the module, and the same module with each op's place in the text as its location."""
     _check_nesting(text, limits.nesting)
+    text = _with_resources_inline(text)
     plain = _parsed(blanked := _without_locations(text))
     module = plain if blanked == text else _parsed(text)
     if _VHLO_TEXT.search(text):
@@ -132,6 +135,16 @@ def _check_nesting(text: bytes, limit: int) -> None:
     steps = np.where(np.isin(brackets, list(b"([{<")), np.int8(1), np.int8(-1))
     if steps.cumsum(dtype=np.int32).max(initial=0) > limit:
         raise refusal(f"nesting is deeper than the limit of {limit}")
+
+
+def _with_resources_inline(text: bytes) -> bytes:
+    """Writes each `dense_resource`, as torch-mlir prints weights, as a `dense` constant, which is all XLA takes."""
+    ops, _, section = text.partition(b"{-#") if b"dense_resource<" in text else (text, b"", b"")
+    if not (resources := dict(_RESOURCE.findall(section))):
+        return text
+    return _USE_OF_RESOURCE.sub(
+        lambda use: b'dense<"0x%b">' % resources[use[1]] if use[1] in resources else use[0], ops
+    )
 
 
 def _without_locations(text: bytes) -> bytes:

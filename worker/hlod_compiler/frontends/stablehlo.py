@@ -17,6 +17,7 @@ _GLOBAL_CONSTANT = "jax.global_constant"  # marks an argument that is a symbolic
 _TAKES_A_SHAPE = re.compile(r"stablehlo\.(real_dynamic_slice|dynamic_(broadcast_in_dim|conv|gather|iota|pad|reshape))")
 _DIALECTS = ("stablehlo", "chlo", "mhlo", "sdy", "builtin", "func", "arith", "tensor")
 _ERROR = re.compile(rf"(?:{OP_FILE}:(\d+):\d+: )?error: (.*)")
+_NO_VALUES = "this constant's values were left out, or are a resource in bytecode. Send text that has all its values"
 _STATUS = re.compile(r"^[A-Z_]+: ")
 
 
@@ -140,4 +141,5 @@ def _rename(module: Any, function: Any, name: str) -> None:
 def _refusal_of(message: str, origins: Sequence[Location]) -> InvalidModule:
     found = _ERROR.search(message)
     where = origin_of(origins, found[1] or "") if found else NOWHERE
-    return refusal(found[2] if found else _STATUS.sub("", message), where)
+    message = _STATUS.sub("", found[2] if found else message)
+    return refusal(_NO_VALUES if message.startswith("Only dense elements") else message, where)

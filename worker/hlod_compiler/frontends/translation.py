@@ -11,6 +11,7 @@ from hlod_ir.diagnostics import NOWHERE, Diagnostic, Faults, InvalidModule, Loca
 # Before an MLIR module is converted, its nth op is said to come from line n of a file of this name.
 OP_FILE = "<op>"
 
+LARGEST_SIZE = 2**31 - 1  # StableHLO computes with sizes in 32 bits
 _LONGEST_MESSAGE = 1000
 
 
@@ -74,6 +75,8 @@ def check_sizes(given: Mapping[str, int], needed: Sequence[str], shapes: Sequenc
     if unknown := [name for name in given if name not in needed]:
         known = f"its own are {', '.join(needed)}" if needed else "all its sizes are fixed"
         raise refusal(f"sizes: the module has no symbolic size {unknown[0]}; {known}")
+    if large := [name for name, size in given.items() if size > LARGEST_SIZE]:
+        raise refusal(f"sizes: {large[0]} is over the limit of {LARGEST_SIZE}")
     if missing := [name for name in needed if name not in given]:
         example = ",".join(f"{name}={given.get(name, 8)}" for name in needed)
         raise refusal(
