@@ -15,6 +15,7 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
     ".hlo": "text/plain",
+    ".mlir": "text/plain",
 }
 _FILES = {path.relative_to(_FOLDER).as_posix(): path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES}
 # The browser holds the page to its promises: nothing comes from another site, and no string is ever parsed as markup.

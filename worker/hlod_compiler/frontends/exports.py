@@ -75,10 +75,11 @@ def _sized(arguments: list[Any], sizes: Mapping[str, int]) -> list[Any]:
     """Gives the arguments fixed sizes, and turns random keys into the integers that hold them."""
     names = list(shape_poly.all_dim_vars(arguments))
     check_sizes(sizes, names, [each.str_short(True) for each in arguments if not core.is_constant_shape(each.shape)])
+    values: list[Any] = [sizes[name] for name in names]
     sized = []
     for argument in arguments:
         try:
-            shape = tuple(map(int, core.evaluate_shape(argument.shape, names, *(sizes[name] for name in names))))
+            shape = tuple(map(int, core.evaluate_shape(argument.shape, names, *values)))
         except ArithmeticError:
             shape = (-1,)
         if not core.is_constant_shape(argument.shape) and not all(0 <= size <= LARGEST_SIZE for size in shape):

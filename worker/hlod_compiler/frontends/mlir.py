@@ -140,11 +140,8 @@ def _check_nesting(text: bytes, limit: int) -> None:
 def _with_resources_inline(text: bytes) -> bytes:
     """Writes each `dense_resource`, as torch-mlir prints weights, as a `dense` constant, which is all XLA takes."""
     ops, _, section = text.partition(b"{-#") if b"dense_resource<" in text else (text, b"", b"")
-    if not (resources := dict(_RESOURCE.findall(section))):
-        return text
-    return _USE_OF_RESOURCE.sub(
-        lambda use: b'dense<"0x%b">' % resources[use[1]] if use[1] in resources else use[0], ops
-    )
+    inline = {name: b'dense<"0x%b">' % digits for name, digits in _RESOURCE.findall(section)}
+    return _USE_OF_RESOURCE.sub(lambda use: inline.get(use[1], use[0]), ops) if inline else text
 
 
 def _without_locations(text: bytes) -> bytes:
