@@ -79,6 +79,7 @@ def test_every_stage_is_shown_and_coloured(page):
 def test_stablehlo_and_a_binary_export_with_a_symbolic_size(page, visit):
     page.select_option("#example", "stablehlo")
     expect(compiled(page, "dense").locator("#output")).to_contain_text("HloModule dense")
+    expect(page.locator("[name=sizes]")).to_be_hidden()
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), "float32")
     Path("tanh.export").write_bytes(jax.export.export(jax.jit(jax.numpy.tanh))(shape).serialize())
     page.set_input_files("#file", "tanh.export")

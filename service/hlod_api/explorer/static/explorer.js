@@ -70,6 +70,7 @@ export function open({ source, source_b64, target, language, sizes, optimize, pr
   if (precision !== undefined) fields.tf32.checked = precision !== "highest";
   fields.elided.checked = elided_constants === "parameters";
   fields.sizes.value = sizes ?? "";
+  byId("sizes").hidden = !sizes; // until a module asks for them
   editor.load({ source, source_b64 });
   shownStage = null;
   return compile(stage);
@@ -104,6 +105,7 @@ export async function compile(stage = stages.value) {
   } catch (error) {
     if (current.signal.aborted) return;
     editor.showFaults(error);
+    if (error.message.includes("the option `sizes`")) byId("sizes").hidden = false;
     insights.clearInsights();
   }
   byId("run").disabled = !current.executable;
