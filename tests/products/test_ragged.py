@@ -11,7 +11,7 @@ from hlod_compiler import Options
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import Executable
 from tests.products.programs import BF16, F16, F32, launches, whole
-from tests.support import assert_same, compile_bundle, device_named, executable, expected_of, hlo_of, lower, run
+from tests.support import assert_same, compile_bundle, device_named, executable, hlo_of, lower, run
 
 
 def with_gradients(x, weights, sizes, cotangent):
@@ -116,4 +116,4 @@ def test_each_member_of_a_batch_has_its_own_groups(device):
         return result, *backward(cotangent)
 
     args = x, w, sizes, cotangent
-    assert_same(run(hlo_of(with_gradients, *args), args, device), expected_of(with_gradients, *args), rtol=0, atol=0)
+    assert_same(run(hlo_of(with_gradients, *args), args, device), list(with_gradients(*args)), rtol=0, atol=0)

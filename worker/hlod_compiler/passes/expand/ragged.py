@@ -122,9 +122,8 @@ def _dense(op: Instruction) -> Instruction:
 def _bounds(sizes: Instruction) -> tuple[Instruction, Instruction]:
     """Gives where each group starts and ends. A negative size counts as zero."""
     sizes = build.apply("maximum", build.convert(sizes, "s64"), 0)
-    (ends,) = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], sizes.shape.rank - 1, reverse=False).of(
-        [sizes]
-    )
+    sums = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], sizes.shape.rank - 1, reverse=False)
+    (ends,) = sums.of([sizes])
     return build.op("subtract", ends, sizes), ends
 
 
