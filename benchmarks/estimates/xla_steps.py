@@ -13,14 +13,19 @@ from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction
 from hlod_compiler.hlo.loops import Loops
 from hlod_compiler.hlo.ops import OPS
 from hlod_compiler.hlo.parser import parse
+from hlod_compiler.hlo.rules.custom_calls import invocation_of
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.options import Limits
 from hlod_compiler.passes.fusion.in_place import results_of
 from hlod_compiler.passes.rewrite import rewrite
+from hlod_ir.library.calls import GESVDJ, LIBRARY_CALLS, POTRF
 from hlod_targets import Target
 
 _TRIP_COUNT = re.compile(r'%(\S+) = .* while\(.*"known_trip_count":\{(?:"n":"(\d+)")?')
 _LARGEST_SORT_TILE, _SORT_SHARED_BYTES = 4096, 48 << 10  # those of XLA's bitonic sort
+_RECORDS = (
+    LIBRARY_CALLS | {custom_calls.CHOLESKY: POTRF} | dict.fromkeys((custom_calls.GESVD, custom_calls.GESVDP), GESVDJ)
+)
 _FREE_CALLS = ("AllocateBuffer", *custom_calls.ANNOTATIONS)
 # The positions of the forward convolution's input, filter and output, among a call's two operands and its result.
 _CONVOLUTION_ROLES = {custom_calls.CONV_BACKWARD_INPUT: (2, 1, 0), custom_calls.CONV_BACKWARD_FILTER: (0, 2, 1)}
@@ -95,7 +100,7 @@ class _Walk:
             parameters = [Instruction("parameter", operand.shape, (), {}) for operand in op.operands]
             return self._fusion(Computation(opcode, parameters, op.copy(parameters)))
         results = op.shape.elements[1] if opcode != op.opcode and opcode != "all-reduce" else op.shape
-        return libraries.call_cost(self._target, opcode, [*operands, results])
+        return libraries.call_cost(self._target, [*operands, results])
 
     def _fusion(self, body: Computation) -> Cost:
         rewrite(body, lambda op: op.attrs["calls"].cloned_onto(op.operands)[0] if op.opcode == "fusion" else None)
@@ -125,7 +130,9 @@ class _Walk:
             return libraries.convolution_cost(self._target, [*forward, *operands[2:]], op.attrs["dim_labels"], tf32)
         if name == custom_calls.TRIANGULAR_SOLVE:
             return libraries.triangular_solve_cost(self._target, *operands)
-        once = libraries.call_cost(self._target, name, [*operands, *results])
+        if call := _RECORDS.get(name):
+            return libraries.record_cost(self._target, invocation_of(call, operands, config), [*operands, *results])
+        once = libraries.call_cost(self._target, [*operands, *results])
         if "cub_sort" in name or "RadixSort" in name:  # a pass for each byte of the keys, after one that counts them
             passes = operands[0].nbytes // max(operands[0].size, 1)
             return total([step_cost(self._target, operands[0].nbytes), once.times(passes)])

@@ -13,8 +13,9 @@ MEDIA_TYPE = "application/x-safetensors"
 REFERENCE_PREFIX = "ref."  # in a run's inputs, the metadata entry `ref.<name>` stands for a tensor that was uploaded
 REPORT = "report"  # the metadata entry of a run's result that holds its RunReport
 
-# safetensors lacks these types. They travel as another, and the metadata entry `dtype.<name>` says what they are.
+# safetensors lacks these types, or packs them. They travel as another, and the metadata `dtype.<name>` names them.
 _STORED_AS = {"s2": "u8", "s4": "u8", "u2": "u8", "u4": "u8", "c128": "f64"}
+_STORED_AS |= dict.fromkeys(("f4e2m1fn", "f6e2m3fn", "f6e3m2fn", "f8e3m4", "f8e4m3", "f8e4m3b11fnuz"), "u8")
 _BY_CODE = {
     safetensors.TensorSpec(dtype=dtype.name, shape=[0], data_ptr=0, data_len=0).dtype: name
     for name, dtype in DTYPES.items()

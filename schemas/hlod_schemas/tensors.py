@@ -15,14 +15,18 @@ from hlod_schemas.base import Digest, RequestModel, ResponseModel, Size, is_abse
 Array = np.ndarray[Any, np.dtype[Any]]
 Encoding = Literal["b64", "values"]
 
+_SMALL_FLOATS = {
+    4: ("e2m1fn",),
+    6: ("e2m3fn", "e3m2fn"),
+    8: ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"),
+}
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(getattr(ml_dtypes, numpy_name, numpy_name))
     for name, numpy_name in [
         ("pred", "bool"),
         *((f"s{bits}", f"int{bits}") for bits in (2, 4, 8, 16, 32, 64)),
         *((f"u{bits}", f"uint{bits}") for bits in (2, 4, 8, 16, 32, 64)),
-        ("f8e4m3fn", "float8_e4m3fn"),
-        ("f8e5m2", "float8_e5m2"),
+        *((f"f{bits}{name}", f"float{bits}_{name}") for bits, names in _SMALL_FLOATS.items() for name in names),
         ("bf16", "bfloat16"),
         *((f"f{bits}", f"float{bits}") for bits in (16, 32, 64)),
         *((f"c{bits}", f"complex{bits}") for bits in (64, 128)),
@@ -30,7 +34,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_NARROW_MASKS = {"s2": 0x3, "u2": 0x3, "s4": 0xF, "u4": 0xF}
+_NARROW_MASKS = {"s2": 0x3, "u2": 0x3, "s4": 0xF, "u4": 0xF, "f4e2m1fn": 0xF, "f6e2m3fn": 0x3F, "f6e3m2fn": 0x3F}
 # JSON has no such numbers, so they travel as the strings that both JavaScript and Python read back.
 _NOT_FINITE: dict[str, Callable[[Array], Array]] = {"NaN": np.isnan, "Infinity": np.isposinf, "-Infinity": np.isneginf}
 

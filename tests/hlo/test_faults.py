@@ -46,7 +46,7 @@ def faults(text, **limits):
         ("f32[3] constant({1, 2})", "do not have the shape"),
         ("s8[] constant(128)", "outside -128 to 127"),
         ("f32[64] constant({...})", "print_large_constants"),
-        ("f4e2m1fn[2,3] convert(x)", "element type f4e2m1fn"),
+        ("f5e2m2[2,3] convert(x)", "element type f5e2m2"),
         ("f32[?,3] negate(x)", "a bound such as <=8"),
         ("f32[2,3]{1,0:T(8,128)} negate(x)", "tiled layouts"),
         ("f32[4294967296,4294967296] broadcast(s)", "too large"),

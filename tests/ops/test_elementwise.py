@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from hlod_compiler.hlo.ops import ELEMENTWISE, OPS
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, FRACTION_BITS, Shape
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, FRACTION_BITS, STORAGE_FLOATS, Shape
 from hlod_runtime.dtypes import DTYPES
 from tests.ops.xla import agrees_with_xla, assert_equal
 from tests.support import run
@@ -118,7 +118,9 @@ def test_conversions_to_every_type(device, dtype):
     x = edge_values(dtype)
     if dtype in ("f32", "f64"):
         x = np.append(x, np.array([464, 465, 65519, 65520, 1.00390625, 1.01171875, 3e9, -3e9, 2e19, 255.9], x.dtype))
-    targets = [target for target in ELEMENT_TYPES if target not in ("s2", "u2")]
+    targets = [
+        target for target in ELEMENT_TYPES if target not in ("s2", "u2", *STORAGE_FLOATS)
+    ]  # see test_small_floats.py
     agrees_with_xla(module(dtype, x.size, [f"{t}[{x.size}] convert(x)" for t in targets]), x, x, device=device)
 
 
@@ -138,10 +140,26 @@ def test_bits_and_precision(device):
     agrees_with_xla(module("f32", x.size, expressions), x, x[::-1].copy(), device=device)
 
 
-@pytest.mark.parametrize(
-    ("opcode", "function"), [("sine", np.sin), ("cosine", np.cos), ("sinh", np.sinh), ("cosh", np.cosh)]
-)
-def test_a_complex_result_near_overflow_is_finite(opcode, function):
-    z = np.complex64([0.8 + 89.6j, 0.8 - 89.6j] if opcode.endswith("ine") else [89.6 + 0.8j, -89.6 + 0.8j])
-    (result,) = run(f"z = c64[2] parameter(0)\nROOT y = c64[2] {opcode}(z)", [z])
-    np.testing.assert_allclose(result, function(z.astype(np.complex128)), rtol=1e-5)
+NEAR_OVERFLOW = {
+    **{"sine": np.sin, "cosine": np.cos, "exponential": np.exp, "exponential-minus-one": np.expm1},
+    **{name: getattr(np, name) for name in ("sign", "sqrt", "log", "log2", "tan", "sinh", "cosh", "tanh")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "rsqrt": lambda z: 1 / np.sqrt(z),
+}
+
+
+def test_a_complex_result_that_fits_its_type_is_right_however_large_or_small_the_operand():
+    parts = np.float32([1e-44, 1e-20, 0.8, 44.5, 88.9, 89.6, 2e19, 2e38, 3.3e38])
+    parts = np.concatenate([parts, -parts])
+    z = (parts[:, None] + 1j * parts).ravel()
+    exact, others = z.astype(np.complex128), "divide(z, reverse), power(z, half)"
+    text = f"""
+        z = c64[{z.size}] parameter(0)
+        reverse = reverse(z), dimensions={{0}}
+        half = c64[{z.size}] broadcast(c64[] constant((0.5, 0)))
+        ROOT out = tuple({", ".join(f"{opcode}(z)" for opcode in NEAR_OVERFLOW)}, {others})"""
+    with np.errstate(all="ignore"):
+        expected = [*(function(exact) for function in NEAR_OVERFLOW.values()), exact / exact[::-1], exact**0.5]
+        for name, found, wanted in zip([*NEAR_OVERFLOW, "divide", "power"], run(text, [z]), expected, strict=True):
+            fits = np.isfinite(wanted.astype(np.complex64)) & (abs(exact) > 1e-40 if name == "divide" else True)
+            np.testing.assert_allclose(found[fits], wanted[fits], rtol=2e-5, atol=1e-22, err_msg=name)

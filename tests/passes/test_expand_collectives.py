@@ -43,6 +43,14 @@ def test_asynchronous_pairs():
     assert_equal(outputs, [np.concatenate(np.roll(inputs, 1, 0), 1)] * 4)
 
 
+def test_a_scalar_that_orders_collectives_passes_through():
+    steps = f"""g = (f32[32,3], f32[]) all-gather(x, f32[] constant(5)), {GROUPS}, dimensions={{0}}
+        s = (f32[8,3], f32[]) reduce-scatter(g#0, g#1), {GROUPS}, dimensions={{0}}, to_apply=reducer
+        r = add(s#0, f32[8,3] broadcast(s#1))"""
+    inputs, outputs = on_replicas("f32", "add", steps)
+    assert_equal(outputs, 4 * inputs + 5)
+
+
 def test_a_broadcast_comes_from_the_first_of_each_group():
     inputs, outputs = on_replicas("f32", "add", "r = collective-broadcast(x), replica_groups={{2,0},{1,3}}")
     assert_equal(outputs, inputs[[2, 1, 2, 1]])

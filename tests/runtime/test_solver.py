@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from scipy.linalg import lu_factor
 
+from hlod_ir.library.calls import GEQP3, ORGQR, ORMQR
 from hlod_runtime import BadBundle, Bundle, Executable, open_device
+from tests.runtime.library_calls import run_call
 from tests.runtime.programs import CUDA_TYPES, DEVICE_NAME, assert_close, exact, nans, random, run
 
 REAL = {"f32": "f32", "f64": "f64", "c64": "f32", "c128": "f64"}
@@ -185,3 +187,15 @@ def test_imaginary_parts_that_no_real_signal_has_are_ignored(length, real, compl
 def test_a_transform_of_strided_data_is_refused():
     with pytest.raises(BadBundle, match="not the strides of a packed array"):
         fft("C2C", "FORWARD", (4,), random("c64", 2, 8), random("c64", 2, 4))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "c128"])
+@pytest.mark.parametrize(("left", "transpose"), [(True, True), (True, False), (False, True), (False, False)])
+def test_a_product_with_the_q_of_a_pivoted_qr(dtype, left, transpose):
+    a, c = random(dtype, 2, 5, 5), random(dtype, 2, *((5, 3) if left else (3, 5)))
+    reflectors, order, tau = run_call(GEQP3, a, np.zeros((2, 5), np.int32))
+    (q,) = run_call(ORGQR, reflectors, tau)
+    assert_close(exact(q) @ np.triu(reflectors), np.take_along_axis(exact(a), order[:, None] - 1, -1), dtype)
+    (product,) = run_call(ORMQR, reflectors, tau, c, left=left, transpose=transpose)
+    factor = exact(q).conj().mT if transpose else exact(q)
+    assert_close(product, factor @ c if left else c @ factor, dtype)

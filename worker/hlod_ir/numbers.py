@@ -5,7 +5,8 @@ import struct
 from functools import lru_cache
 
 from hlod_ir.diagnostics import Fault
-from hlod_ir.types import F64, SCALARS, Type
+from hlod_ir.floats import FORMATS, Format
+from hlod_ir.types import F64, I8, SCALARS, Type
 
 _STRUCT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
 
@@ -19,13 +20,9 @@ def decode(data: bytes, element: Type) -> int | float:
         value = int.from_bytes(data, "little") % (1 << element.bits)
         signed = element.bits > 1 and not element.text.startswith("u")
         return value - (value >> (element.bits - 1) << element.bits) if signed else value
-    if element.text == "f8E4M3FN":
-        exponent, fraction = data[0] >> 3 & 15, data[0] & 7
-        size = math.nan if data[0] & 127 == 127 else math.ldexp(fraction + 8 * (exponent > 0), max(exponent, 1) - 10)
-        return -size if data[0] & 128 else size
-    # bf16 and f8E5M2 are the top halves of f32 and f16.
-    code = _STRUCT_CODES.get(element.text) or _STRUCT_CODES["f32" if element.text == "bf16" else "f16"]
-    return float(struct.unpack(code, data.rjust(struct.calcsize(code), b"\0"))[0])
+    if element.text in _STRUCT_CODES:
+        return float(struct.unpack(_STRUCT_CODES[element.text], data)[0])
+    return FORMATS[element.text].decode(int.from_bytes(data, "little"))
 
 
 def encode(value: int | float, element: Type) -> bytes:
@@ -39,18 +36,21 @@ def encode(value: int | float, element: Type) -> bytes:
         if element.text == "bf16":
             bits = int.from_bytes(struct.pack("<f", value), "little")
             return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to_bytes(2, "little")
-        return bytes([_nearest_f8(abs(value), element) | 128 * (math.copysign(1, value) < 0)])
+        return bytes([_code_of(value, FORMATS[element.text])])
     except (OverflowError, struct.error):
         raise Fault(f"{value} is too large for {element}") from None
 
 
-def _nearest_f8(size: float, element: Type) -> int:
-    if math.isnan(size):
-        return 127
-    sizes = [decode(bytes([code]), element) for code in range(128)]
-    if size in sizes:
-        return sizes.index(size)
-    finite = list(filter(math.isfinite, sizes))
+def _code_of(value: float, narrow: Format) -> int:
+    if math.isnan(value) or (value <= 0 and not narrow.sign):
+        code = narrow.sign if narrow.nan is None else narrow.nan
+    else:
+        code = narrow.overflow if math.isinf(value) and narrow.has_infinity else _nearest(abs(value), narrow)
+    return code | narrow.sign if math.copysign(1, value) < 0 and (code or narrow.has_negative_zero) else code
+
+
+def _nearest(size: float, narrow: Format) -> int:
+    finite = [narrow.decode(code) for code in range(narrow.overflow)]
     finite.append(2 * finite[-1] - finite[-2])  # where the next one would be
     nearest = min(range(len(finite)), key=lambda code: (abs(finite[code] - min(size, finite[-1])), code & 1))
     if nearest == len(finite) - 1:
@@ -81,7 +81,7 @@ def element_bytes(text: str, element: Type) -> bytes:
     if text in ("true", "false"):
         return encode(int(text == "true"), element)
     if "x" in text:
-        return encode(int(text, 16), SCALARS[f"i{element.bits}"])
+        return encode(int(text, 16), SCALARS.get(f"i{element.bits}", I8))
     return encode(float(text) if element.kind == "float" or not text.lstrip("+-").isdigit() else int(text), element)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Final
 from weakref import WeakValueDictionary
 
+from hlod_ir.floats import FORMATS
+
 
 class Type:
     __slots__ = ("__weakref__", "bits", "element", "kind", "shape", "strides", "text")
@@ -30,7 +32,7 @@ class Type:
         return self.text
 
 
-_FLOAT_BITS = {"f8E4M3FN": 8, "f8E5M2": 8, "bf16": 16, "f16": 16, "f32": 32, "f64": 64}
+_FLOAT_BITS = {name: narrow.bits for name, narrow in FORMATS.items()} | {"f32": 32, "f64": 64}
 SCALARS: Final = {
     scalar.text: scalar
     for scalar in (

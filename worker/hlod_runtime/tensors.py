@@ -14,7 +14,7 @@ Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_VALUE_BITS = {"s2": 0x3, "u2": 0x3, "s4": 0xF, "u4": 0xF}
+_VALUE_BITS = {"s2": 0x3, "u2": 0x3, "s4": 0xF, "u4": 0xF, "f4e2m1fn": 0xF, "f6e2m3fn": 0x3F, "f6e3m2fn": 0x3F}
 
 
 def mismatches(specs: Sequence[TensorSpec], arrays: Sequence[Array]) -> Iterator[str]:

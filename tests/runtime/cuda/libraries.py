@@ -282,6 +282,17 @@ def orgqr(a, lapack, c):
     return info
 
 
+@later
+def ormqr(dtype, real, c):
+    left = c.side == cublas.SideMode.LEFT
+    assert c.trans != (cublas.Operation.C if dtype == real else cublas.Operation.T) and c.lwork == WORKSPACE_LENGTH
+    a, product = matrix(c.a, dtype, c.m if left else c.n, c.k, c.lda), matrix(c.c, dtype, c.m, c.n, c.ldc)
+    flags = "L" if left else "R", cublas.Operation(c.trans).name
+    product[:], *_ = get_lapack_funcs("ormqr", dtype=a.dtype)(
+        *flags, a, on_device(c.tau, dtype, c.k), product, c.m + c.n
+    )
+
+
 def refusing_nans(solve):
     def stand_in(dtype, real, c):
         synchronize(objects[c.handle].stream)
@@ -463,6 +474,7 @@ def install():
         replace(cusolverDn, **{f"{prefix}potrf_batched": partial(potrf, *types)})
         routines = {"potrf": potrf, "getrf": getrf, "geqrf": geqrf, "gesvdj": gesvdj}
         routines |= {"orgqr": orgqr, "syevd": syevd} if prefix in "sd" else {"ungqr": orgqr, "heevd": syevd}
+        routines["ormqr" if prefix in "sd" else "unmqr"] = ormqr
         routines |= {"gesvdj_batched": gesvdj_batched, f"{'sy' if prefix in 'sd' else 'he'}evj_batched": syevj_batched}
         for name, routine in routines.items():
             length = batch_workspace if name.endswith("batched") else lambda call: WORKSPACE_LENGTH

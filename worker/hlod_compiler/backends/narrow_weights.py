@@ -7,13 +7,14 @@ up with weights that come from memory at a byte apiece.
 import math
 from typing import NamedTuple
 
-from hlod_compiler.backends.narrow_floats import BF16, F16, FORMATS, Format
+from hlod_compiler.backends.narrow_floats import BF16, F16, encode
 from hlod_compiler.backends.writer import Operand, Writer, constant
 from hlod_ir.core import Value
+from hlod_ir.floats import FORMATS, Format
 
 HALVES = {F16: "half", BF16: "bfloat"}
 _EACH_BYTE = 0x01010101
-_E4M3, _E5M2 = FORMATS["f8E4M3FN"], FORMATS["f8E5M2"]
+E4M3, E5M2 = FORMATS["f8E4M3FN"], FORMATS["f8E5M2"]
 
 
 class Field(NamedTuple):
@@ -80,7 +81,7 @@ def from_integers(out: Writer, source: Operand, field: Field, half: Format) -> O
     In a float whose last place is worth one, the low byte counts as an integer that is added to the rest.
     """
     unit, words = 1 << half.fraction, out.binary("lshr", _as_words(out, out.resize(source, "i8")), field.shift)
-    tops = constant(half.encode(unit) >> 8, "i8", source.lanes)
+    tops = constant(encode(unit, half) >> 8, "i8", source.lanes)
 
     def plus_unit(mask: int, flip: int = 0) -> Operand:
         low = out.binary("xor", out.binary("and", words, _EACH_BYTE * mask), _EACH_BYTE * flip)
@@ -101,12 +102,12 @@ def from_f8(out: Writer, codes: Operand, narrow: Format, half: Format) -> Operan
     An e5m2 is the top byte of an f16, and can only become that. An e4m3 is moved into place and scaled.
     """
     zeros, lanes = constant(0, "i8", codes.lanes), codes.lanes
-    if narrow is _E5M2:
+    if narrow is E5M2:
         return _interleaved(out, zeros, codes)
-    bits, shift = _interleaved(out, codes, codes), half.fraction - _E4M3.fraction
+    bits, shift = _interleaved(out, codes, codes), half.fraction - E4M3.fraction
     moved = out.cast("bitcast", out.binary("shl", _as_words(out, bits), shift), "i16", lanes)
     unscaled = out.binary("or", out.binary("and", moved, 0x7F << shift), out.binary("and", bits, 0x8000))
-    value = out.binary("fmul", out.cast("bitcast", unscaled, HALVES[half]), 2.0 ** (half.bias - _E4M3.bias))
+    value = out.binary("fmul", out.cast("bitcast", unscaled, HALVES[half]), 2.0 ** (half.bias - E4M3.bias))
     # The code for NaN has become 480. Only that overflows here, and infinity times zero is NaN again.
     overflowed = out.binary("fmul", value, 1.125 * 2.0 ** (half.bias - 8))
     return out.as_integer(out.binary("fadd contract", out.binary("fmul contract", overflowed, 0), value))

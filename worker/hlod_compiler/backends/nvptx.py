@@ -6,10 +6,11 @@ from functools import cache
 from typing import Any
 
 from hlod_compiler.backends import libdevice, machine, narrow_weights
-from hlod_compiler.backends.narrow_floats import F16, FORMATS, Format
+from hlod_compiler.backends.narrow_floats import F16
 from hlod_compiler.backends.translator import WIDEST_ACCESS, Address, Arithmetic, Memory, Translator
 from hlod_compiler.backends.writer import Operand, constant
 from hlod_ir.core import Op, Value
+from hlod_ir.floats import FORMATS, Format
 from hlod_ir.types import F32, Type, vector
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
@@ -163,7 +164,7 @@ class NvptxTranslator(Translator):
 
     def arith_extf(self, op: Op, value: Operand) -> Operand:
         narrow = FORMATS.get(op.operands[0].type.element.text)
-        if not narrow or narrow.bits != 8 or not _is_in_pairs(op):
+        if not narrow or narrow not in (narrow_weights.E4M3, narrow_weights.E5M2) or not _is_in_pairs(op):
             return super().arith_extf(op, value)
         half = F16 if narrow.bias == F16.bias else FORMATS.get(op.result.type.element.text, F16)
         return self._as_result(op, narrow_weights.from_f8(self.out, value, narrow, half), half)

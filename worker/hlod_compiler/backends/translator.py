@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from hlod_compiler.backends import narrow_floats
-from hlod_compiler.backends.narrow_floats import FORMATS, Format
 from hlod_compiler.backends.writer import BITS, Operand, Writer, constant, type_suffix, type_text
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.dialects import FORMS
+from hlod_ir.floats import FORMATS, Format
 from hlod_ir.types import INDEX, Type
 
 
@@ -164,7 +164,7 @@ class Translator(ABC):
     def arith_constant(self, op: Op) -> Operand:
         value, element = op.attrs["value"], op.result.type.element.text
         if element in FORMATS:
-            value = FORMATS[element].encode(value)
+            value = narrow_floats.encode(value, FORMATS[element])
         return constant(ctypes.c_float(value).value if element == "f32" else value, *self.type(op.result.type))
 
     def arith_negf(self, op: Op, value: Operand) -> Operand:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from hlod_compiler.backends import machine
-from hlod_compiler.backends.narrow_floats import F16, Format
+from hlod_compiler.backends.narrow_floats import F16
 from hlod_compiler.backends.translator import PURE, WIDEST_ACCESS, Address, Memory, Translator
 from hlod_compiler.backends.writer import Operand, constant, like
 from hlod_ir.core import Op
+from hlod_ir.floats import Format
 
 TRIPLE = "x86_64-unknown-linux-gnu"
 _VECTOR_ABI_LETTERS = {128: "b", 256: "d", 512: "e"}

@@ -1,7 +1,7 @@
 """The costs of library calls, from their arrays' shapes. They may be hlod's calls or another compiler's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from hlod_compiler.estimate.cost import Cost, matrix_rate, scalar_rate, step_cost
 from hlod_compiler.hlo.attributes import DimLabels, DotDimensions
@@ -14,17 +14,6 @@ from hlod_targets import Target
 _UNALIGNED_RATE_SHARE, _UNALIGNED_BANDWIDTH_SHARE = 1 / 8, 1 / 3
 _CONVOLUTION_SHARE = 0.65  # of a GEMM's rate
 _FEWEST_CHANNELS = 8  # that fill a tensor core's operand
-
-# The operations of LAPACK's routines on one matrix, by its longer and its shorter side. The last two iterate, and
-# their counts are the usual ones of Golub and Van Loan.
-_FACTORISATIONS: dict[str, Callable[[int, int], int]] = {
-    "potrf": lambda _, n: n**3 // 3,
-    "getrf": lambda m, n: m * n**2 - n**3 // 3,
-    "geqrf": lambda m, n: 2 * m * n**2 - 2 * n**3 // 3,
-    "orgqr": lambda m, n: 2 * m * n**2 - 2 * n**3 // 3,
-    "syevd": lambda _, n: 9 * n**3,
-    "gesvd": lambda m, n: 14 * m * n**2 + 8 * n**3,
-}
 
 
 def gemm_cost(target: Target, arrays: Sequence[Shape], numbers: DotDimensions, tf32: bool) -> Cost:
@@ -81,14 +70,9 @@ def record_cost(target: Target, invocation: Invocation, arrays: Sequence[Shape])
     return step_cost(target, _nbytes(arrays), flops, flops / rate)
 
 
-def call_cost(target: Target, name: str, arrays: Sequence[Shape]) -> Cost:
-    """Gives the cost of any other call. Only its bytes count, unless its name has a LAPACK routine's in it."""
-    count = next((count for routine, count in _FACTORISATIONS.items() if routine in name), None)
-    if not count or not arrays or arrays[0].rank < 2:
-        return step_cost(target, _nbytes(arrays))
-    dtype, (*batch, rows, columns) = arrays[0].dtype, arrays[0].dims
-    flops = _real(dtype, math.prod(batch) * count(max(rows, columns), min(rows, columns)))
-    return step_cost(target, _nbytes(arrays), flops, flops / scalar_rate(target, dtype))
+def call_cost(target: Target, arrays: Sequence[Shape]) -> Cost:
+    """Gives the cost of any other call, for which only the bytes count."""
+    return step_cost(target, _nbytes(arrays))
 
 
 def _nbytes(arrays: Sequence[Shape]) -> int:

@@ -127,7 +127,7 @@ class _Walk:
             return libraries.triangular_solve_cost(self._target, arrays[0], arrays[1])
         if has_record(op):
             return libraries.record_cost(self._target, read_library_op(op).invocation, arrays)
-        return libraries.call_cost(self._target, call.name, arrays)
+        return libraries.call_cost(self._target, arrays)
 
     def _tf32(self, op: Op) -> bool:
         return self._precision != "highest" and allows_tf32(op)

@@ -117,6 +117,8 @@ _INTEGER = Syntax("1", integer)
 _INTEGERS = Syntax("{0,1}", integers, braced)
 _BOOLEAN = Syntax("true", lambda text: {"true": True, "false": False}[text.lower()], lambda value: str(value).lower())
 _WORD = Syntax("a word", _word)
+_UPPER = Syntax("a word", lambda text: _word(text).upper())
+_LOWER = Syntax("a word", lambda text: _word(text).lower())
 _STRING = Syntax('"text"', _string, quoted)
 _GROUPS = Syntax("{{0,1},{2,3}}", _groups, lambda groups: braced(map(braced, groups)))
 
@@ -130,7 +132,9 @@ _NAMES = {
     "scatter_indices_batching_dims",
     _BOOLEAN: "indices_are_sorted unique_indices is_stable largest is_reverse is_associative lower left_side "
     "unit_diagonal use_global_device_ids constrain_layout custom_call_has_side_effect",
-    _WORD: "direction order fft_type transpose_a distribution algorithm kind",
+    _WORD: "direction order kind",
+    _UPPER: "fft_type transpose_a",
+    _LOWER: "distribution algorithm",
     _STRING: "custom_call_target infeed_config outfeed_config",
     _GROUPS: "replica_groups source_target_pairs",
 }
@@ -161,5 +165,5 @@ IGNORED_ATTRS = frozenset(
     "sharding frontend_attributes backend_config statistics origin original_value control-predecessors "  # noqa: SIM905
     "parameter_replication is_composite api_version output_to_operand_aliasing schedule result_accuracy "
     "outfeed_shape inferred_dimension domain execution_thread async_execution_thread "
-    "cross_program_prefetch_index".split()
+    "cross_program_prefetch_index literal padding_type".split()
 )

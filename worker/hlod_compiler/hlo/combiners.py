@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, NARROW_FLOATS, Shape
 
 MONOIDS = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 
@@ -22,8 +22,10 @@ def identity(opcode: str, dtype: str) -> float:
 def extremes(dtype: str) -> tuple[float, float]:
     if ELEMENT_TYPES[dtype].kind not in ("float", "complex"):
         return ELEMENT_TYPES[dtype].integer_limits
-    highest = 448.0 if dtype == "f8e4m3fn" else math.inf  # it has no infinity
-    return -highest, highest
+    if (narrow := NARROW_FLOATS.get(dtype)) and not narrow.has_infinity:
+        highest = narrow.decode(narrow.overflow - 1)
+        return -highest if narrow.sign else narrow.decode(0), highest
+    return -math.inf, math.inf
 
 
 def combiner(opcode: str, dtype: str) -> Computation:

@@ -12,7 +12,7 @@ from hlod_ir.diagnostics import NOWHERE, Diagnostic, Fault, InvalidModule, Locat
 from hlod_ir.scanner import token
 
 ATTRIBUTE_NAME = token(r",\s*([\w\-]+)\s*=")
-_MODULE = token(r"HloModule\s+%?([\w.\-]+)")
+_MODULE = token(r"HloModule\s+%?([\w.\-]+):?")
 _MLIR = re.compile(r"(#\w+ =|module\b|func(\.func)? )[^\n]*[@{(]")
 _FILE_NAME_OR_FORM = re.compile(r"[\w~/.\-]{1,4096}\s*\Z|--\S{1,70}\s+Content-Disposition:")
 _TABLE = token(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b")

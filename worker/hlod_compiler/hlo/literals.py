@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, FRACTION_BITS, REAL_PART, Shape
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, FRACTION_BITS, NARROW_FLOATS, REAL_PART, Shape
 from hlod_ir.diagnostics import Fault, require
 from hlod_runtime.dtypes import DTYPES
 
 _NAN_PAYLOAD = re.compile(r"nan\(0x([0-9a-fA-F]{1,13})\)")
 _PAIR = re.compile(r"\(([^(),{}]*),([^(),{}]*)\)")
+_PIECE = re.compile(r"[{}]|\([^(){}]*+\)|[^\s,{}]++")
 _ONLY_PUNCTUATION = {code: None for code in range(128) if chr(code) not in "{},"}
 _MOST_EMPTY_ROWS = 1 << 16  # XLA wants each of them written out; we also read a lone {}
 _STRETCH = 1 << 16  # characters
@@ -31,7 +32,7 @@ def array_of(literal: bytes, shape: Shape) -> NDArray[Any]:
 
 
 def literal_of(values: Any, dtype: str) -> bytes:
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         return (
             np.asarray(values, None if ELEMENT_TYPES[dtype].kind == "float" else DTYPES[dtype])
             .astype(DTYPES[dtype])
@@ -50,6 +51,8 @@ def parse_literal(text: str, shape: Shape) -> bytes:
         require(not text.translate(_NO_BRACKETS).replace(",", "").strip(), f"{shape} has no elements")
         return b""
     if shape.size > len(text) or punctuation != _punctuation(shape.dims):
+        if shape.size <= len(text) and (tidy := _with_commas(text)) != text:
+            return parse_literal(tidy, shape)
         raise Fault(f"the constant's values do not have the shape {shape}")
     require(text.count(",") + 1 == shape.size * (1 + is_complex), "a complex number is written (real, imaginary)")
     dtype = REAL_PART.get(shape.dtype, shape.dtype)
@@ -57,6 +60,11 @@ def parse_literal(text: str, shape: Shape) -> bytes:
         return b"".join(_parse_numbers(numbers, dtype).tobytes() for numbers in _stretches(text))
     except (ValueError, OverflowError) as error:
         raise Fault(f"the constant has a value that is no {shape.dtype}: {str(error)[:100]}") from None
+
+
+def _with_commas(text: str) -> str:
+    """Puts one comma between neighbours and none elsewhere, since XLA's parser pays no heed to commas."""
+    return ",".join(_PIECE.findall(text)).replace("{,", "{").replace(",}", "}")
 
 
 def _punctuation(dims: tuple[int, ...]) -> str:
@@ -82,6 +90,8 @@ def _parse_numbers(numbers: list[str], dtype: str) -> NDArray[Any]:
     if kind != "float":
         integers = list(map(int, numbers))
         lowest, highest = ELEMENT_TYPES[dtype].integer_limits
+        if dtype in ("s64", "u64") and -(1 << 63) <= min(integers) <= max(integers) < 1 << 64:
+            return np.array([each % (1 << 64) for each in integers], np.uint64).view(target)  # XLA reads 64 bits
         if not lowest <= min(integers) <= max(integers) <= highest:
             raise ValueError(f"it lies outside {lowest} to {highest}")
         return np.array(integers, target)
@@ -117,7 +127,8 @@ def _float_texts(values: NDArray[Any], dtype: str) -> list[str]:
         wide = values.astype(np.float64)
     items = list(map("{:.17g}".format if values.itemsize == 8 else "{:.9g}".format, wide.tolist()))
     bits, fraction_bits = values.view(f"u{values.itemsize}"), FRACTION_BITS[dtype]
-    for at in np.flatnonzero(np.isnan(wide)):
+    has_one_nan = dtype in NARROW_FLOATS and not NARROW_FLOATS[dtype].has_negative_zero
+    for at in () if has_one_nan else np.flatnonzero(np.isnan(wide)):
         payload = int(bits[at]) % (1 << fraction_bits)
         sign = "-" * (int(bits[at]) >> (8 * values.itemsize - 1))
         items[at] = f"{sign}nan" if payload == 1 << (fraction_bits - 1) else f"{sign}nan({payload:#x})"

@@ -8,7 +8,16 @@ in MLIR; it cannot import the compiler, so a test holds the two together.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from hlod_compiler.hlo.rules import asynchronous, checks, control, elementwise, movement, numerics, reductions
+from hlod_compiler.hlo.rules import (
+    asynchronous,
+    checks,
+    control,
+    elementwise,
+    linalg_calls,
+    movement,
+    numerics,
+    reductions,
+)
 from hlod_compiler.hlo.rules.custom_calls import custom_call
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import TOKEN, Shape
@@ -161,6 +170,7 @@ OPS = {
     **_define("expanded", "map", SOME, elementwise.elementwise_map, required="to_apply", dimensions=()),
     **_define("own kernel", "ragged-dot", 3, reductions.ragged_dot, required="lhs_ragged_dims",
               rhs_group_dims=(), **_DOT),
+    **_define("expanded", "scaled-dot", 4, linalg_calls.scaled_dot, FLOAT, **_DOT),
     **_define("expanded", "topk", 1, reductions.topk, BITS + FLOAT, required="k", largest=True, is_stable=True),
     **_define("expanded", "scan", SOME, reductions.scan, required="dimensions num_carries to_apply",
               is_reverse=False, is_associative=False),

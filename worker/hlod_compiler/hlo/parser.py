@@ -6,7 +6,7 @@ from typing import Any
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.advice import why_unknown
-from hlod_compiler.hlo.attribute_syntax import IGNORED_ATTRS, SYNTAX, items_of
+from hlod_compiler.hlo.attribute_syntax import IGNORED_ATTRS, SYNTAX, braced, items_of
 from hlod_compiler.hlo.backend_config import read_config
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.header import ATTRIBUTE_NAME, Header
@@ -17,19 +17,22 @@ from hlod_compiler.hlo.rules.custom_calls import is_known
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
 from hlod_compiler.hlo.verifier import inferred_shape, verify
 from hlod_compiler.options import Limits
-from hlod_ir.diagnostics import NOWHERE, Fault, Faults, require
+from hlod_ir.diagnostics import NOWHERE, Fault, Faults, Location, require
 from hlod_ir.scanner import token
 
-_COMPUTATION = token(r"(ENTRY\s+)?%?([\w.\-]+)")
+_COMPUTATION = token(r"(ENTRY\s+)?%?([\w.\-]+):?")
 _NAME = token(r"%?([\w.\-]+)")
-_DEFINITION = token(r"(ROOT\s+)?%?([\w.\-]+)\s*=")
+_DEFINITION = token(r"(ROOT\s+)?%?([\w.\-]+):?\s*=")
 _LINE_OF_A_DEFINITION = re.compile(r"\n[ \t]*+[%\w.\-]++ = ")
 _OPCODE = token(r"([\w\-]+)(?=\s*\()")
 _PLAIN_OPERANDS = token(r"\(([\w%.\-,\s]*+)\)")
-_OPERAND = token(r"%?([\w.\-]+)((?:#\d{1,9})*)")
+_OPERAND = token(r"%?([\w.\-]+)((?:#\d{1,9})*):?")
+_BRANCH_ATTRS = ("true_computation", "false_computation")
+_ASYNC_STEP = re.compile(r"([\w\-]+)-(start|update|done)")
 _NUMBER = token(r"\(\s*(\d{1,9})\s*\)")
 _SCALAR = token(r"((?:[\w.+\-]|\((?:[\w.+\-,\s]|\(\w*\))*+\))++)")
 _NO_VALUES = token(r"\{\s*\.\.\.\s*\}")
+_NOT_DEFINED = "the operand {!r:.82} is not defined above this line, in this computation"
 _BROKEN = "broken"  # the opcode of an instruction with a fault, which its users are not blamed for
 
 
@@ -60,6 +63,7 @@ class _Parser(Reader):
         self.computations: dict[str, Computation] = {}
         self.values: dict[str, Instruction] = {}
         self.current = NOWHERE
+        self.undefined: list[Instruction] | None = None  # the parameters that a lone instruction's operands imply
         self.problems: list[str] = []  # of the current instruction
         self.count = 0
         self.extent: dict[Computation, tuple[int, int]] = {}  # instructions after inlining, and depth of calls
@@ -70,7 +74,8 @@ class _Parser(Reader):
         if self.text.count("\n") > self.limits.instructions:  # so that a huge module is not read to the limit first
             self.check_size(sum(1 for _ in _LINE_OF_A_DEFINITION.finditer(self.text)))
         entry = None
-        if _DEFINITION.match(self.text, self.position):
+        if _DEFINITION.match(self.text, self.position) or self.at_shape:
+            self.undefined = None if self.header.name else []
             entry = self.body("main", closing=None)
         while not self.at_end or not (entry or self.computations):
             is_entry, name = self.take(_COMPUTATION, "a computation").groups()
@@ -102,7 +107,7 @@ class _Parser(Reader):
 
         def parameter() -> None:
             self.take(_NAME, "a parameter's name")
-            self.expect(":")
+            self.accept(":")
             self.shape()
 
         if self.peek("("):
@@ -115,12 +120,15 @@ class _Parser(Reader):
         self.values, root, size, depth = {}, None, 0, 0
         while not self.values or not (self.accept(closing) if closing else self.at_end):
             is_root, op = self.instruction()
+            if self.undefined and not self.at_end:
+                self.faults.add(op.location, _NOT_DEFINED.format(self.undefined[0].name))
+            self.undefined = None
             if is_root and root:
                 self.faults.add(op.location, f"{name} has a second ROOT")
-            root, size = op if is_root else root, size + 1
+            root = op if is_root else root
             for callee in op.callees:
                 size, depth = size + self.extent[callee][0], max(depth, self.extent[callee][1] + 1)
-            self.check_size(max(size, self.count))
+            self.check_size(max(size + len(self.values), self.count))
             if depth > self.max_depth:
                 raise Fault(f"calls nest deeper than the limit of {self.max_depth}")
         self.current = NOWHERE
@@ -131,29 +139,35 @@ class _Parser(Reader):
                 self.faults.add(parameter.location, f"the parameters of {name} must be numbered 0, 1, 2 and so on")
                 break
         computation = Computation(name, parameters, root or written[-1], [op for op in written if op.has_effect])
-        self.extent[computation] = size, depth
+        self.extent[computation] = size + len(written), depth
         return computation
 
     def instruction(self) -> tuple[bool, Instruction]:
         self.current, self.problems = NOWHERE, []
+        if self.undefined is not None and self.at_shape:
+            self.current = self.location("result")
+            return True, self.right_side("result", self.result_shape())
         definition = self.take(_DEFINITION, "an instruction such as `y = f32[2] negate(x)`")
-        name = definition[2]
-        self.current = self.location(name, definition.start(2))
+        self.current = self.location(definition[2], definition.start(2))
+        return bool(definition[1]), self.right_side(definition[2], self.result_shape())
+
+    def right_side(self, name: str | None, shape: Shape) -> Instruction:
+        """Reads an op and its operands. One without a name is written in place of an operand, and has no attributes."""
         self.count += 1
-        shape = self.result_shape()
+        self.check_size(self.count)
         opcode = self.take(_OPCODE, "an op and its operands")[1]
         op = Instruction(opcode, shape, (), {}, name=name)
         if opcode == "constant":
             self.expect("(")
-            op.become(self.literal(shape))
+            op.become(self.literal(self.repeated_shape(shape)))
             self.expect(")")
         elif opcode == "parameter":
             op.attrs["number"] = int(self.take(_NUMBER, "a parameter's number")[1])
         else:
             op.operands = self.operands()
         written = {}
-        while attribute := self.match(ATTRIBUTE_NAME):
-            written[attribute[1]] = self.raw_value()
+        while name and (attribute := self.match(ATTRIBUTE_NAME)):
+            written[attribute[1]] = self.attribute_text(attribute[1])
         if metadata := written.pop("metadata", None):
             self.current = self.current._replace(source=self.header.source_of(metadata))
         op.location = self.current
@@ -161,12 +175,40 @@ class _Parser(Reader):
             part.location = self.current
         if op.opcode != ELIDED:
             self.complete(op, written)
+        if name is None:
+            self.values[f"in place {len(self.values)}"] = op
+            return op
         if name in self.values:
             self.problems.append(f"{name} is defined twice")
-        for problem in self.problems:
+        for problem in dict.fromkeys(self.problems):
             self.faults.add(self.current, problem)
         self.values[name] = op
-        return bool(definition[1]), op
+        return op
+
+    def attribute_text(self, name: str) -> str:
+        """Reads an attribute's value. A computation that is written in place is defined, and its new name returned."""
+        if name in CALLEE_ATTRS + _BRANCH_ATTRS and self.peek("{"):
+            return self.callee_name()
+        if name in CALLEE_LIST_ATTRS and self.peek("{"):
+            return braced(self.delimited("{", self.callee_name, "}"))
+        if name == "literal" and not self.peek("("):
+            self.shape(before_values=True)
+        return self.raw_value()
+
+    def callee_name(self) -> str:
+        if not self.accept("{"):
+            return self.take(_NAME, "a computation")[1]
+        outer = self.values, self.current, self.problems, self.undefined
+        self.undefined = None
+        with self.nested(), self.nested():  # two levels, since this takes more of Python's stack than a tuple does
+            computation = self.body(f"{self.current.instruction}.computation", closing="}")
+        self.values, self.current, self.problems, self.undefined = outer
+        return self.define(computation)
+
+    def define(self, computation: Computation) -> str:
+        name = f"in place {len(self.computations)}"  # no text can hold this name
+        self.computations[name] = computation
+        return name
 
     def result_shape(self) -> Shape:
         start = self.position
@@ -182,6 +224,9 @@ class _Parser(Reader):
     def complete(self, op: Instruction, written: dict[str, str]) -> None:
         """Reads the attributes and checks the shapes."""
         try:
+            if op.opcode not in OPS and (step := _ASYNC_STEP.fullmatch(op.opcode)) and step[1] in OPS:
+                written = self.wrapped(op, step[1], written) if step[2] == "start" else {}
+                op.opcode = f"async-{step[2]}"
             if op.opcode not in OPS:
                 hint = "".join(f"; did you mean {close}?" for close in get_close_matches(op.opcode, OPS, 1, 0.8))
                 raise Fault(f"the op {op.opcode[:80]} is unknown or not supported{hint}")
@@ -199,14 +244,36 @@ class _Parser(Reader):
         if self.problems and op.opcode != "parameter":
             op.opcode, op.attrs = _BROKEN, {}
 
+    def wrapped(self, start: Instruction, opcode: str, written: dict[str, str]) -> dict[str, str]:
+        """Returns the attributes of the `async-start` that an op such as `dynamic-slice-start` is short for."""
+        require(len(start.shape.elements) >= 2, f"{start.opcode} gives a tuple of its operands and its result")
+        require(opcode not in ("parameter", "constant"), f"{opcode} cannot be asynchronous")
+        parameters = [_parameter(number, x.shape, self.current) for number, x in enumerate(start.operands)]
+        root = Instruction(opcode, start.shape.elements[1], tuple(parameters), {}, self.current, start.name)
+        self.complete(root, written)
+        computation = Computation(f"{start.name}.computation", parameters, root, [root] * root.has_effect)
+        extents = [self.extent[callee] for callee in root.callees]
+        self.extent[computation] = 1 + sum(size for size, _ in extents), max((d + 1 for _, d in extents), default=0)
+        return {"calls": self.define(computation)}
+
     def operands(self) -> tuple[Instruction, ...]:
         if plain := self.match(_PLAIN_OPERANDS):
-            return tuple(self.value(name.strip().lstrip("%")) for name in plain[1].split(",") if plain[1].strip())
-        return tuple(self.delimited("(", self.operand, ")"))
+            names = plain[1].strip().removesuffix(",")
+            return tuple(self.value(name.strip().lstrip("%")) for name in names.split(",") if names)
+        return tuple(filter(None, self.delimited("(", lambda: None if self.peek(")") else self.operand(), ")")))
 
     def operand(self) -> Instruction:
         written = self.result_shape()
-        name, path = self.take(_OPERAND, "an operand").groups()
+        if _OPCODE.match(self.text, self.position):
+            with self.nested():  # a second level, since this takes more of Python's stack than a tuple does
+                return self.right_side(None, written)
+        if self.undefined is not None and written is not UNKNOWN and self.peek((",", ")")):
+            name, path = f"operand {len(self.undefined)}", ""
+        else:
+            name, path = self.take(_OPERAND, "an operand").groups()
+        if self.undefined is not None and name not in self.values and written is not UNKNOWN:
+            self.values[name] = _parameter(len(self.undefined), written, self.current, name.replace(" ", "_"))
+            self.undefined.append(self.values[name])
         operand = self.value(name)
         for index in map(int, path.split("#")[1:]):
             if index >= len(operand.shape.elements):
@@ -221,7 +288,7 @@ class _Parser(Reader):
     def value(self, name: str) -> Instruction:
         if name in self.values:
             return self.values[name]
-        self.problems.append(f"the operand {name[:80]!r} is not defined above this line, in this computation")
+        self.problems.append(_NOT_DEFINED.format(name))
         return Instruction(_BROKEN, UNKNOWN, (), {})
 
     def literal(self, shape: Shape) -> Instruction:
@@ -254,9 +321,14 @@ class _Parser(Reader):
         self.elided.append((op.attrs, Instruction("parameter", shape, (), {}, self.current, self.current.instruction)))
         return op
 
+    def repeated_shape(self, declared: Shape) -> Shape:
+        if (repeated := self.literal_shape(declared)).plain != declared.plain:
+            self.problems.append(f"this constant is {declared}, but {repeated} is written before its values")
+        return declared
+
     def literal_shape(self, declared: Shape) -> Shape:
-        """Returns the shape of an element of a tuple constant. Older printers repeat it before each element."""
-        return self.shape() if not self.peek("(") and self.at_shape else declared
+        """Returns a constant's shape. Older printers repeat it before the values, in a tuple too."""
+        return self.shape(before_values=True) if not self.peek("(") and self.at_shape else declared
 
     def attributes(self, op: Instruction, written: dict[str, str]) -> dict[str, Any]:
         known = OPS[op.opcode].attrs
@@ -264,6 +336,12 @@ class _Parser(Reader):
         if op.opcode == "conditional" and "true_computation" in written:
             branches = written.pop("true_computation"), written.pop("false_computation", "")
             written["branch_computations"] = "{{{},{}}}".format(*branches)
+        if op.opcode == "custom-call" and "to_apply" in written:
+            written["called_computations"] = braced([written.pop("to_apply")])
+        if op.opcode in ("async-update", "async-done"):  # older printers repeat those of the start
+            written.clear()
+        if op.opcode == "broadcast" and op.shape is UNKNOWN and op.operands and op.operands[0].shape.is_array:
+            op.shape, written["dimensions"] = _with_leading_sizes(op.operands[0].shape, written.get("dimensions", "{}"))
         if op.opcode == "compare" and written.pop("type", None) == "TOTALORDER":
             written["order"] = "TOTAL"
         for name, text in written.items():
@@ -300,6 +378,18 @@ class _Parser(Reader):
         if name not in self.computations:
             raise Fault(f"the computation {name[:80]!r} is not defined above this one, and none may call itself")
         return self.computations[name]
+
+
+def _with_leading_sizes(operand: Shape, sizes: str) -> tuple[Shape, str]:
+    """Gives the shape and `dimensions` of a broadcast with no shape written, whose `dimensions` XLA takes as sizes."""
+    leading = sizes.strip("{ }")
+    dims = ",".join(filter(None, (leading, *map(str, operand.dims))))
+    shape = Reader(f"{operand.dtype}[{dims}]", 1).shape()
+    return shape, braced(range(shape.rank - operand.rank, shape.rank))
+
+
+def _parameter(number: int, shape: Shape, location: Location, name: str | None = None) -> Instruction:
+    return Instruction("parameter", shape, (), {"number": number}, location, name)
 
 
 def _has_unknown_shape(computation: Computation) -> bool:

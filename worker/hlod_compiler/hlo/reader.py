@@ -7,7 +7,8 @@ from hlod_compiler.hlo.shapes import ELEMENT_TYPES, TOKEN, Shape, tuple_of
 from hlod_ir.diagnostics import Fault, require
 from hlod_ir.scanner import STRING, Scanner, token
 
-_ARRAY = token(r"(\w+)\[([^\[\]]*)\](?:\{([\d,\s]*)(:[^{}]*)?\})?")
+_ARRAY = token(r"(\w++)\s*+\[([^\[\]]*)\](?:(?:\s++(?=\{\s*+[\d:]))?\{([\d,\s]*)(:[^{}]*)?\})?")
+_BEFORE_VALUES = token(r"(\w+)\[([^\[\]]*)\](?:\{([\d,\s]*)(:[^{}]*)?\})?")  # where braces after a space are no layout
 _SIZE = re.compile(r"\s*(<=)?\s*(\d{1,30})\s*", re.ASCII)
 _FLAT_VALUE = token(rf'({STRING}|\{{(?:{STRING}|[^"{{}}]++)*+\}}|[\w%.\-+>]++)(?=[\s,]|\Z)')
 _VALUE_PIECE = re.compile(rf'{STRING}|[^"\s,(){{}}\[\]]+|\s+|.')
@@ -24,10 +25,10 @@ class Reader(Scanner):
     def at_shape(self) -> bool:
         return self.peek("(") or bool(_ARRAY.match(self.text, self.position))
 
-    def shape(self) -> Shape:
+    def shape(self, *, before_values: bool = False) -> Shape:
         if self.peek("("):
             return tuple_of(self.delimited("(", self.shape, ")"))
-        found = self.take(_ARRAY, "a shape such as f32[2,3]")
+        found = self.take(_BEFORE_VALUES if before_values else _ARRAY, "a shape such as f32[2,3]")
         if found[0] not in self._shapes:
             self._shapes[found[0]] = _array_shape(*found.groups())
         return self._shapes[found[0]]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlod_ir.diagnostics import Fault
+from hlod_ir.floats import FORMATS
 from hlod_ir.types import SCALARS, Type, strides_of
 
 
@@ -24,7 +25,7 @@ class ElementType(NamedTuple):
 
 
 _INTEGER_BITS = (2, 4, 8, 16, 32, 64)
-_FLOATS = {"f8e4m3fn": "f8E4M3FN", "f8e5m2": "f8E5M2", "bf16": "bf16", "f16": "f16", "f32": "f32", "f64": "f64"}
+_FLOATS = {narrow.dtype: mlir for mlir, narrow in FORMATS.items()} | {"f32": "f32", "f64": "f64"}
 ELEMENT_TYPES = {
     "pred": ElementType("pred", 1, SCALARS["i1"]),
     **{f"s{bits}": ElementType("signed", bits, SCALARS[f"i{bits}"]) for bits in _INTEGER_BITS},
@@ -34,8 +35,11 @@ ELEMENT_TYPES = {
 }
 REAL_PART = {"c64": "f32", "c128": "f64"}
 COMPLEX_OF = {real: name for name, real in REAL_PART.items()}
-FRACTION_BITS = {"f8e4m3fn": 3, "f8e5m2": 2, "bf16": 7, "f16": 10, "f32": 23, "f64": 52}
-NARROW_FLOATS = ("f8e4m3fn", "f8e5m2", "bf16", "f16")  # arithmetic on these is done in f32
+NARROW_FLOATS = {narrow.dtype: narrow for narrow in FORMATS.values()}  # arithmetic on these is done in f32
+SMALL_FLOATS = tuple(name for name, narrow in NARROW_FLOATS.items() if narrow.bits <= 8)
+# GPUs have no instructions for these, and their bits may lack the sign, the zeros or the order of IEEE 754's.
+STORAGE_FLOATS = tuple(name for name in SMALL_FLOATS if name not in ("f8e4m3fn", "f8e5m2"))
+FRACTION_BITS = {name: narrow.fraction for name, narrow in NARROW_FLOATS.items()} | {"f32": 23, "f64": 52}
 
 Layout = tuple[int, ...] | None  # the dimensions from minor to major; None is row-major
 

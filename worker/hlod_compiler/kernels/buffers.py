@@ -108,4 +108,4 @@ def stored_form(number: Number) -> Number:
     """
     if number.kind == "pred":
         return number.resized("u8")
-    return number & (1 << number.bits) - 1 if number.bits < 8 else number
+    return number & (1 << number.bits) - 1 if number.bits < 8 and number.kind != "float" else number

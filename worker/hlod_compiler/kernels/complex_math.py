@@ -6,6 +6,8 @@ from typing import Any
 
 from hlod_compiler.kernels.numbers import Complex, Number, Real, where
 
+_HUGE = 2.0**100  # beyond this and its inverse, a sum or a magnitude may overflow or be subnormal
+
 
 def compare(z: Complex, relation: Callable[[Number, Number], Number], w: Complex) -> Number:
     """Compares by the real parts, and where those are equal by the imaginary ones."""
@@ -52,6 +54,23 @@ def _magnitude(z: Complex) -> Number:
     return z.re.math("hypot", z.im)
 
 
+def _larger_part(z: Complex) -> Number:
+    return abs(z.re).max(abs(z.im))
+
+
+def _moderate(z: Complex) -> tuple[Complex, Number]:
+    """Returns a number whose magnitude neither overflows nor is subnormal, and r such that z is r² times that."""
+    is_huge, is_tiny = _larger_part(z) > _HUGE, _larger_part(z) < 1 / _HUGE
+    factor, root = (where(is_huge, 2.0**power, where(is_tiny, 2.0 ** (-32 * power), z.re.like(1))) for power in (-2, 1))
+    return _scale(z, factor), root
+
+
+def _sign(z: Complex) -> Complex:
+    moderate, _ = _moderate(z)
+    size = _magnitude(moderate)
+    return _where(_is_zero(z), (0, 0), Complex(moderate.re / size, moderate.im / size))
+
+
 def _rotated(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:
     """Returns z -> -i f(iz), which makes a circular function from its hyperbolic one, or the other way round."""
 
@@ -64,6 +83,10 @@ def _rotated(function: Callable[[Complex], Complex]) -> Callable[[Complex], Comp
 
 def _divide(z: Complex, w: Complex) -> Complex:
     """Divides by Smith's method, which does not square `w`, with the infinities of C99's annex G."""
+    sizes = _larger_part(z), _larger_part(w)
+    may_overflow = (Number.max(*sizes) > _HUGE) & (Number.min(*sizes) > 1 / _HUGE)  # in a sum, and not in the result
+    factor = where(may_overflow, 0.5, z.re.like(1))
+    z, w = _scale(z, factor), _scale(w, factor)
     steep = abs(w.re) < abs(w.im)
     large, small = where(steep, w.im, w.re), where(steep, w.re, w.im)
     ratio = small / large
@@ -92,11 +115,14 @@ def _exp(z: Complex) -> Complex:
 
 def _expm1(z: Complex) -> Complex:
     half_sine = (z.im * 0.5).math("sin")
-    return Complex(z.re.math("expm1") * z.im.math("cos") - 2 * half_sine * half_sine, _exp(z).im)
+    near, far = z.re.math("expm1") * z.im.math("cos") - 2 * half_sine * half_sine, _exp(z)
+    return Complex(where(z.re > 1, far.re - 1, near), far.im)
 
 
 def _log(z: Complex) -> Complex:
-    return Complex(_magnitude(z).math("log"), z.im.math("atan2", z.re))
+    moderate, root = _moderate(z)
+    shift = where(root > 1, math.log(4), where(root < 1, -64 * math.log(2), root.like(0)))
+    return Complex(_magnitude(moderate).math("log") + shift, z.im.math("atan2", z.re))
 
 
 def _log1p(z: Complex) -> Complex:
@@ -106,25 +132,29 @@ def _log1p(z: Complex) -> Complex:
 
 
 def _sqrt(z: Complex) -> Complex:
-    shrink = where(abs(z.re).max(abs(z.im)) > 1, 0.25, z.re.like(1))  # so that the sum below cannot overflow
-    small = _scale(z, shrink)
-    large = ((abs(small.re) + _magnitude(small)) * 0.5).math("sqrt") * where(shrink < 1, 2, shrink)
+    moderate, factor = _moderate(z)
+    large = ((abs(moderate.re) + _magnitude(moderate)) * 0.5).math("sqrt") * factor
     other, right = abs(z.im) / (2 * large), z.re >= 0
     root = Complex(where(right, large, other), where(right, other, large).math("copysign", z.im))
     return _where(abs(z.im).eq(math.inf), (math.inf, z.im), _where(_is_zero(z), (0, z.im), root))
 
 
 def _rsqrt(z: Complex) -> Complex:
-    root, size = _sqrt(z), _magnitude(z)
-    usual = Complex(root.re / size, -root.im / size)
+    moderate, factor = _moderate(z)
+    root, size = _sqrt(moderate), _magnitude(moderate)
+    usual = Complex(root.re / size / factor, -root.im / size / factor)
     return _where(_is_zero(z), (math.inf, math.nan), _where(_is_infinite(z), (0, 0), usual))
 
 
 def _power(z: Complex, w: Complex) -> Complex:
-    size, angle = _magnitude(z), z.im.math("atan2", z.re)
+    size, (log_size, angle) = _magnitude(z), _log(z)
     length = size.math("powf", w.re) * (-w.im * angle).math("exp")
-    turn = w.re * angle + where(w.im.eq(0), 0, w.im * size.math("log"))
-    result = Complex(length * turn.math("cos"), where(turn.eq(0), 0, length * turn.math("sin")))
+    turn = w.re * angle + where(w.im.eq(0), 0, w.im * log_size)
+    # Where a factor of the length is out of range, its logarithm is not, and the parts need not be.
+    is_lost = ~((length > 0) & (length < math.inf)) & (abs(log_size) < math.inf) & _is_finite(w)
+    root = (0.5 * (w.re * log_size - w.im * angle)).math("exp")
+    re, im = (where(is_lost, root * x * root, length * x) for x in (turn.math("cos"), turn.math("sin")))
+    result = Complex(re, where(turn.eq(0), 0, im))
     result = _where(_is_zero(z) & (w.re > 0), (0, 0), result)
     return _where(_is_zero(w) | z.re.eq(1) & z.im.eq(0), (1, 0), result)
 
@@ -156,15 +186,23 @@ def _roots_beside_one(z: Complex) -> tuple[Complex, Complex]:
     return _sqrt(Complex(1 - z.re, -z.im)), _sqrt(Complex(1 + z.re, z.im))
 
 
+def _asinh_of_cross(a: Complex, b: Complex) -> Number:
+    """Gives asinh(a.re b.im - a.im b.re), even where that difference overflows."""
+    whole, quarter = (a.re * factor * b.im - a.im * factor * b.re for factor in (1, 0.25))
+    is_huge = abs(quarter) > _HUGE
+    result = where(is_huge, quarter, whole).math("asinh")
+    return where(is_huge, result + result.like(math.log(4)).math("copysign", result), result)
+
+
 def _asin(z: Complex) -> Complex:
     below, above = _roots_beside_one(z)
     re = z.re.math("atan2", below.re * above.re - below.im * above.im)
-    return Complex(re, (below.re * above.im - below.im * above.re).math("asinh"))
+    return Complex(re, _asinh_of_cross(below, above))
 
 
 def _acos(z: Complex) -> Complex:
     below, above = _roots_beside_one(z)
-    return Complex(2 * below.re.math("atan2", above.re), (above.re * below.im - above.im * below.re).math("asinh"))
+    return Complex(2 * below.re.math("atan2", above.re), _asinh_of_cross(above, below))
 
 
 def _acosh(z: Complex) -> Complex:
@@ -193,7 +231,7 @@ EMITTERS: dict[str, Callable[..., Any]] = {
     "divide": _divide,
     "maximum": lambda z, w: _where(compare(z, Number.__ge__, w), z, w),
     "minimum": lambda z, w: _where(compare(z, Number.__le__, w), z, w),
-    "sign": lambda z: _where(_is_zero(z), (0, 0), Complex(z.re / _magnitude(z), z.im / _magnitude(z))),
+    "sign": _sign,
     "sqrt": _sqrt,
     "rsqrt": _rsqrt,
     "power": _power,

@@ -2,7 +2,7 @@
 
 import ml_dtypes
 
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, NARROW_FLOATS, REAL_PART
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, NARROW_FLOATS, REAL_PART, SMALL_FLOATS, STORAGE_FLOATS
 from hlod_compiler.kernels.numbers import Complex, Element, Number, where
 from hlod_runtime.dtypes import DTYPES
 
@@ -21,7 +21,7 @@ def convert_number(x: Number, dtype: str) -> Number:
     if x.dtype == dtype:
         return x
     if x.dtype in NARROW_FLOATS:
-        is_to_half = kind == "float" and x.bits < bits == 16
+        is_to_half = kind == "float" and x.bits < bits == 16 and x.dtype not in STORAGE_FLOATS
         return convert_number(x.apply("arith.extf", dtype=dtype if is_to_half else "f32"), dtype)
     if kind == "pred":
         return x.ne(0)
@@ -29,7 +29,7 @@ def convert_number(x: Number, dtype: str) -> Number:
         return x.apply("arith.extf" if bits > x.bits else "arith.truncf", dtype=dtype)
     if kind == "float":
         cast = "arith.sitofp" if x.kind == "signed" else "arith.uitofp"
-        return convert_number(x.apply(cast, dtype="f32" if bits == 8 else dtype), dtype)
+        return convert_number(x.apply(cast, dtype="f32" if bits <= 8 else dtype), dtype)
     if x.kind != "float":
         return wrapped(x.resized(dtype), dtype)
     saturated = x.apply("arith.fptosi_sat" if kind == "signed" else "arith.fptoui_sat", dtype=dtype)
@@ -42,7 +42,7 @@ def convert_number(x: Number, dtype: str) -> Number:
 def wrapped(x: Number, dtype: str) -> Number:
     """Makes an integer narrower than a byte from the low bits of a byte. Any other number is left as it is."""
     spare = 8 - ELEMENT_TYPES[dtype].bits
-    return x.reinterpreted(dtype) << spare >> spare if 0 < spare < 7 else x
+    return x.reinterpreted(dtype) << spare >> spare if 0 < spare < 7 and dtype not in SMALL_FLOATS else x
 
 
 def to_bits(x: Element) -> Number:
@@ -50,6 +50,8 @@ def to_bits(x: Element) -> Number:
     if isinstance(x, Complex):
         whole = f"u{2 * x.re.bits}"
         return to_bits(x.re).resized(whole) | to_bits(x.im).resized(whole) << x.re.bits
+    if x.dtype in SMALL_FLOATS:
+        return x.reinterpreted("u8")  # any bits that it does not use are clear
     return x if x.kind == "pred" else wrapped(x.reinterpreted(f"u{x.bits}"), f"u{x.bits}")
 
 
@@ -61,17 +63,23 @@ def from_bits(bits: Number, dtype: str) -> Element:
 
 
 def _from_bits(bits: Number, dtype: str) -> Number:
-    return wrapped(bits.resized(f"u{ELEMENT_TYPES[dtype].bits}").reinterpreted(dtype), dtype)
+    width = ELEMENT_TYPES[dtype].bits
+    if width < 8 and dtype in SMALL_FLOATS:
+        return (bits.resized("u8") & (1 << width) - 1).reinterpreted(dtype)
+    return wrapped(bits.resized(f"u{width}").reinterpreted(dtype), dtype)
 
 
 def in_total_order(x: Number) -> Number:
     """Maps a float to an integer that sorts as IEEE 754's totalOrder does: -NaN, -inf, ..., -0, +0, ..., +inf, +NaN."""
+    x = convert_number(x, "f32") if x.dtype in STORAGE_FLOATS else x
     signed = x.reinterpreted(f"s{x.bits}")
     return where(signed < 0, signed ^ (1 << x.bits - 1) - 1, signed)
 
 
 def reduce_precision(x: Number, exponent_bits: int, mantissa_bits: int) -> Number:
     """Rounds to the nearest even. What the narrower exponent cannot hold becomes infinite, or zero."""
+    if x.dtype in STORAGE_FLOATS:
+        return convert_number(reduce_precision(convert_number(x, "f32"), exponent_bits, mantissa_bits), x.dtype)
     own = ml_dtypes.finfo(DTYPES[x.dtype])  # type: ignore[no-untyped-call]
     bits, sign = to_bits(x), 1 << x.bits - 1
     if (dropped := own.nmant - mantissa_bits) > 0:

@@ -6,6 +6,7 @@ It copies from the entry down, so its work is the size of its result, which the 
 import itertools
 from collections.abc import Callable, Sequence
 
+from hlod_compiler.hlo.custom_calls import HOST_EXECUTE
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL
 from hlod_ir.diagnostics import Location
@@ -45,7 +46,7 @@ class _Inliner:
             operands = [copies[operand] for operand in op.operands]
             if op.opcode == "get-tuple-element" and operands[0].opcode == "tuple":
                 copies[op] = operands[0].operands[op.attrs["index"]]
-            elif op.opcode == "call" or (op.opcode == "fusion" and not self.keeps(op)):
+            elif _is_call(op) or (op.opcode == "fusion" and not self.keeps(op)):
                 copies[op] = self.spliced(op.callees[0], operands, effects, _path_of_callee(op, 0, path))
             else:
                 copy = copies[op] = _copy(op, operands, path)
@@ -71,6 +72,10 @@ class _Inliner:
                 for op in body.instructions()
             )
         )
+
+
+def _is_call(op: Instruction) -> bool:
+    return op.opcode == "call" or (op.opcode == "custom-call" and op.attrs["custom_call_target"] == HOST_EXECUTE)
 
 
 def _copy(op: Instruction, operands: Sequence[Instruction], path: Path) -> Instruction:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
-from hlod_compiler.hlo.shapes import other_dimensions, pick
+from hlod_compiler.hlo.shapes import SMALL_FLOATS, other_dimensions, pick
 from hlod_compiler.hlo.strided import Grouping, dot_groupings
 
 FEW_ROWS, RAGGED = "few-rows", "ragged-product"  # the names of the schedules
 
 _LONGEST_RAGGED = 1 << 29  # so that sums of a few row numbers fit in 32 bits
-_EIGHT_BITS = frozenset(("pred", "s2", "u2", "s4", "u4", "s8", "u8", "f8e4m3fn", "f8e5m2"))
+_EIGHT_BITS = frozenset(("pred", "s2", "u2", "s4", "u4", "s8", "u8", *SMALL_FLOATS)) - {"f8e8m0fnu"}
 _EXACT_IN = {half: _EIGHT_BITS | {half} for half in ("bf16", "f16")}
 
 

@@ -4,7 +4,20 @@ from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Modu
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.elided_constants import pass_elided_constants
-from hlod_compiler.passes.expand import batch_norm, collectives, empty, fmha, forms, linalg, ragged, rng, scans, sorts
+from hlod_compiler.passes.expand import (
+    batch_norm,
+    collectives,
+    empty,
+    fmha,
+    forms,
+    linalg,
+    ragged,
+    rng,
+    scaled_dots,
+    scans,
+    solvers,
+    sorts,
+)
 from hlod_compiler.passes.expand.dynamic_shapes import make_static
 from hlod_compiler.passes.expand.given_layouts import spell_out_layouts
 from hlod_compiler.passes.expand.scalars import scalarized
@@ -12,7 +25,17 @@ from hlod_compiler.passes.inline import flattened
 from hlod_compiler.passes.rewrite import by_opcode, rewrite
 from hlod_ir.diagnostics import Fault, Faults
 
-_EXPANSIONS = (forms.RULES, batch_norm.RULES, fmha.RULES, linalg.RULES, rng.RULES, scans.RULES, sorts.RULES)
+_EXPANSIONS = (
+    forms.RULES,
+    batch_norm.RULES,
+    fmha.RULES,
+    linalg.RULES,
+    rng.RULES,
+    scans.RULES,
+    sorts.RULES,
+    solvers.RULES,
+    scaled_dots.RULES,
+)
 _TAKE_COMBINERS = frozenset(("reduce", "reduce-window", "select-and-scatter", "scatter", "sort"))
 
 

@@ -50,6 +50,27 @@ ORGQR = LibraryCall(
     checks={"m >= n >= k": lambda p: p.m >= p.n >= p.k},
     operations=lambda p: 4 * p.m * p.n * p.k - 2 * (p.m + p.n) * p.k**2 + 4 * p.k**3 / 3,
 )
+_MULTIPLIED = Array("c", ("rows", "columns"))
+ORMQR = LibraryCall(
+    "cusolver_ormqr_ffi",
+    "cuSOLVER: a product with Q or its adjoint, from reflectors",
+    operands=(_MATRIX, _TAU, _MULTIPLIED),
+    results=(_MULTIPLIED,),
+    attributes={"left": True, "transpose": False},
+    checks={
+        "k <= min(m, n)": lambda p: p.k <= _shorter(p),
+        "m = rows if left, and else m = columns": lambda p: p.m == (p.rows if p.left else p.columns),
+    },
+    operations=lambda p: 2 * p.k * (2 * p.m - p.k) * (p.columns if p.left else p.rows),
+)
+_ORDER = Array("order", ("n",), "s32")  # of the columns, from 1. As an operand it marks those that must go first
+GEQP3 = replace(
+    GEQRF,
+    target="cuhybrid_geqp3",
+    runs_as="LAPACK, on the CPU: QR reflectors, with column pivoting",
+    operands=(_MATRIX, _ORDER),
+    results=(_MATRIX, _ORDER, _TAU),
+)
 SYEVD = LibraryCall(
     "cusolver_syevd_ffi",
     "cuSOLVER: Hermitian eigenvectors",
@@ -150,5 +171,5 @@ F8_MATMUL = replace(
     checks=_ALIGNED | {"a or b to be f8e4m3fn": lambda p: "f8e4m3fn" in (p.dtype, F8_TYPES[p.b_type])},
 )
 
-_SOLVERS = (POTRF, GETRF, GEQRF, ORGQR, SYEVD, GESVDJ, GTSV2, SYTRD, EIG_REAL, EIG_COMPLEX, GEEV)
+_SOLVERS = (POTRF, GETRF, GEQRF, GEQP3, ORGQR, ORMQR, SYEVD, GESVDJ, GTSV2, SYTRD, EIG_REAL, EIG_COMPLEX, GEEV)
 LIBRARY_CALLS = {call.target: call for call in (*_SOLVERS, S8_MATMUL, F8_MATMUL)}

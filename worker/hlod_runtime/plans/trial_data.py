@@ -1,5 +1,6 @@
 """What the trials of all kinds share: how a buffer is filled, and how far apart two right results may be."""
 
+from hlod_ir.floats import FORMATS
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.tensors import Bytes
@@ -8,9 +9,10 @@ from hlod_runtime.tensors import Bytes
 # rounding of a convolution by Winograd's method or the FFT.
 TOLERANCES = {
     **{"f64": 1e-9, "c128": 1e-9, "f32": 5e-4, "c64": 5e-4},
-    **{"tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2, "f8e4m3fn": 0.125, "f8e5m2": 0.25},
+    **{"tf32": 1e-2, "f16": 1e-2, "bf16": 5e-2},
+    **{small.dtype: 2.0**-small.fraction for small in FORMATS.values() if small.bits <= 8},
 }
-NANS = 0xFFFFFFFF  # a word that holds NaNs in every float type
+NANS = 0xFFFFFFFF  # a word that holds NaNs in every float type that a library takes
 
 
 def fill(device: Device, buffer: Buffer, block: Bytes) -> None:

@@ -15,6 +15,13 @@ def shapes(op: InstructionLike) -> list[Shape]:
     return [operand.shape.plain for operand in op.operands]
 
 
+def array_operands(op: InstructionLike, *counts: int) -> list[Shape]:
+    target, operands = op.attrs["custom_call_target"], shapes(op)
+    require(len(operands) in counts, f"{target} takes {' or '.join(map(str, counts))} operands, not {len(operands)}")
+    require(all(operand.is_array for operand in operands), f"{target} takes arrays")
+    return operands
+
+
 def declared(op: InstructionLike) -> Shape:
     require(op.shape.dtype != "unknown", f"{op.opcode} needs its result's shape written out")
     return op.shape.plain

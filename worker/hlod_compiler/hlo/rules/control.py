@@ -1,6 +1,6 @@
 """The shape rules of tuples, control flow, feeds and collectives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlod_compiler.hlo.rules.checks import (
     check_call,
@@ -102,7 +102,20 @@ def _first_result_size(op: InstructionLike, dimension: int) -> int:
     return max(dims[dimension], 1) if dimension < len(dims) else 1
 
 
+def is_ordered_by_scalar(op: InstructionLike) -> bool:
+    """Says whether a scalar follows the arrays, as PyTorch/XLA adds one to order its collectives. It passes through."""
+    return len(op.operands) > 1 and op.operands[-1].shape.is_array and not op.operands[-1].shape.dims
+
+
+def _with_scalar(op: InstructionLike, rule: Callable[[InstructionLike], Shape]) -> Shape:
+    *arrays, scalar = op.operands
+    require(arrays[-1].shape.rank, f"only the last operand of {op.opcode} may be a scalar")
+    return tuple_of([*rule(op.copy(arrays)).leaves(), scalar.shape.plain])
+
+
 def all_gather(op: InstructionLike) -> Shape:
+    if is_ordered_by_scalar(op):
+        return _with_scalar(op, all_gather)
     operands = shapes(op)
     d = only_dimension(op, min(operand.rank for operand in operands))
     replicas = _group_size(op, _first_result_size(op, d) // max(operands[0].dims[d], 1))
@@ -110,6 +123,8 @@ def all_gather(op: InstructionLike) -> Shape:
 
 
 def reduce_scatter(op: InstructionLike) -> Shape:
+    if is_ordered_by_scalar(op):
+        return _with_scalar(op, reduce_scatter)
     operands = list(all_reduce(op).leaves())
     d = only_dimension(op, min(operand.rank for operand in operands))
     replicas = _group_size(op, operands[0].dims[d] // _first_result_size(op, d))

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from hlod_compiler.hlo.backend_config import attributes_of, solve_options
 from hlod_compiler.hlo.custom_calls import (
     ANNOTATIONS,
+    BLOCK_SCALED_DOT,
     CHOLESKY,
+    CHOLESKY_UPDATE,
     CONV_FUSED,
     CONVOLUTIONS,
     FMHA_BACKWARD,
@@ -18,23 +20,25 @@ from hlod_compiler.hlo.custom_calls import (
     GEMM,
     GEMM_EPILOGUE,
     GESVD,
+    GESVDP,
+    HOST_EXECUTE,
+    PERMUTATION,
+    PERTURBED_SOLVE,
+    SYRK,
     THREEFRY,
     TRIANGULAR_SOLVE,
+    XLA_EIGH,
+    XLA_LU,
+    XLA_Q,
+    XLA_QR,
 )
-from hlod_compiler.hlo.rules import fmha, numerics, reductions
-from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
+from hlod_compiler.hlo.rules import fmha, linalg_calls, numerics, reductions
+from hlod_compiler.hlo.rules.checks import array_operands, check_call, check_same, declared, declared_array, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
 from hlod_ir.diagnostics import require
-from hlod_ir.library.calls import GESVDJ, LIBRARY_CALLS
+from hlod_ir.library.calls import GEQRF, GESVDJ, GETRF, LIBRARY_CALLS, ORGQR, SYEVD
 from hlod_ir.library.record import ArrayType, Invocation, LibraryCall
-
-
-def _array_operands(op: InstructionLike, *counts: int) -> list[Shape]:
-    target, operands = op.attrs["custom_call_target"], shapes(op)
-    require(len(operands) in counts, f"{target} takes {' or '.join(map(str, counts))} operands, not {len(operands)}")
-    require(all(operand.is_array for operand in operands), f"{target} takes arrays")
-    return operands
 
 
 def _result_and_scratch(op: InstructionLike) -> Shape:
@@ -45,25 +49,25 @@ def _result_and_scratch(op: InstructionLike) -> Shape:
 
 def _gemm(op: InstructionLike) -> Shape:
     config = op.attrs["backend_config"]
-    _array_operands(op, 2 + (config.beta != 0) + config.epilogue.startswith("BIAS"))
+    array_operands(op, 2 + (config.beta != 0) + config.epilogue.startswith("BIAS"))
     return declared(op) if op.shape.is_array else _result_and_scratch(op)
 
 
 def _convolution(op: InstructionLike) -> Shape:
-    _array_operands(op, *((3, 4) if op.attrs["custom_call_target"] == CONV_FUSED else (2,)))
+    array_operands(op, *((3, 4) if op.attrs["custom_call_target"] == CONV_FUSED else (2,)))
     require(op.attrs["dim_labels"], "a convolution needs dim_labels")
     return _result_and_scratch(op)
 
 
 def _cholesky(op: InstructionLike) -> Shape:
-    (a,), parts = _array_operands(op, 1), declared(op).elements
+    (a,), parts = array_operands(op, 1), declared(op).elements
     numerics.check_square(a)
     require(len(parts) == 3 and parts[1].is_array, f"{CHOLESKY} gives (factor, scratch, info)")
     return tuple_of((a, parts[1], Shape("s32", a.dims[:-2])))
 
 
 def _triangular_solve(op: InstructionLike) -> Shape:
-    require(_array_operands(op, 2)[0].kind in ("float", "complex"), f"{TRIANGULAR_SOLVE} takes floats")
+    require(array_operands(op, 2)[0].kind in ("float", "complex"), f"{TRIANGULAR_SOLVE} takes floats")
     solution = numerics.triangular_solve(op.copy(op.operands, **solve_options(op.attrs["backend_config"])))
     return tuple_of((solution, _result_and_scratch(op).elements[1]))
 
@@ -92,15 +96,34 @@ def _gesvd(op: InstructionLike) -> Shape:
     return tuple_of((a, values, *(stated[2:4] if len(stated) == 5 else (u, v)), info))
 
 
+def _same_as(call: LibraryCall) -> Callable[[InstructionLike], Shape]:
+    """Makes the shape rule of a call that is only another name for a library call."""
+    return lambda op: _library_call(op, replace(call, target=op.attrs["custom_call_target"]))
+
+
+def _xla_eigh(op: InstructionLike) -> Shape:
+    return tuple_of(_same_as(SYEVD)(op).elements[:2])
+
+
+def _xla_lu(op: InstructionLike) -> Shape:
+    lu, pivots, _ = _same_as(GETRF)(op).elements
+    return tuple_of((lu, pivots, Shape("s32", lu.dims[:-1])))
+
+
+def _host_execute(op: InstructionLike) -> Shape:
+    require(len(op.attrs["called_computations"]) == 1, f"{HOST_EXECUTE} calls one computation")
+    return check_call("computation", op.attrs["called_computations"][0], shapes(op))
+
+
 def _permutation(op: InstructionLike) -> Shape:
-    (pivots,), result = _array_operands(op, 1), declared(op)
+    (pivots,), result = array_operands(op, 1), declared(op)
     sound = pivots.dtype == "s32" and pivots.rank == result.rank > 0 and pivots.dims[-1] <= result.dims[-1]
     require(sound, f"{pivots} are not the pivots of a permutation {result}")
     return Shape("s32", (*pivots.dims[:-1], result.dims[-1]))
 
 
 def _top_k(op: InstructionLike) -> Shape:
-    (operand,), values = _array_operands(op, 1), next(declared(op).leaves(), op.shape)
+    (operand,), values = array_operands(op, 1), next(declared(op).leaves(), op.shape)
     for comparator in op.attrs["called_computations"][:1]:
         dtypes = [operand.dtype, operand.dtype, "s32", "s32"][: max(len(comparator.parameters), 2)]
         check_call("comparator", comparator, map(Shape, dtypes), Shape("pred"))
@@ -108,24 +131,24 @@ def _top_k(op: InstructionLike) -> Shape:
 
 
 def _slice_to_dynamic(op: InstructionLike) -> Shape:
-    data, *sizes = _array_operands(op, op.shape.rank + 1)
+    data, *sizes = array_operands(op, op.shape.rank + 1)
     require(all(size == Shape("s32") for size in sizes), "SliceToDynamic takes an array, and an s32[] a dimension")
     return data
 
 
 def _pad_to_static(op: InstructionLike) -> Shape:
-    (data,) = _array_operands(op, 1)
+    (data,) = array_operands(op, 1)
     return tuple_of((data, *[Shape("s32")] * data.rank))
 
 
 def _threefry(op: InstructionLike) -> Shape:
-    operands = _array_operands(op, 4)
+    operands = array_operands(op, 4)
     check_same("the keys and the counters", [Shape("u32", operands[0].dims), *operands])
     return tuple_of(operands[:2])
 
 
 def _allocation(op: InstructionLike) -> Shape:
-    _array_operands(op, 0)
+    array_operands(op, 0)
     return declared_array(op)
 
 
@@ -149,7 +172,17 @@ CUSTOM_CALLS = {
     ),
     CHOLESKY: CustomCall(_cholesky, "cuSOLVER: Cholesky factor"),
     GESVD: CustomCall(_gesvd, "cuSOLVER: SVD"),
-    "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),
+    GESVDP: CustomCall(_same_as(GESVDJ), "cuSOLVER: SVD"),
+    XLA_QR: CustomCall(_same_as(GEQRF), GEQRF.runs_as),
+    XLA_Q: CustomCall(_same_as(ORGQR), ORGQR.runs_as),
+    XLA_EIGH: CustomCall(_xla_eigh, SYEVD.runs_as),
+    XLA_LU: CustomCall(_xla_lu, "cuSOLVER: LU factors"),
+    SYRK: CustomCall(linalg_calls.syrk, "a dot, which gives both triangles"),
+    BLOCK_SCALED_DOT: CustomCall(linalg_calls.block_scaled_dot, "elementwise ops and a dot"),
+    CHOLESKY_UPDATE: CustomCall(linalg_calls.cholesky_update, "a loop over the rows"),
+    PERTURBED_SOLVE: CustomCall(linalg_calls.perturbed_solve, "a loop over the rows"),
+    HOST_EXECUTE: CustomCall(_host_execute, "its computation, on the device"),
+    PERMUTATION: CustomCall(_permutation, "one kernel"),
     **dict.fromkeys(THREEFRY, CustomCall(_threefry, "elementwise ops")),
     "AllocateBuffer": CustomCall(_allocation, "zeros"),
     "TopK": CustomCall(_top_k, "a sort"),

@@ -59,6 +59,7 @@ def bitcast_convert(op: InstructionLike) -> Shape:
     operand, dtype = same(op), declared_array(op).dtype
     require((operand.dtype == "pred") == (dtype == "pred"), "pred has no bits to convert")
     source, target = ELEMENT_TYPES[operand.dtype].bits, ELEMENT_TYPES[dtype].bits
+    require(max(source, target) % min(source, target) == 0, f"the bits of {operand.dtype} do not divide into {dtype}")
     if source >= target:
         return Shape(dtype, operand.dims + (source // target,) * (source > target))
     require(operand.dims[-1:] == (target // source,), f"the last dimension of {operand} must be {target // source}")

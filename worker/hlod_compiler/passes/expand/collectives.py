@@ -7,7 +7,7 @@ from hlod_compiler.hlo import build, nccl
 from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.rules.asynchronous import DONES, STARTS, result_index
-from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
+from hlod_compiler.hlo.shapes import SMALL_FLOATS, Shape, one_or_tuple, tuple_of
 from hlod_compiler.passes.inline import flattened
 from hlod_compiler.passes.rewrite import Rule
 from hlod_ir.diagnostics import require
@@ -15,7 +15,7 @@ from hlod_ir.diagnostics import require
 _WIDER = {
     **dict.fromkeys(("s2", "s4", "s16"), "s32"),
     **dict.fromkeys(("u2", "u4", "u16"), "u32"),
-    **dict.fromkeys(("f8e4m3fn", "f8e5m2"), "f32"),
+    **dict.fromkeys(SMALL_FLOATS, "f32"),
 }
 
 

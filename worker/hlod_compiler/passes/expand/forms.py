@@ -3,6 +3,8 @@
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.custom_calls import ANNOTATIONS
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.rules.control import is_ordered_by_scalar
+from hlod_compiler.hlo.shapes import one_or_tuple
 from hlod_compiler.passes.rewrite import Rule
 
 MOST_CONCATENATED = 64  # a kernel's arguments are limited, and it finds an element's operand by comparisons
@@ -39,6 +41,13 @@ def _wide_concatenate(op: Instruction) -> Instruction | None:
     return op.copy(build.concatenate(op.operands[start : start + MOST_CONCATENATED], dimension) for start in starts)
 
 
+def _scalar_beside_collective(op: Instruction) -> Instruction | None:
+    if not is_ordered_by_scalar(op):
+        return None
+    *arrays, scalar = op.operands
+    return build.make_tuple([*build.leaves(op.copy(arrays, one_or_tuple(op.shape.elements[:-1]))), scalar])
+
+
 def _static_size(op: Instruction) -> Instruction:
     return build.constant("s32", op.operands[0].dims[op.attrs["dimensions"][0]])
 
@@ -52,5 +61,6 @@ RULES: dict[str, Rule] = {
     "select clamp": _scalar_operands,
     "dynamic-slice dynamic-update-slice": _vector_of_starts,
     "concatenate": _wide_concatenate,
+    "all-gather reduce-scatter": _scalar_beside_collective,  # effects keep their order without it
     "get-dimension-size": _static_size,
 }

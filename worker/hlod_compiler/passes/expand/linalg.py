@@ -6,16 +6,38 @@ import math
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.attributes import WindowDimension
 from hlod_compiler.hlo.backend_config import solve_options
-from hlod_compiler.hlo.custom_calls import CHOLESKY, GEMM_EPILOGUE, TRIANGULAR_SOLVE
+from hlod_compiler.hlo.custom_calls import (
+    CHOLESKY,
+    GEMM_EPILOGUE,
+    GESVDP,
+    PERMUTATION,
+    TRIANGULAR_SOLVE,
+    XLA_EIGH,
+    XLA_LU,
+    XLA_Q,
+    XLA_QR,
+)
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.shapes import NARROW_FLOATS, Shape, tuple_of
+from hlod_compiler.hlo.verifier import inferred_shape
 from hlod_compiler.passes.rewrite import Rule
+from hlod_ir.library.calls import GEQRF, GESVDJ, GETRF, ORGQR, SYEVD
+from hlod_ir.library.record import LibraryCall
 
 
 def _in_f32(op: Instruction) -> Instruction | None:
     if op.dtype not in NARROW_FLOATS:
         return None
     return build.convert(op.copy([build.convert(x, "f32") for x in op.operands], Shape("f32", op.dims)), op.dtype)
+
+
+def _with_a_zero(op: Instruction) -> Instruction | None:
+    """Widens a product's arrays of `f8e8m0fnu`, which has no zero to pad with or to start a sum from."""
+    if op.dtype == "f8e8m0fnu":
+        return build.convert(op.copy(op.operands, Shape("f32", op.dims)), op.dtype)
+    if all(x.dtype != "f8e8m0fnu" for x in op.operands):
+        return None
+    return op.copy(build.convert(x, "bf16") if x.dtype == "f8e8m0fnu" else x for x in op.operands)
 
 
 def _cholesky(op: Instruction) -> Instruction:
@@ -32,8 +54,7 @@ def _cholesky(op: Instruction) -> Instruction:
         backend_config=json.dumps({"lower": lower}),
         operand_layout_constraints=(a.shape,),
     )
-    succeeded = build.broadcast(build.compare(build.element(call, 2), "EQ", 0), op.dims, range(len(batch)))
-    factor = build.op("select", succeeded, build.element(call, 0), build.full(op.dtype, op.dims, math.nan))
+    factor = _nan_unless_zero(build.element(call, 2), build.element(call, 0))
     row, column = (build.iota("s32", op.dims, len(batch) + d) for d in (0, 1))
     return build.apply("select", build.compare(row, "GE" if lower else "LE", column), factor, 0)
 
@@ -44,6 +65,31 @@ def _triangular_solve_call(op: Instruction) -> Instruction:
         op.shape.elements[1],
     )
     return build.make_tuple([solution, build.full(scratch.dtype, scratch.dims, 0)])
+
+
+def _as_call_of(call: LibraryCall, op: Instruction, config: str = "") -> Instruction:
+    made = op.copy(op.operands, custom_call_target=call.target, backend_config=config)
+    made.shape = inferred_shape(made)
+    return made
+
+
+def _xla_eigh(op: Instruction) -> Instruction:
+    """Rewrites XLA's `Eigh`, whose config starts with `lower`. Its other fields only steer XLA's Jacobi method."""
+    lower = not op.attrs["backend_config"].startswith("0")
+    *results, info = build.elements(_as_call_of(SYEVD, op, json.dumps({"lower": lower})))
+    return build.make_tuple(_nan_unless_zero(info, each) for each in results)
+
+
+def _xla_lu(op: Instruction) -> Instruction:
+    lu, from_one, _ = build.elements(_as_call_of(GETRF, op))
+    pivots = build.apply("subtract", from_one, 1)
+    order = build.op("custom-call", pivots, shape=op.shape.elements[2].plain, custom_call_target=PERMUTATION)
+    return build.make_tuple([lu, pivots, order])
+
+
+def _nan_unless_zero(info: Instruction, x: Instruction) -> Instruction:
+    succeeded = build.broadcast(build.compare(info, "EQ", 0), x.dims, range(info.shape.rank))
+    return build.op("select", succeeded, x, build.full(x.dtype, x.dims, math.nan))
 
 
 def _activation_without_bias(op: Instruction) -> Instruction | None:
@@ -90,8 +136,14 @@ def _permutation(op: Instruction) -> Instruction:
 
 RULES: dict[str, Rule] = {
     "cholesky triangular-solve": _in_f32,
+    "dot convolution ragged-dot": _with_a_zero,
     "cholesky": _cholesky,
-    "cu_lu_pivots_to_permutation": _permutation,
+    PERMUTATION: _permutation,
+    GESVDP: lambda op: _as_call_of(GESVDJ, op, op.attrs["backend_config"]),
+    XLA_QR: lambda op: _as_call_of(GEQRF, op),
+    XLA_Q: lambda op: _as_call_of(ORGQR, op),
+    XLA_EIGH: _xla_eigh,
+    XLA_LU: _xla_lu,
     TRIANGULAR_SOLVE: _triangular_solve_call,
     GEMM_EPILOGUE: _activation_without_bias,
 }

@@ -16,7 +16,9 @@ _NORMAL_EXPONENTS = {"f16": 14, "bf16": 126, "f32": 126, "f64": 1022}
 
 
 @cache
-def _identity_literal(opcode: str, dtype: str) -> bytes:
+def _identity_literal(opcode: str, dtype: str) -> bytes | None:
+    if dtype == "f8e8m0fnu" and opcode in ("add", "subtract"):  # it has no zero
+        return None
     neutral = _NEUTRAL_ON_THE_RIGHT[opcode] if opcode in _NEUTRAL_ON_THE_RIGHT else identity(opcode, dtype)
     return bytes(build.constant(dtype, neutral).attrs["literal"])
 

@@ -12,7 +12,7 @@ from hlod_compiler.hlo import build
 from hlod_compiler.hlo.combiners import extremes, is_pointwise
 from hlod_compiler.hlo.graph import Computation, Instruction, postorder
 from hlod_compiler.hlo.ops import INEXACT
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, STORAGE_FLOATS, Shape
 from hlod_compiler.passes.simplify.constants import splat_value
 
 _MOST_KEYS = 8
@@ -99,6 +99,7 @@ def _canonical(x: Instruction) -> Instruction:
 
 
 def _in_total_order(x: Instruction) -> Instruction:
+    x = build.convert(x, "bf16") if x.dtype in STORAGE_FLOATS else x
     bits = build.op("bitcast-convert", x, shape=Shape(f"s{ELEMENT_TYPES[x.dtype].bits}", x.dims))
     return build.op("select", build.compare(bits, "LT", 0), build.apply("xor", bits, extremes(bits.dtype)[1]), bits)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nvmath.bindings import cusolver, cusolverDn, cusparse
+from nvmath.bindings import cublas, cusolver, cusolverDn, cusparse
 
 from hlod_ir.library import calls
 from hlod_runtime.devices.base import ALIGNMENT, Device
@@ -18,6 +18,7 @@ from hlod_runtime.devices.cuda.blas import fill_mode
 from hlod_runtime.devices.cuda.libraries import Libraries
 from hlod_runtime.devices.cuda.resources import Argument, Call, Handle, one_by_one
 from hlod_runtime.devices.eigenvalues import eig
+from hlod_runtime.devices.pivoted_qr import geqp3
 from hlod_runtime.dtypes import DTYPES
 
 
@@ -54,6 +55,18 @@ def _identity(libraries: Libraries, a: Matrices) -> Action:
     device.clear(zero)()
     tau = Matrices(zero, a.dtype, 1, 1, 1, 0, a.count)
     return one_by_one([device.clear(a.buffer.holding(a.count * a.stride, a.dtype)), _orgqr(libraries, a, tau)])
+
+
+def _ormqr(libraries: Libraries, a: Matrices, tau: Matrices, c: Matrices, left: bool, transpose: bool) -> Action:
+    if tau.empty:
+        return one_by_one([])
+    name, adjoint = ("unmqr", cublas.Operation.C) if a.dtype.startswith("c") else ("ormqr", cublas.Operation.T)
+    side, operation = (
+        cublas.SideMode.LEFT if left else cublas.SideMode.RIGHT,
+        adjoint if transpose else cublas.Operation.N,
+    )
+    problem: list[Argument] = [side, operation, c.rows, c.columns, tau.rows, a, a.ld, tau, c, c.ld]
+    return libraries.solve_each(name, a, problem, [libraries.unread_info])
 
 
 def _syevd(libraries: Libraries, a: Matrices, values: Matrices, info: Matrices, lower: bool) -> Action:
@@ -141,6 +154,8 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.GETRF.target: _getrf,
     calls.GEQRF.target: _geqrf,
     calls.ORGQR.target: _orgqr,
+    calls.ORMQR.target: _ormqr,
+    calls.GEQP3.target: lambda libraries, **arrays: geqp3(libraries.device, **arrays),
     calls.SYEVD.target: _syevd,
     calls.GESVDJ.target: _gesvdj,
     calls.GTSV2.target: _gtsv2,

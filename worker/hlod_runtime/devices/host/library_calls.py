@@ -1,6 +1,7 @@
 """The host's implementation of each library call, with LAPACK. Their records are in hlod_ir/library/calls.py."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import get_lapack_funcs
@@ -11,6 +12,7 @@ from hlod_runtime.devices.calls import Action, Buffer, Matrices
 from hlod_runtime.devices.eigenvalues import eig
 from hlod_runtime.devices.host import blas, fortran
 from hlod_runtime.devices.host.memory import allocate, array_of, stack_of
+from hlod_runtime.devices.pivoted_qr import geqp3
 from hlod_runtime.dtypes import DTYPES
 
 _PANEL = 64  # columns that LAPACK's blocked routines may work on at once
@@ -31,6 +33,24 @@ def _geqrf(device: Device, a: Matrices, tau: Matrices) -> Action:
 def _orgqr(device: Device, a: Matrices, tau: Matrices) -> Action:
     routine = "ungqr" if a.dtype.startswith("c") else "orgqr"
     return fortran.call(routine, a.dtype, a.count, a.rows, a.columns, tau.rows, a, a.ld, tau, *_scratch(device, a))
+
+
+def _ormqr(device: Device, a: Matrices, tau: Matrices, c: Matrices, left: bool, transpose: bool) -> Action:
+    """LAPACK writes in the reflectors while it works, so it gets a copy."""
+    is_complex, length = a.dtype.startswith("c"), max(c.rows, c.columns) * _PANEL
+    size, work_bytes = a.count * a.stride_bytes, length * DTYPES[a.dtype].itemsize
+    scratch = device.workspace(work_bytes + size)
+    work, reflectors = scratch.view(0, work_bytes), replace(a, buffer=scratch.view(work_bytes, size))
+    flags = "L" if left else "R", "N" if not transpose else "C" if is_complex else "T"
+    problem = c.rows, c.columns, tau.rows, reflectors, a.ld, tau, c, c.ld, work, length, allocate(4)
+    multiply = fortran.call("unmqr" if is_complex else "ormqr", a.dtype, a.count, *flags, *problem)
+    copy = device.copy(reflectors.buffer, a.buffer.view(0, size))
+
+    def run() -> None:
+        copy()
+        multiply()
+
+    return run
 
 
 def _sytrd(device: Device, a: Matrices, d: Matrices, e: Matrices, tau: Matrices, info: Matrices, lower: bool) -> Action:
@@ -124,6 +144,8 @@ IMPLEMENTATIONS: dict[str, Callable[..., Action]] = {
     calls.GETRF.target: _getrf,
     calls.GEQRF.target: _geqrf,
     calls.ORGQR.target: _orgqr,
+    calls.ORMQR.target: _ormqr,
+    calls.GEQP3.target: geqp3,
     calls.SYEVD.target: _syevd,
     calls.GESVDJ.target: _gesvdj,
     calls.GTSV2.target: _gtsv2,

@@ -116,6 +116,20 @@ PROGRAMS = [
         tolerance=0,
     ),
     Program(
+        "loop: small floats that a GPU has no instructions for",
+        """
+        x = f32[1024] parameter(0)
+        out_f4 = f32[1024] convert(f4e2m1fn[1024] convert(x))
+        out_fnuz = f32[1024] convert(f8e4m3fnuz[1024] convert(x))
+        out_e8m0 = f32[1024] convert(f8e8m0fnu[1024] convert(abs(x)))""",
+        lambda x: (
+            x.astype(ml_dtypes.float4_e2m1fn),
+            x.astype(ml_dtypes.float8_e4m3fnuz),
+            abs(x).astype(ml_dtypes.float8_e8m0fnu),
+        ),
+        tolerance=0,
+    ),
+    Program(
         "loop: arithmetic in narrow types",
         """
         a = bf16[1024] parameter(0)

@@ -41,11 +41,15 @@ def _unpivoted(lu: Array, pivots: Array, info: Array) -> Any:
     return product, info
 
 
+def _columns(a: Array, order: Array) -> Array:
+    return np.take_along_axis(a, (order[..., None, :] - 1).clip(0, _ORDER - 1), -1)
+
+
 def _programs(dtype: str, *batch: int) -> list[Program]:
     real = _REAL_PART.get(dtype, dtype)
     square, tall = shape(dtype, *batch, _ORDER, _ORDER), shape(dtype, *batch, _ROWS, _ORDER)
     values, info, no_errors = shape(real, *batch, _ORDER), shape("s32", *batch), np.zeros(batch, np.int32)
-    pivots, tau = shape("s32", *batch, _ORDER), shape(dtype, *batch, _ORDER)
+    pivots, tau, wide = shape("s32", *batch, _ORDER), shape(dtype, *batch, _ORDER), shape(dtype, *batch, 5, _ROWS)
 
     def program(name: str, body: str, expected: Any, **options: Any) -> Program:
         which = f"a batch of {dtype}" if batch else f"one {dtype} matrix"
@@ -78,6 +82,21 @@ def _programs(dtype: str, *batch: int) -> list[Program]:
             out_q = {tall} {_call("orgqr", "out_r, tau")}""",
             lambda a: (a, _identities(a)),
             observe=lambda r, q: (q @ np.triu(r[..., :_ORDER, :]), _adjoint(q) @ q),
+        ),
+        program(
+            "QR with pivoting, and products with its Q",
+            f"""
+            a = {tall} parameter(0)
+            b = {wide} parameter(1)
+            free = {pivots} broadcast(s32[] constant(0)), dimensions={{}}
+            factors = ({tall}, {pivots}, {tau}) custom-call(a, free), custom_call_target="cuhybrid_geqp3"
+            out_r = {tall} get-tuple-element(factors), index=0
+            out_order = {pivots} get-tuple-element(factors), index=1
+            tau = {tau} get-tuple-element(factors), index=2
+            out_qa = {tall} {_call("ormqr", "out_r, tau, a", "left = true, transpose = true")}
+            out_bq = {wide} {_call("ormqr", "out_r, tau, b", "left = false, transpose = false")}""",
+            lambda a, b: (np.ones_like(a), b @ a),
+            observe=lambda r, order, qa, bq: (_columns(qa, order) - np.triu(r) + 1, bq @ qa),
         ),
         program(
             "eigenvalues",
