@@ -72,6 +72,11 @@ def test_stablehlo_is_told_how_to_ask_for_hlo():
     assert 'as_text("hlo")' in faults(lowered(jnp.sin, 1.0).as_text())[0].message
 
 
+def test_a_lapack_call_that_no_gpu_has_is_not_told_to_lower_for_cuda():
+    (fault,) = faults(jax.jit(jax.scipy.linalg.schur).lower(np.eye(3, dtype=np.float32)).as_text("hlo"))
+    assert "only for a CPU" in fault.message
+
+
 def test_a_lapack_call_is_told_how_to_lower_for_cuda():
     text = lowered(jnp.linalg.cholesky, np.eye(3, dtype=np.float32)).as_text("hlo")
     assert 'lowering_platforms=("cuda",)' in faults(text)[0].message

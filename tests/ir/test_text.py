@@ -93,11 +93,14 @@ def test_every_bit_of_a_number_survives_printing(name):
         assert parse_module(print_module(core.module(attrs={"a": value}))).attrs["a"].data == data
 
 
-@pytest.mark.parametrize(("name", "largest"), [("f8E4M3FN", 448.0), ("f8E5M2", 57344.0)])
-def test_an_f8_rounds_to_the_nearest_and_keeps_a_nan(name, largest):
+@pytest.mark.parametrize(
+    ("name", "largest", "nan"),
+    [("f8E4M3FN", 448.0, "0x7F"), ("f8E5M2", 57344.0, "0x7E"), ("f8E4M3FNUZ", 240.0, "0x80")],
+)
+def test_an_f8_rounds_to_the_nearest_and_keeps_a_nan(name, largest, nan):
     assert number_text(1.03 * largest, SCALARS[name]) == f"{largest:e}"
     assert number_text(-1.0625, SCALARS[name]) == "-1.000000e+00"
-    assert number_text(float("nan"), SCALARS[name]) == "0x7F"
+    assert number_text(float("nan"), SCALARS[name]) == nan
 
 
 def test_types_are_interned_and_know_their_layout():

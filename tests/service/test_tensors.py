@@ -20,7 +20,7 @@ WAYS = {
 def test_every_type_and_shape_comes_back_as_it_went(way):
     for name, dtype in DTYPES.items():
         values = np.array([[1, 0, -1], [-2, 1, 0]]) * (1 + 2j if name[0] == "c" else 1)
-        array = values.astype(dtype)
+        array = (2.0**values if name == "f8e8m0fnu" else values).astype(dtype)  # that type has only powers of two
         for sent in (array, array.T, array[:0], array[0, 2, ...]):
             back = WAYS[way](sent)
             assert (back.dtype, back.shape, back.tolist()) == (sent.dtype, sent.shape, sent.tolist())

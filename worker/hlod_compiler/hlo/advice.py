@@ -2,7 +2,9 @@
 
 
 def why_unknown(target: str) -> str:
-    if target.startswith("lapack_"):
+    if target.startswith("lapack_") and target.endswith(("gees_ffi", "gehrd_ffi")):
+        advice = "JAX has schur and hessenberg only for a CPU. For a diagonalisable matrix, jnp.linalg.eig may serve"
+    elif target.startswith("lapack_"):
         advice = (
             "JAX calls LAPACK when it lowers for a CPU. Lower for cuda, which needs no GPU: "
             'jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text("hlo")'
