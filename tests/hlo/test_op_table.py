@@ -7,7 +7,7 @@ from hlod_ir.dialects import FORMS, mhlo
 
 
 def test_mhlo_has_exactly_the_ops_that_a_kernel_can_hold():
-    in_kernels = {f"mhlo.{name}" for opcode, name in NAMES.items() if opcode != "sort"}  # a sort is never fused
+    in_kernels = {f"mhlo.{name}" for name in NAMES.values()}
     assert set(mhlo.FORMS) - {"mhlo.return"} == in_kernels
 
 
