@@ -46,7 +46,7 @@ def faults(text, **limits):
         ("f32[3] constant({1, 2})", "do not have the shape"),
         ("s8[] constant(128)", "outside -128 to 127"),
         ("f32[64] constant({...})", "print_large_constants"),
-        ("f4e2m1fn[2,3] convert(x)", "element type f4e2m1fn"),
+        ("f5e2m2[2,3] convert(x)", "element type f5e2m2"),
         ("f32[?,3] negate(x)", "a bound such as <=8"),
         ("f32[2,3]{1,0:T(8,128)} negate(x)", "tiled layouts"),
         ("f32[4294967296,4294967296] broadcast(s)", "too large"),
@@ -70,6 +70,11 @@ def lowered(function, *args):
 
 def test_stablehlo_that_is_sent_as_hlo_is_told_of_the_option():
     assert "leave out the option `language`" in faults(lowered(jnp.sin, 1.0).as_text())[0].message
+
+
+def test_a_lapack_call_that_no_gpu_has_is_not_told_to_lower_for_cuda():
+    (fault,) = faults(jax.jit(jax.scipy.linalg.schur).lower(np.eye(3, dtype=np.float32)).as_text("hlo"))
+    assert "only for a CPU" in fault.message
 
 
 def test_a_lapack_call_is_told_how_to_lower_for_cuda():
