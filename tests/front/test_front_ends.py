@@ -217,6 +217,13 @@ def test_weights_may_be_resources(local):
     assert (fault := fault_of(local, source)).line == 2 and "left out" in fault.message
 
 
+def test_the_numbers_of_devices_survive(local):
+    main = "func.func @main() -> tensor<ui32> { %id = stablehlo.replica_id : tensor<ui32> return %id : tensor<ui32> }"
+    assert "replica_count=2" in local.lower(f"module attributes {{mhlo.num_replicas = 2 : i32}} {{{main}}}", "hlo")
+    (warning,) = local.compile(f"module attributes {{mhlo.num_partitions = 4 : i32}} {{{main}}}").warnings
+    assert "num_partitions=4" in warning.message and warning.line is None
+
+
 def test_entry_chooses_a_function(local):
     body = "(%x: tensor<f32>) -> tensor<f32> { %y = OP return %y : tensor<f32> }"
     ops = {"main": "stablehlo.negate %x : tensor<f32>", "other": "func.call @main(%x) : (tensor<f32>) -> tensor<f32>"}

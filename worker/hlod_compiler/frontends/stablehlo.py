@@ -16,6 +16,7 @@ from hlod_ir.diagnostics import NOWHERE, InvalidModule, Location
 _GLOBAL_CONSTANT = "jax.global_constant"  # marks an argument that is a symbolic size, or the platform's index
 _TAKES_A_SHAPE = re.compile(r"stablehlo\.(real_dynamic_slice|dynamic_(broadcast_in_dim|conv|gather|iota|pad|reshape))")
 _DIALECTS = ("stablehlo", "chlo", "mhlo", "sdy", "builtin", "func", "arith", "tensor")
+_COUNTS = (("replica_count", "mhlo.num_replicas"), ("num_partitions", "mhlo.num_partitions"))
 _ERROR = re.compile(rf"(?:{OP_FILE}:(\d+):\d+: )?error: (.*)")
 _NO_VALUES = "this constant's values were left out, or are a resource in bytecode. Send text that has all its values"
 _STATUS = re.compile(r"^[A-Z_]+: ")
@@ -97,9 +98,17 @@ def to_hlo(module: Any, origins: Sequence[Location], is_specialised: bool) -> Tr
         if is_specialised or any(map(_is_polymorphic, ops)):
             data = _jax.mlir.refine_polymorphic_shapes(data, validate_static_shapes=False, enable_shardy=True)
         computation = _jax.mlir.mlir_module_to_xla_computation(data, use_tuple_args=False, return_tuple=False)
-        return Translation(text_of(computation.as_hlo_module()), origins)
+        header, _, body = text_of(computation.as_hlo_module()).partition("\n")
     except (RuntimeError, ValueError) as error:
         raise _refusal_of(str(error), origins) from None
+    return Translation(f"{header}{_device_counts(module)}\n{body}", origins)
+
+
+def _device_counts(module: Any) -> str:
+    """Writes the module's numbers of replicas and partitions for HLO's header. The conversion drops them."""
+    stated = module.operation.attributes
+    counts = {name: ir.IntegerAttr(stated[mlir_name]).value for name, mlir_name in _COUNTS if mlir_name in stated}
+    return "".join(f", {name}={count}" for name, count in counts.items() if count != 1)
 
 
 def _sized(types: Sequence[Any], sizes: Mapping[str, int]) -> list[Parameter]:
