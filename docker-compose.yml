@@ -51,10 +51,12 @@ services:
     image: hlod:gpu
     build: {context: ., dockerfile: deploy/Dockerfile, target: gpu}
     command: [worker, --redis, "redis://redis:6379", --data, /data, --device, "cuda:0"]
+    shm_size: 1gb # this and the locked memory are for NCCL
+    ulimits: {memlock: -1}
     deploy:
       resources:
         reservations:
-          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
 
 volumes:
   artifacts:

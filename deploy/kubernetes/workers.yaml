@@ -54,6 +54,8 @@ spec:
       volumes:
         - name: artifacts
           persistentVolumeClaim: {claimName: hlod-artifacts}
+        - name: shared-memory # for NCCL, which needs more than a container's usual 64 MB
+          emptyDir: {medium: Memory, sizeLimit: 1Gi}
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
       containers:
         - name: hlod
@@ -61,7 +63,7 @@ spec:
           args: [worker, --device, "cuda:0", --workers, "2"] # one child owns the GPU, and one compiles
           envFrom:
             - configMapRef: {name: hlod}
-          volumeMounts: [{name: artifacts, mountPath: /data}]
+          volumeMounts: [{name: artifacts, mountPath: /data}, {name: shared-memory, mountPath: /dev/shm}]
           ports: [{name: http, containerPort: 8471}]
           startupProbe:
             httpGet: {path: /healthz, port: http}
@@ -73,6 +75,6 @@ spec:
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             timeoutSeconds: 5
-          resources:
+          resources: # a program for several devices needs as many GPUs in one pod
             requests: {cpu: "2", memory: 8Gi, nvidia.com/gpu: "1"}
             limits: {memory: 32Gi, nvidia.com/gpu: "1"}

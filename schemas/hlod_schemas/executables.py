@@ -105,6 +105,7 @@ class Executable(ResponseModel):
     cached: bool = Field(description="Whether it was in the store already")
     parameters: list[TensorType]
     results: list[TensorType]
+    devices: int = Field(default=1, description="How many a run takes")
     kernels: list[Kernel]
     launches: int
     library_calls: int

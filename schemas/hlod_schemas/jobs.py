@@ -36,6 +36,7 @@ class Worker(ResponseModel):
     busy: bool
     pid: int
     plan_device: str = Field(description="The `device` of the plans that it tunes")
+    gpus: int = Field(default=0, description="How many GPUs one of its runs can take")
 
 
 class UnavailableWorker(ResponseModel):
@@ -130,6 +131,7 @@ class Capabilities(ResponseModel):
     plan_device: str
     gpu: Target | None  # the target to compile for
     gpu_targets: list[str]  # all that the GPU runs
+    gpu_count: int = 1  # of that model, which one run can take together
     compilers: dict[str, str]  # the compiler's fingerprint, by target
     cpu_features: frozenset[str]
 
@@ -139,8 +141,13 @@ class Capabilities(ResponseModel):
         return f"host-{self.compilers['host'][:16]}"
 
     @property
+    def gpu_queues(self) -> list[str]:
+        """Names the queue of the workers with this GPU and then, if it has several, that of those with as many."""
+        return [self.gpu, *[f"{self.gpu}x{self.gpu_count}"] * (self.gpu_count > 1)] if self.gpu else []
+
+    @property
     def queues(self) -> list[str]:
-        return [ANY_WORKER, self.cpu_queue, *([self.gpu] if self.gpu else [])]
+        return [ANY_WORKER, self.cpu_queue, *self.gpu_queues]
 
 
 class Announcement(ResponseModel):
@@ -164,8 +171,8 @@ class Announcement(ResponseModel):
 
         The GPU's queue is for the GPU's owner. The other queues are for the other children, if there are any.
         """
-        if queue == self.capabilities.gpu:
-            able = [worker for worker in self.workers if worker.target == queue]
+        if queue in self.capabilities.gpu_queues:
+            able = [worker for worker in self.workers if worker.target == self.capabilities.gpu]
         else:
             able = [worker for worker in self.workers if worker.target == "host"] or self.workers
         return queue in self.capabilities.queues and not all(worker.busy for worker in able)

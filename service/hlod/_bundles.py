@@ -3,7 +3,6 @@
 import os
 import threading
 from collections import defaultdict
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -79,4 +78,4 @@ def _describe(manifest: Manifest) -> executables.Executable:
     options["elided_constants"] = key.get("elided_constants", "refuse")
     options_used = options | {"entry": key["entry"] or None, "autotune": manifest.plan_device is not None}
     known = {"id": manifest.id, "cached": True, "timings_ms": {}, "options": options_used, "compiler": key["compiler"]}
-    return executables.Executable.model_validate(asdict(manifest) | known)
+    return executables.Executable.model_validate(manifest.for_callers() | known)

@@ -50,16 +50,23 @@ class Fleet:
             self._queue_with_device(options.target, ", as `autotune` needs") if options.autotune else self._any_queue()
         )
 
-    def _queue_with_device(self, target: str, why: str = "") -> str:
+    def _queue_with_device(self, target: str, why: str = "", gpus: int | None = 1) -> str:
+        """Picks a queue of workers that have `gpus` GPUs or more. With None, it is of those that have the most."""
         if target == "host":  # every worker has a CPU, and compiles for its own
             return self._any_queue()
         capable = [capabilities for capabilities in self._live if target in capabilities.gpu_targets]
+        most = max((capabilities.gpu_count for capabilities in capable), default=1)
+        gpus = gpus or most
+        if capable and gpus > most:
+            detail = f"the run needs {gpus} GPUs on one worker, and no worker has more than {most} that run {target}"
+            raise Failure.of(ErrorCode.NO_DEVICE, f"{detail}. With `emulate`, it runs on the CPU")
+        capable = [capabilities for capabilities in capable if capabilities.gpu_count >= gpus]
         exact = [capabilities for capabilities in capable if capabilities.gpu == target]
-        return self._one_of(
-            (str(capabilities.gpu) for capabilities in exact or capable), f"has a GPU that runs {target}{why}"
-        )
+        queues = (capabilities.gpu_queues[gpus > 1] for capabilities in exact or capable)
+        return self._one_of(queues, f"has a GPU that runs {target}{why}")
 
-    def queue_to_run(self, program: Executable | CompileOptions, run: RunOptions) -> str:
+    def queue_to_run(self, program: Executable | CompileOptions, run: RunOptions, devices: int | None = 1) -> str:
+        """Picks the queue for a run on this many devices. None means that it may be several."""
         run.check_target(program.target)
         if run.emulate:
             return self.queue_to_compile(program) if isinstance(program, CompileOptions) else self._any_queue()
@@ -70,7 +77,7 @@ class Fleet:
                 if capabilities.cpu_features.issuperset(program.host_features)
             )
             return self._cpu_queue(capable, "has a CPU with the features that this executable was compiled for")
-        return self._queue_with_device(program.target)
+        return self._queue_with_device(program.target, gpus=devices)
 
     def queue_to_print(self, executable: Executable) -> str:
         capable = (

@@ -84,20 +84,6 @@ def test_a_callback_is_traced_to_the_users_own_line():
     assert "test_faults.py:" in fault.message
 
 
-@pytest.mark.parametrize(
-    "rest",
-    [
-        ", is_scheduled=true\nx = f32[] parameter(0)",
-        "\nx = u32[] partition-id()",
-        "\nx = f32[] parameter(0)\ny = f32[] collective-permute(x), channel_id=1, source_target_pairs={{0,1}}",
-    ],
-)
-def test_a_partition_is_refused(rest):
-    (fault,) = faults(f"HloModule m, num_partitions=2{rest}")
-    assert "without .compile()" in fault.message
-    assert fault.location.line == 1
-
-
 def test_deep_tuples_are_over_the_limit():
     assert "limit of 200" in faults(f"x = {'(' * 5000}f32[]{')' * 5000} parameter(0)")[0].message
 

@@ -2,11 +2,12 @@
 
 import hashlib
 import io
+import itertools
 import json
 import math
 import re
 import zipfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hlod_runtime.dtypes import DTYPES
@@ -24,6 +25,31 @@ class BadBundle(Exception):
 
 
 @dataclass(frozen=True)
+class Sharding:
+    """How an array is cut into equal tiles, and which devices hold them."""
+
+    tiles: tuple[int, ...]  # how many there are along each dimension
+    groups: tuple[tuple[int, ...], ...]  # for each copy of the array, the device of each tile, in row-major order
+
+    @property
+    def devices(self) -> int:
+        return len(self.groups) * math.prod(self.tiles)
+
+    def shard_shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size // count for size, count in zip(whole, self.tiles, strict=True))
+
+    def whole_shape(self, shard: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size * count for size, count in zip(shard, self.tiles, strict=True))
+
+    def starts(self, shard: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Returns where in the whole array each device's shard starts."""
+        along = ([size * tile for tile in range(count)] for size, count in zip(shard, self.tiles, strict=True))
+        corners = list(itertools.product(*along))
+        by_device = {device: corner for group in self.groups for device, corner in zip(group, corners, strict=True)}
+        return [by_device[device] for device in range(self.devices)]
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     """A parameter, a result or a feed, as it lies in its buffer.
 
@@ -35,6 +61,7 @@ class TensorSpec:
     shape: tuple[int, ...]
     layout: tuple[int, ...]  # the dimensions from minor to major
     dynamic: tuple[int, ...] = ()
+    sharding: Sharding | None = None  # with one, the buffer holds a shard of the array that callers see
 
     @classmethod
     def parse(cls, text: str) -> "TensorSpec":
@@ -46,6 +73,10 @@ class TensorSpec:
         layout = map(int, found[3].split(",")) if found[3] else reversed(range(len(sizes)))
         dynamic = (dimension for dimension, size in enumerate(sizes) if size.startswith("<="))
         return cls(found[1], tuple(int(size.removeprefix("<=")) for size in sizes), tuple(layout), tuple(dynamic))
+
+    @property
+    def whole(self) -> "TensorSpec":
+        return replace(self, shape=self.sharding.whole_shape(self.shape), sharding=None) if self.sharding else self
 
     @property
     def data_bytes(self) -> int:
@@ -119,6 +150,20 @@ class Manifest:
     def id(self) -> str:
         return executable_id(self.key)
 
+    @property
+    def devices(self) -> int:
+        return self.replicas or 1
+
+    @property
+    def is_sharded(self) -> bool:
+        """Says whether callers give and get whole arrays, of which each device has its shards."""
+        return any(spec.sharding for spec in (*self.parameters, *self.results))
+
+    def for_callers(self) -> dict[str, Any]:
+        """Returns the fields as the API shows them, with the shapes of whole arrays."""
+        parameters, results = (tuple(spec.whole for spec in specs) for specs in (self.parameters, self.results))
+        return asdict(replace(self, parameters=parameters, results=results)) | {"devices": self.devices}
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -154,6 +199,12 @@ def executable_id(key: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
 
 
+def _read_spec(spec: dict[str, Any]) -> TensorSpec:
+    tiled = spec.get("sharding")
+    sharding = Sharding(tuple(tiled["tiles"]), tuple(map(tuple, tiled["groups"]))) if tiled else None
+    return TensorSpec(spec["dtype"], tuple(spec["shape"]), tuple(spec["layout"]), tuple(spec["dynamic"]), sharding)
+
+
 def _read_manifest(fields: dict[str, Any]) -> Manifest:
     if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
         raise BadBundle(f"the bundle has format version {version}, and this release opens 1 to {FORMAT_VERSION}")
@@ -162,10 +213,7 @@ def _read_manifest(fields: dict[str, Any]) -> Manifest:
         largest = (PeakBuffer(**buffer | {"path": tuple(buffer["path"])}) for buffer in peak["largest"])
         known["peak"] = Peak(peak["nbytes"], peak["count"], tuple(largest))
     for name in ("parameters", "results"):
-        known[name] = [
-            TensorSpec(spec["dtype"], tuple(spec["shape"]), tuple(spec["layout"]), tuple(spec["dynamic"]))
-            for spec in known[name]
-        ]
+        known[name] = [_read_spec(spec) for spec in known[name]]
     known["arguments"] = [Argument(**argument) for argument in known["arguments"]]
     known["kernels"] = [KernelInfo(**kernel) for kernel in known["kernels"]]
     return Manifest(**{name: tuple(value) if isinstance(value, list) else value for name, value in known.items()})  # type: ignore[arg-type]

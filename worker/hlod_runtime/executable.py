@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hlod_runtime import program, tensors
+from hlod_runtime import program, shards, tensors
 from hlod_runtime.bundle import Bundle
 from hlod_runtime.devices.base import Device
 from hlod_runtime.devices.budget import Budget
@@ -47,7 +47,14 @@ class Executable:
     def run(
         self, inputs: Sequence[Array], *, infeed: Sequence[Array] = (), repeat: int = 1, profile: bool = False
     ) -> RunResult:
-        return self.run_replicas([inputs], infeed=infeed, repeat=repeat, profile=profile)[0]
+        """Runs on one device or, if the program is sharded, on all of its devices with whole arrays in and out."""
+        if not self.manifest.is_sharded:
+            return self.run_replicas([inputs], infeed=infeed, repeat=repeat, profile=profile)[0]
+        by_device = shards.split_inputs(self.manifest, inputs)
+        results = self.run_replicas(by_device, infeed=infeed, repeat=repeat, profile=profile)
+        outputs = shards.join_outputs(self.manifest, [result.outputs for result in results])
+        outfeed = [array for result in results for array in result.outfeed]
+        return RunResult(outputs, outfeed, max(result.execute_ms for result in results), results[0].kernel_ms)
 
     def run_replicas(
         self, inputs: Sequence[Sequence[Array]], *, infeed: Sequence[Array] = (), repeat: int = 1, profile: bool = False
@@ -56,17 +63,14 @@ class Executable:
         if faults := self._faults(inputs, repeat):
             raise BadInputs(*faults)
         with self.device.in_use(), self._stoppable(len(inputs)) as rendezvous:
+            if self._replicas and self._replicas.is_aborted:
+                self._replicas = None
             bound = self._replicas if self._replicas and len(self._replicas.all) == len(inputs) else None
             replicas = bound or self._bind(len(inputs))
             warm_up = self.device.needs_warm_up and not bound
-            try:
-                return replicas.each(
-                    lambda each: _run(each, inputs[each.number], infeed, repeat, warm_up, profile), rendezvous
-                )
-            except BaseException:
-                if replicas.connected:  # their links were aborted
-                    self._replicas = None
-                raise
+            return replicas.each(
+                lambda each: _run(each, inputs[each.number], infeed, repeat, warm_up, profile), rendezvous
+            )
 
     def stop(self) -> None:
         """Ends the run that another thread has under way, if any. Its loops end after their turn, and it raises."""

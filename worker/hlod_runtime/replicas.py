@@ -11,6 +11,7 @@ from typing import TypeVar
 from hlod_ir.core import Op
 from hlod_runtime import program, tensors
 from hlod_runtime.bundle import Bundle
+from hlod_runtime.devices.aborting import abort_together
 from hlod_runtime.devices.base import Communicator, Device
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Buffer
@@ -76,6 +77,7 @@ class Replicas:
     def each(self, work: Callable[[Replica], T], rendezvous: Rendezvous) -> list[T]:
         """Does the work on a thread for each replica, the first being this one. The first failure ends them all."""
         results: dict[int, T] = {}
+        aborting = threading.Lock()  # taken by the first replica that fails
 
         def take_part(replica: Replica) -> None:
             replica.join(rendezvous)
@@ -84,7 +86,8 @@ class Replicas:
                     results[replica.number] = work(replica)
             except BaseException as failure:
                 rendezvous.leave(failure)
-                self._abort_transfers()
+                if aborting.acquire(blocking=False):
+                    self._abort_transfers()
             else:
                 rendezvous.leave()
 
@@ -104,8 +107,9 @@ class Replicas:
         return [results[replica.number] for replica in self.all]
 
     @property
-    def connected(self) -> bool:
-        return bool(self._communicators)
+    def is_aborted(self) -> bool:
+        """Says whether a failed run has aborted its links, which may have been another executable's run."""
+        return any(communicator.is_aborted for group in self._communicators.values() for communicator in group)
 
     def _drain(self) -> None:
         """Waits for the work that a failed run left on the streams, since its buffers may be freed next."""
@@ -114,9 +118,7 @@ class Replicas:
                 replica.device.synchronize()
 
     def _abort_transfers(self) -> None:
-        for group in self._communicators.values():
-            for communicator in group:
-                communicator.abort()
+        abort_together(communicator for group in self._communicators.values() for communicator in group)
 
 
 def _set_flag(flag: Buffer, value: bool) -> None:

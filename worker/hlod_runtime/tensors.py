@@ -71,7 +71,7 @@ def random_inputs(manifest: Manifest, seed: int = 0) -> list[Array]:
             values = generator.standard_normal(count, np.float32)
         return values.astype(dtype, copy=False).reshape(spec.shape)
 
-    return [draw(spec) for spec in manifest.parameters]
+    return [draw(spec.whole) for spec in manifest.parameters]
 
 
 def _logical(spec: TensorSpec, data: Bytes) -> Array:

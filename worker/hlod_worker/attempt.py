@@ -10,10 +10,10 @@ from hlod_worker.outcome import Outcome, Part
 from hlod_worker.pool import Pool, Workload
 
 
-def workload_of(job: JobRecord, gpu: str | None) -> Workload:
+def workload_of(job: JobRecord, gpu_queues: list[str]) -> Workload:
     """Says what kind of child a job needs. An API sends to the GPU's queue all that runs or is tuned there."""
     task = job.task
-    if job.queue != gpu or (isinstance(task, LowerTask) and task.stage != "tfrt_gpu"):  # only that stage has plans
+    if job.queue not in gpu_queues or (isinstance(task, LowerTask) and task.stage != "tfrt_gpu"):  # only it has plans
         return Workload.CPU_RUN if isinstance(task, RunTask) else Workload.COMPILE
     return Workload.GPU if isinstance(task, RunTask) and isinstance(task.program, str) else Workload.GPU_OR_COMPILE
 

@@ -5,7 +5,6 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cache, partial
 
 import hlod_compiler as compiler
@@ -151,7 +150,7 @@ def _notes(prepared: compiler.Prepared, executable: Executable) -> SourceNotes:
 
 def _describe(manifest: Manifest, options: CompileOptions, timings_ms: dict[str, float]) -> Executable:
     return Executable.model_validate(
-        asdict(manifest)
+        manifest.for_callers()
         | {
             "id": manifest.id,
             "cached": False,

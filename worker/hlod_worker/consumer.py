@@ -91,7 +91,7 @@ class Consumer:
     async def _workload_of(self, job_id: str) -> Workload:
         """Says what kind of child the job needs. Where any child will do, the job's record is not read."""
         job = await self._jobs.get(job_id) if self._pool.has_roles else None
-        return workload_of(job, self._pool.capabilities.gpu) if job else Workload.COMPILE
+        return workload_of(job, self._pool.capabilities.gpu_queues) if job else Workload.COMPILE
 
     async def _until_time_to_hand_back(self, job_id: str) -> None:
         """Returns when a job that waits for a child has ended, or should go to another worker.

@@ -51,6 +51,7 @@ class JobHandler:
                 "plan_device": device.plan_device,
                 "gpu": gpu and gpu.target,
                 "gpu_targets": gpu.targets if gpu else [],
+                "gpu_count": device.peer_count(),
                 "compilers": {target: compiler_for(target) for target in TARGETS},
                 "cpu_features": host_features(),
             }

@@ -95,6 +95,11 @@ class ExecutableRunner:
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:
+    if loaded.manifest.is_sharded:
+        if inputs.by_replica is not None:
+            raise runtime.BadInputs("a module from shard_map or pmap takes whole arrays, as inputs and not by replica")
+        whole = runtime.random_inputs(loaded.manifest) if isinstance(inputs.plain, str) else inputs.plain
+        return [loaded.run(whole, infeed=inputs.feed, repeat=options.repeat, profile=options.profile)]
     by_replica: Sequence[Sequence[Array]]
     if isinstance(inputs.plain, str):
         by_replica = [runtime.random_inputs(loaded.manifest, seed) for seed in range(loaded.manifest.replicas or 1)]

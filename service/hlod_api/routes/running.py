@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response
 from hlod_api import bodies
 from hlod_api.calls import call_worker
 from hlod_api.context import DigestInPath, context_of
+from hlod_api.device_counts import may_need_several, replicas_given
 from hlod_api.openapi import documented_request, documented_response
 from hlod_api.routes.executables import stored_executable
 from hlod_schemas.jobs import RunTask, TensorFormat
@@ -25,7 +26,8 @@ async def compile_and_run(request: Request) -> Response:
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
     task = RunTask(program=options, options=params.run_options(), result_format=_result_format(request, "json"))
-    return await call_worker(request, task, fleet.queue_to_run(options, params), body, params.timeout)
+    devices = None if not params.replica_inputs and may_need_several(params.source) else replicas_given(params)
+    return await call_worker(request, task, fleet.queue_to_run(options, params, devices), body, params.timeout)
 
 
 @router.post(
@@ -43,7 +45,8 @@ async def run_executable(request: Request, id: DigestInPath) -> Response:
     task = RunTask(
         program=id, options=params.run_options(), payload_format=sent, result_format=_result_format(request, sent)
     )
-    queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params)
+    devices = max(executable.devices, replicas_given(params, body if sent == "safetensors" else b""))
+    queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params, devices)
     return await call_worker(request, task, queue, body, params.timeout)
 
 

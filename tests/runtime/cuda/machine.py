@@ -1,4 +1,4 @@
-"""Stand-ins for the CUDA runtime, the driver and NCCL: four GPUs in host memory.
+"""Stand-ins for the CUDA runtime and the driver: four GPUs in host memory.
 
 A stand-in receives its arguments under the names in the *real* binding's signature, checked against its C types. So
 an argument that is missing, spare or out of place shows as an error or as a wrong number. As on a GPU, work waits on
@@ -7,26 +7,21 @@ its stream until someone synchronizes, so what is freed or read too early shows 
 
 import ctypes
 import itertools
-import queue
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import Counter
 from ctypes.util import find_library
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 from cuda.bindings import driver as driver_bindings
-from cuda.pathfinder import load_nvidia_dynamic_lib
 from cupy.cuda import driver, runtime
 
 from hlod_runtime.dtypes import DTYPES
 from tests.runtime.cuda import ptx
 from tests.runtime.cuda.h100 import H100
-
-load_nvidia_dynamic_lib("nccl")
-from cupy_backends.cuda.libs import nccl  # noqa: E402
 
 GPUS = 4
 HAS_DRIVER = bool(find_library("cuda"))
@@ -37,6 +32,7 @@ _RANGES |= dict.fromkeys(("intptr_t", "size_t", "int64_t", "uint64_t"), range(2*
 
 objects = {}  # whatever a handle stands for
 allocations = {}  # by address
+other_bytes = Counter()  # that libraries hold, by GPU
 launches = []
 built_ins = {}  # the functions that the driver supplies to kernels, by name
 _numbers, _thread = itertools.count(1), threading.local()
@@ -175,60 +171,13 @@ def _launch(call):
         enqueue(call.stream, partial(ptx.run, text, call.grid_dim_x, call.block_dim_x, arguments, on_device, built_ins))
 
 
-class Link:
-    """One rank's NCCL communicator. A group's sends are all posted before any of its receives wait."""
-
-    TYPES = ("s8", "u8", "s32", "u32", "s64", "u64", "f16", "f32", "f64", "bf16")
-    REDUCTIONS = (np.add, np.multiply, np.maximum, np.minimum)
-    REAL = nccl.NcclCommunicator
-
-    def __init__(self, rank, gpus, wires):
-        self.rank, self.ranks, self.gpu, self.wires = rank, range(len(gpus)), gpus[rank], wires
-        for name in ("allReduce", "reduceScatter", "allGather", "send", "recv"):
-            setattr(self, name, checked(getattr(self.REAL, name), partial(self._add, name)))
-
-    @staticmethod
-    def initAll(gpus):
-        wires = {pair: queue.SimpleQueue() for pair in itertools.product(range(len(gpus)), repeat=2)}
-        return [Link(rank, gpus, wires) for rank in range(len(gpus))]
-
-    def abort(self):
-        for wire in self.wires.values():
-            wire.put(None)
-
-    def _add(self, name, call):
-        assert self.gpu == _thread.gpu
-        _thread.group[call.stream].append(partial(self._transfer, name, call))
-
-    def _transfer(self, name, call):
-        dtype, peers = self.TYPES[call.datatype], [call.peer] if name in ("send", "recv") else self.ranks
-        count = call.recvcount if name == "reduceScatter" else call.count
-        for peer in peers if name != "recv" else ():
-            start = peer * count if name == "reduceScatter" else 0
-            self.wires[self.rank, peer].put(on_device(call.sendbuf, dtype, start + count)[start:].copy())
-        yield
-        if name != "send":
-            parts = [self.wires[peer, self.rank].get(timeout=60) for peer in peers]
-            if any(part is None for part in parts):
-                raise nccl.NcclError(3)
-            result = self.REDUCTIONS[call.op].reduce(parts) if "educe" in name else np.concatenate(parts)
-            on_device(call.recvbuf, dtype, result.size)[:] = result
-
-
-def _end_group(call):
-    def run(transfers):
-        list(itertools.zip_longest(*(transfer() for transfer in transfers)))
-
-    for stream, transfers in _thread.group.items():
-        enqueue(stream, partial(run, transfers))
-
-
 def install():
     replace(
         runtime,
         getDeviceCount=lambda call: GPUS,
         getDeviceProperties=lambda call: PROPERTIES,
         setDevice=lambda call: setattr(_thread, "gpu", call.device),
+        memGetInfo=lambda call: (H100["totalGlobalMem"] - other_bytes[_thread.gpu], H100["totalGlobalMem"]),
         malloc=_malloc,
         free=_free,
         hostAlloc=_malloc,
@@ -252,6 +201,4 @@ def install():
         funcSetAttribute=_set_function_attribute,
         launchKernel=_launch,
     )
-    replace(nccl, groupStart=lambda call: setattr(_thread, "group", defaultdict(list)), groupEnd=_end_group)
     driver_bindings.cuMemsetD32Async, driver_bindings.cuMemsetD2D8Async = _fill_words, _fill_column
-    nccl.NcclCommunicator = Link

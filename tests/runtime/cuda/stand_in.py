@@ -14,7 +14,7 @@ from hlod_runtime.devices.convolution import Convolution, TensorLayout
 from hlod_runtime.devices.cuda import convolution, cudnn, device
 from hlod_runtime.devices.host import memory
 from hlod_runtime.enums import CUDNN_DTYPES
-from tests.runtime.cuda import graphs, libraries, machine
+from tests.runtime.cuda import graphs, libraries, machine, nccl_stand_in
 from tests.runtime.cuda.h100 import H100
 from tests.runtime.programs import exact
 
@@ -85,6 +85,7 @@ def execute(stream, plan, pack):
 
 def pytest_configure():
     machine.install()
+    nccl_stand_in.install()
     graphs.install()
     libraries.install()
     initialize = cudnn.Descriptor.__init__

@@ -51,6 +51,7 @@ def install_device():
             return twins(count)
 
         device.allocate, device.for_replicas = allocate, for_replicas
+        device.peer_count = lambda: state()["count"]
         return device
 
     def run_or_fail(executable, *arguments, **options):

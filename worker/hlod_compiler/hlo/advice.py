@@ -26,8 +26,8 @@ def why_unknown(target: str) -> str:
             "it calls back into the Python process that made the module. "
             "Remove jax.debug.print, jax.debug.callback, jax.pure_callback and io_callback from the function"
         )
-    elif "SPMD" in target or target.startswith("xla.sdy."):
-        advice = "it comes from shard_map. Lower the function for one device, or with jax.pmap for replicas"
+    elif target == "CustomSPMDPartitioning":
+        advice = "it comes from custom_partitioning, which calls back into Python. Write that part with shard_map"
     else:
         advice = "hlod runs only the custom calls in its own table, which docs/ops.md lists"
     return f"the custom call {target!r} is not supported: {advice}"

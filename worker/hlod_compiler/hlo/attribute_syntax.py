@@ -1,21 +1,17 @@
 """Reads and writes each attribute's text. An attribute's name decides its syntax, whichever op it is on."""
 
 import codecs
-import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hlod_compiler.hlo.attributes import DimLabels, Padding, Slice, Window, WindowDimension
 from hlod_compiler.hlo.backend_config import config_text
+from hlod_compiler.hlo.meshes import compact_groups
 from hlod_compiler.hlo.shapes import Shape
 
 _LIST = re.compile(r"\{([^{}]*)\}")
-_IOTA_GROUPS = re.compile(r"\[(\d+),(\d+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?")
-_MOST_REPLICAS = 1 << 16
 _WINDOW_FIELDS = {"size": "size", "stride": "stride", "lhs_dilate": "base_dilation", "rhs_dilate": "dilation"}
 
 
@@ -53,7 +49,7 @@ def _word(text: str) -> str:
     return text
 
 
-def _string(text: str) -> str:
+def unquoted(text: str) -> str:
     """Reads a quoted string, or the JSON or MLIR dictionary that XLA writes as it is."""
     if not text.startswith('"'):
         return text
@@ -67,16 +63,8 @@ def quoted(text: str) -> str:
 
 
 def _groups(text: str) -> tuple[tuple[int, ...], ...]:
-    if iota := _IOTA_GROUPS.fullmatch(text):
-        dims = integers(f"{{{iota[3]}}}")
-        if math.prod(dims) > _MOST_REPLICAS:
-            raise ValueError(text)
-        order = (
-            np.arange(math.prod(dims))
-            .reshape(dims)
-            .transpose(integers(f"{{{iota[4]}}}") if iota[4] else range(len(dims)))
-        )
-        return tuple(map(tuple, order.reshape(int(iota[1]), int(iota[2])).tolist()))
+    if groups := compact_groups(text):
+        return groups
     items_of(_LIST.sub("", text[1:-1]).join((text[:1], text[-1:])))
     return tuple(integers(group[0]) for group in _LIST.finditer(text[1:-1]))
 
@@ -117,7 +105,7 @@ _INTEGER = Syntax("1", integer)
 _INTEGERS = Syntax("{0,1}", integers, braced)
 _BOOLEAN = Syntax("true", lambda text: {"true": True, "false": False}[text.lower()], lambda value: str(value).lower())
 _WORD = Syntax("a word", _word)
-_STRING = Syntax('"text"', _string, quoted)
+_STRING = Syntax('"text"', unquoted, quoted)
 _GROUPS = Syntax("{{0,1},{2,3}}", _groups, lambda groups: braced(map(braced, groups)))
 
 _NAMES = {
@@ -148,7 +136,7 @@ SYNTAX = {
         "b01f_01io->b01f", lambda text: DimLabels(*re.split("_|->", text)), lambda labels: "{}_{}->{}".format(*labels)
     ),
     "operand_precision": Syntax("{highest,highest}", _precisions, braced),
-    "backend_config": Syntax('"text"', _string, lambda config: quoted(config_text(config))),
+    "backend_config": Syntax('"text"', unquoted, lambda config: quoted(config_text(config))),
 }
 
 

@@ -20,11 +20,18 @@ def _gemm_config(fields: dict[str, Any]) -> GemmConfig:
         complex(float(fields.get("alpha_real", 1)), float(fields.get("alpha_imag", 0))),
         float(fields.get("beta", 0)),
         None if algorithm is None else int(algorithm),
-        tuple(map(_precision, fields.get("precision_config", {}).get("operand_precision", ()))),
+        _precisions(fields.get("precision_config", {})),
         fields.get("epilogue", "DEFAULT"),
     )
     require(config.epilogue in _EPILOGUES, f"the epilogue must be one of {', '.join(_EPILOGUES)}")
     return config
+
+
+def _precisions(config: dict[str, Any]) -> tuple[str, ...]:
+    """Returns the operands' precisions. As on a `dot`, any algorithm but TF32's own forbids TF32."""
+    if config.get("algorithm", "ALG_UNSET") not in ("ALG_UNSET", "ALG_DOT_TF32_TF32_F32"):
+        return "highest", "highest"
+    return tuple(map(_precision, config.get("operand_precision", ())))
 
 
 def _precision(name: str) -> str:

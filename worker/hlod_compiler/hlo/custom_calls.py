@@ -16,4 +16,7 @@ CONVOLUTIONS = (CONV_FORWARD, CONV_BACKWARD_INPUT, CONV_BACKWARD_FILTER, CONV_FU
 FMHA_FORWARD = ("__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax")
 FMHA_BACKWARD = ("__cudnn$fmhaSoftmaxBackward", "__cudnn$fmhaScaleBiasSoftmaxBackward")
 ANNOTATIONS = ("Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", "annotate_device_placement")
+# These enter and leave a manual computation, as Shardy and as GSPMD spell it.
+WHOLE_TO_SHARD = ("xla.sdy.GlobalToLocalShape", "SPMDFullToShardShape")
+SHARD_TO_WHOLE = ("xla.sdy.LocalToGlobalShape", "SPMDShardToFullShape")
 THREEFRY = ("cu_threefry2x32", "cu_threefry2x32_ffi")

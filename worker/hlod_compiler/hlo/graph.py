@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hlod_compiler.hlo.ops import OPS
 from hlod_compiler.hlo.shapes import Shape
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, Location
+from hlod_runtime.bundle import Sharding
 
 ELIDED = "elided-constant"  # printed as `constant({...})`; its `number` is that of the entry's parameter that gives it
 _EFFECTS = frozenset(name for name, definition in OPS.items() if definition.has_effect)
@@ -117,6 +118,13 @@ class Computation:
         return copies[self.root], [copies[effect] for effect in self.effects]
 
 
+class Shardings(NamedTuple):
+    """The sharding of each array among the entry's parameters, and among its results."""
+
+    parameters: tuple[Sharding, ...]
+    results: tuple[Sharding, ...]
+
+
 @dataclass(slots=True)
 class Module:
     name: str
@@ -125,7 +133,9 @@ class Module:
     parameter_shapes: tuple[Shape, ...]
     result_shape: Shape
     aliases: dict[int, int] = field(default_factory=dict)  # result leaf -> parameter leaf, each counted depth first
-    replicas: int | None = None
+    replicas: int | None = None  # each partition counts as one
+    has_whole_arrays: bool = False  # whether callers see whole arrays of a module with manual computations
+    shardings: Shardings | None = None  # of such a module, once the pass `partition` has run
     has_dynamic_shapes: bool = False  # known once calls are inlined
     elided_constants: int = 0  # how many of the last parameters stand for them
     warnings: list[Diagnostic] = field(default_factory=list)

@@ -1,14 +1,15 @@
 """Reads what comes before a module's computations: its name, its attributes and its tables of source lines."""
 
 import re
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from hlod_compiler.hlo import partitions
 from hlod_compiler.hlo.attribute_syntax import integers
 from hlod_compiler.hlo.graph import Computation, Module
+from hlod_compiler.hlo.partitions import Partitioning
 from hlod_compiler.hlo.reader import Reader
 from hlod_compiler.hlo.shapes import Shape, tuple_of
-from hlod_ir.diagnostics import NOWHERE, Diagnostic, Fault, InvalidModule, Location, require
+from hlod_ir.diagnostics import Fault, require
 from hlod_ir.scanner import token
 
 ATTRIBUTE_NAME = token(r",\s*([\w\-]+)\s*=")
@@ -19,6 +20,7 @@ _TABLE = token(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b")
 _ROW = token(r"(\d+)\s+([{\"][^\n]*)")
 _FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|(\d+))')
 _ALIAS = re.compile(r"(\{[\d,\s]*\})\s*:\s*\(\s*(\d{1,9})\s*,\s*(\{[\d,\s]*\})")
+_DONOR = re.compile(r"\(\s*(\d{1,9})\s*,\s*(\{[\d,\s]*\})")
 
 
 @dataclass
@@ -26,10 +28,8 @@ class Header:
     name: str | None = None
     signature: tuple[list[Shape], Shape] | None = None
     aliases: str = ""
-    replicas: int | None = None
-    partitions: int = 1
-    partitions_location: Location = NOWHERE
-    is_scheduled: bool = False
+    donors: str = ""
+    partitioning: Partitioning = field(default_factory=Partitioning)
     tables: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def read(self, reader: Reader) -> None:
@@ -43,8 +43,6 @@ class Header:
             self.name = module[1]
             while attribute := reader.match(ATTRIBUTE_NAME):
                 self._attribute(attribute[1], reader)
-            if self.is_scheduled and self.partitions > 1:  # XLA schedules a module only after it has split it
-                raise self._already_split()
         while table := reader.match(_TABLE):
             while row := reader.match(_ROW):
                 self.tables[table[1], row[1]] = row[2].strip()
@@ -62,12 +60,17 @@ class Header:
             self.aliases = value
         elif name == "replica_count":
             require(re.fullmatch(r"[1-9]\d{0,4}", value), "replica_count must be from 1 to 99999")
-            self.replicas = int(value)
+            self.partitioning.replicas = int(value)
         elif name == "num_partitions" and value != "1":
             require(re.fullmatch(r"[1-9]\d{0,4}", value), "num_partitions must be from 1 to 99999")
-            self.partitions, self.partitions_location = int(value), reader.location(None, start)
+            self.partitioning.partitions = int(value)
+            self.partitioning.partitions_location = reader.location(None, start)
         elif name == "is_scheduled":
-            self.is_scheduled = value == "true"
+            self.partitioning.is_scheduled = value == "true"
+        elif name == "frontend_attributes":
+            self.partitioning.read_meshes(value, reader.location(None, start))
+        elif name == "buffer_donor":
+            self.donors = value
 
     def source_of(self, metadata: str) -> str | None:
         """Returns the `file:line` in the user's program that an instruction's metadata points to."""
@@ -85,20 +88,13 @@ class Header:
         # A header that an edit left behind says nothing about the new shapes.
         if tuple_of([*parameters, result]).plain != tuple_of([*written[0], written[1]]).plain:
             parameters, result = written
-        module = Module(self.name or entry.name, entry, tuple(parameters), result, replicas=self.replicas)
+        module = Module(self.name or entry.name, entry, tuple(parameters), result)
         if self.aliases:
             module.aliases = _aliases(self.aliases, tuple_of(parameters), result)
-        if self.partitions > 1:
-            if partitions.talks_across_partitions(module):
-                raise self._already_split()
-            message = partitions.NOT_SPLIT.format(count=self.partitions)
-            module.warnings.append(Diagnostic(self.partitions_location, message))
+        if self.donors:
+            module.aliases |= _donations(self.donors, tuple_of(parameters), result, module.aliases)
+        self.partitioning.apply_to(module)
         return module
-
-    def _already_split(self) -> InvalidModule:
-        return InvalidModule(
-            [Diagnostic(self.partitions_location, partitions.ALREADY_SPLIT.format(count=self.partitions))]
-        )
 
 
 def _aliases(text: str, parameters: Shape, result: Shape) -> dict[int, int]:
@@ -117,6 +113,24 @@ def _aliases(text: str, parameters: Shape, result: Shape) -> dict[int, int]:
         if not source_shape.dynamic and not target_shape.dynamic:
             aliases[target] = source
     return aliases
+
+
+def _donations(text: str, parameters: Shape, result: Shape, aliases: dict[int, int]) -> dict[int, int]:
+    """Gives each donated parameter to the first free result of its shape. JAX leaves that to us if there is a mesh."""
+    sources, donations, taken = _arrays(parameters), {}, set(aliases.values())
+    free: dict[Shape, deque[int]] = defaultdict(deque)
+    for target, shape in _arrays(result).values():
+        if target not in aliases and not shape.dynamic:
+            free[shape].append(target)
+    for number, path in _DONOR.findall(text):
+        try:
+            source, shape = sources[int(number), *integers(path)]
+        except (ValueError, KeyError):
+            raise Fault(f"buffer_donor names ({number}, {path[:80]}), which is not an array") from None
+        if source not in taken and free[shape]:
+            donations[free[shape].popleft()] = source
+            taken.add(source)
+    return donations
 
 
 def _arrays(shape: Shape) -> dict[tuple[int, ...], tuple[int, Shape]]:

@@ -187,6 +187,7 @@ class _Parser(Reader):
                 raise Fault(f"the op {op.opcode[:80]} is unknown or not supported{hint}")
             if written or OPS[op.opcode].attrs:
                 op.attrs = self.attributes(op, written)
+                self.header.partitioning.note(op, written)
             if op.opcode == "custom-call" and self.must_run and not is_known(op.attrs["custom_call_target"]):
                 raise Fault(why_unknown(op.attrs["custom_call_target"]))
             if not self.problems and all(operand.shape is not UNKNOWN for operand in op.operands):

@@ -1,21 +1,148 @@
-"""Tells a module that is only meant for several devices from one that XLA has already split among them."""
+"""Works out how many devices a module takes, and whether its shapes are those of whole arrays or of shards.
 
+| The module | Its shapes | It runs |
+|---|---|---|
+| has a manual computation, from `shard_map` or `pmap` | whole | on each device of its mesh |
+| has been partitioned by XLA | shards | on each of its partitions |
+| only states shardings | whole | on one device, with a warning |
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from hlod_compiler.hlo import shardy
+from hlod_compiler.hlo.collective_groups import GroupMode, device_groups, group_mode, groups_of, renumber
+from hlod_compiler.hlo.custom_calls import SHARD_TO_WHOLE, WHOLE_TO_SHARD
 from hlod_compiler.hlo.graph import Instruction, Module
+from hlod_compiler.hlo.meshes import Mesh
+from hlod_compiler.hlo.shardings import read_placement, split_list
+from hlod_ir.diagnostics import NOWHERE, Diagnostic, Faults, Location, require
 
-ALREADY_SPLIT = (
-    "this is one partition of a module that was split for several devices (num_partitions={count}). "
-    'Send it as it was before XLA compiled it: jax.jit(f).lower(*args).as_text("hlo"), without .compile()'
+MOST_PARTITIONED_DEVICES = 1024  # no run takes more
+_SEVERAL_DEVICES = re.compile(r"devices=\[|mesh\[")
+_ONE_DEVICE = "It is compiled for one device, with whole arrays, and its shardings are ignored"
+_NOT_PARTITIONED = "the module says num_partitions={count}, but it is not partitioned yet. " + _ONE_DEVICE
+_ONLY_SHARDINGS = (
+    f"the module states shardings, but it is not partitioned. {_ONE_DEVICE}. "
+    "To use several devices, write it with shard_map or pmap, or send it as XLA has compiled it"
 )
-NOT_SPLIT = (
-    "the module says num_partitions={count}, but it is not partitioned yet. "
-    "It is compiled for one device, with whole arrays, and its shardings are ignored"
-)
 
 
-def talks_across_partitions(module: Module) -> bool:
-    return any(_crosses_partitions(op) for computation in module.computations() for op in computation.instructions())
+@dataclass
+class Partitioning:
+    """Collects what a module's header and instructions say about its devices, while it is parsed."""
+
+    replicas: int | None = None
+    partitions: int | None = None
+    partitions_location: Location = NOWHERE
+    is_scheduled: bool = False
+    meshes: dict[str, Mesh] = field(default_factory=dict)
+    first_sharding: Location | None = None
+    _is_manual: bool = False
+    _manual_devices: int | None = None
+    _annotations: dict[Instruction, str] = field(default_factory=dict)
+
+    def read_meshes(self, attributes: str, location: Location) -> None:
+        self.meshes = shardy.read_meshes(attributes)
+        if any(mesh.devices.size > 1 for mesh in self.meshes.values()):
+            self.first_sharding = location
+
+    def note(self, op: Instruction, written: dict[str, str]) -> None:
+        """Takes note of an instruction, and brings the attributes that its shape depends on into one form."""
+        sharding = written.get("sharding", "")
+        if sharding and not self.first_sharding and _SEVERAL_DEVICES.search(sharding):
+            self.first_sharding = op.location
+        if op.opcode == "custom-call":
+            if sharding:
+                self._annotations[op] = sharding
+            if op.attrs["custom_call_target"] in WHOLE_TO_SHARD + SHARD_TO_WHOLE:
+                op.attrs = op.attrs | self._boundary(op, written)
+        elif self.partitions and group_mode(op.opcode, op.attrs) is GroupMode.CROSS_REPLICA_AND_PARTITION:
+            _check_count((self.replicas or 1) * self.partitions)
+            groups = device_groups(op, self.replicas or 1, self.partitions)
+            op.attrs = op.attrs | {"replica_groups": groups, "use_global_device_ids": True}
+
+    def _boundary(self, op: Instruction, written: dict[str, str]) -> dict[str, Any]:
+        """Puts the shardings of a call that enters or leaves a manual computation in its `backend_config`."""
+        target = op.attrs["custom_call_target"]
+        enters = target in WHOLE_TO_SHARD
+        shardings = split_list(op.attrs["backend_config"])  # they are there already in text that hlod has printed
+        if not shardings and target.startswith("xla.sdy."):
+            name = "xla.sdy.in_shardings" if enters else "xla.sdy.out_shardings"
+            shardings = shardy.manual_shardings(written.get("frontend_attributes", ""), name, self.meshes)
+        elif not shardings:  # GSPMD states the sharding on the whole array
+            whole = op.operands[0] if enters and op.operands else op
+            require(whole in self._annotations, f"{target} needs a `sharding` on the call that gives the whole array")
+            shardings = split_list(self._annotations[whole])
+        self._is_manual = True
+        for placement in filter(None, map(read_placement, dict.fromkeys(shardings))):
+            count = placement.sharding.devices
+            _check_count(count)
+            self._manual_devices = self._manual_devices or count
+            require(count == self._manual_devices, f"this has {count} devices, and another {self._manual_devices}")
+        return {"backend_config": ", ".join(shardings), "custom_call_has_side_effect": False}
+
+    def apply_to(self, module: Module) -> None:
+        """Gives the module its number of devices, and has its collectives name devices. Raises InvalidModule."""
+        ops = [op for each in module.computations() for op in each.instructions() if _concerns_devices(op)]
+        module.replicas, module.has_whole_arrays = self.replicas, self._is_manual
+        partitions = self._partitions_that_run(ops)
+        if not self._is_manual and partitions == 1:
+            self._warn(module)
+        if partitions > 1 or self._is_manual:
+            module.replicas = (self.replicas or 1) * partitions
+            _check_count(module.replicas)
+        elif self.replicas:
+            ops = [op for op in ops if group_mode(op.opcode, op.attrs) is GroupMode.CROSS_PARTITION]
+        else:
+            _number_partitions_as_replicas(ops)
+            return
+        faults = Faults()
+        for op in ops:
+            with faults.at(op.location):
+                renumber(op, self.replicas or 1, partitions)
+        faults.raise_any()
+
+    def _partitions_that_run(self, ops: list[Instruction]) -> int:
+        if not self._is_manual:
+            # XLA schedules a module only after it has partitioned it.
+            is_partitioned = self.is_scheduled or any(map(_crosses_partitions, ops))
+            return (self.partitions or 1) if is_partitioned else 1
+        named = (member for op in ops if "channel_id" in op.attrs for group in groups_of(op) for member in group)
+        stated = (self.replicas or 1) * (self.partitions or 1)
+        devices = self._manual_devices or (stated if stated > 1 else max(named, default=0) + 1)
+        require(stated in (1, devices), f"the module's header asks for {stated} devices, but its mesh has {devices}")
+        return devices // (self.replicas or 1)
+
+    def _warn(self, module: Module) -> None:
+        if self.partitions:
+            message = _NOT_PARTITIONED.format(count=self.partitions)
+            module.warnings.append(Diagnostic(self.partitions_location, message))
+        elif self.first_sharding:
+            module.warnings.append(Diagnostic(self.first_sharding, _ONLY_SHARDINGS))
+
+
+def _check_count(devices: int) -> None:
+    require(devices <= MOST_PARTITIONED_DEVICES, f"{devices} devices are over the limit of {MOST_PARTITIONED_DEVICES}")
+
+
+def _concerns_devices(op: Instruction) -> bool:
+    return "channel_id" in op.attrs or op.opcode in ("replica-id", "partition-id")
 
 
 def _crosses_partitions(op: Instruction) -> bool:
     """Says whether an op involves other partitions. In XLA, a collective without a channel stays in its own."""
     return op.opcode == "partition-id" or op.attrs.get("channel_id") is not None
+
+
+def _number_partitions_as_replicas(ops: list[Instruction]) -> None:
+    """Handles a module that states no counts, which runs on as many devices as it is given inputs for.
+
+    If its collectives name partitions and it never asks for its replica, then those devices are partitions.
+    """
+    modes = {group_mode(op.opcode, op.attrs) for op in ops}
+    if modes & {GroupMode.CROSS_PARTITION, GroupMode.FLATTENED_ID} and all(op.opcode != "replica-id" for op in ops):
+        for op in ops:
+            if op.opcode == "partition-id":
+                op.opcode = "replica-id"

@@ -122,5 +122,5 @@ def canonicalize(module: Module) -> str:
         computation.name = computation.name if computation is module.entry else "computation"
         for op in computation.instructions():
             op.name = None
-    identity = (_header(module), module.entry.name, Digests().of(module.entry))
+    identity = (_header(module), module.has_whole_arrays, module.entry.name, Digests().of(module.entry))
     return hashlib.sha256(repr(identity).encode()).hexdigest()

@@ -3,6 +3,7 @@
 import math
 import re
 
+from hlod_compiler.hlo.meshes import MESH_GROUPS
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, TOKEN, Shape, tuple_of
 from hlod_ir.diagnostics import Fault, require
 from hlod_ir.scanner import STRING, Scanner, token
@@ -10,6 +11,7 @@ from hlod_ir.scanner import STRING, Scanner, token
 _ARRAY = token(r"(\w+)\[([^\[\]]*)\](?:\{([\d,\s]*)(:[^{}]*)?\})?")
 _SIZE = re.compile(r"\s*(<=)?\s*(\d{1,30})\s*", re.ASCII)
 _FLAT_VALUE = token(rf'({STRING}|\{{(?:{STRING}|[^"{{}}]++)*+\}}|[\w%.\-+>]++)(?=[\s,]|\Z)')
+_MESH_VALUE = token(f"({MESH_GROUPS})")  # it has a space, and may have a comma, outside all brackets
 _VALUE_PIECE = re.compile(rf'{STRING}|[^"\s,(){{}}\[\]]+|\s+|.')
 _MOST_BYTES = 1 << 48
 _MOST_DIMENSIONS = 64
@@ -34,7 +36,7 @@ class Reader(Scanner):
 
     def raw_value(self) -> str:
         """Reads an attribute's value, which is the text up to a comma or a space that is outside all brackets."""
-        if flat := self.match(_FLAT_VALUE):
+        if flat := self.match(_FLAT_VALUE) or self.match(_MESH_VALUE):
             return flat[1]
         start, depth = self.position, 0
         for piece in _VALUE_PIECE.finditer(self.text, start):

@@ -5,8 +5,12 @@ written is a result, and one that serves only as a library's scratch is neither.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from hlod_compiler.hlo.graph import Shardings
+from hlod_compiler.hlo.shardings import read_placement, sharding_text
 from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.memory.plan import MemoryPlan
 from hlod_compiler.lowering.memory.steps import LogicalBuffer
@@ -20,6 +24,7 @@ from hlod_runtime.bundle import Argument, BadBundle, TensorSpec
 
 REPLICAS = "hlod.replicas"
 _PARAMETER, _RESULT, _RESULT_INDEX, _SCRATCH = "hlod.parameter", "hlod.result", "hlod.result_index", "hlod.scratch"
+_SHARDINGS = "hlod.parameter_shardings", "hlod.result_shardings"
 _WRITERS = {name for name, form in FORMS.items() if any(x.written or x.scratch for x in form.operands)}
 
 
@@ -41,6 +46,10 @@ def argument_attributes(plan: MemoryPlan) -> dict[LogicalBuffer, dict[str, Any]]
     if any(place.root is plan.arena for place in plan.places.values()):
         attributes[plan.arena] = {_SCRATCH: True}
     return attributes
+
+
+def sharding_attributes(shardings: Shardings) -> dict[str, list[str]]:
+    return {name: list(map(sharding_text, each)) for name, each in zip(_SHARDINGS, shardings, strict=True)}
 
 
 def read_signature(function: Op) -> Signature:
@@ -75,7 +84,25 @@ def _signature(function: Op) -> Signature:
     require(sorted(results) == list(range(len(results))), f"{_RESULT_INDEX} must count the results from 0")
     temp_bytes = sum(argument.nbytes for argument in arguments if argument.parameter is argument.result is None)
     ordered = tuple(results[index] for index in range(len(results)))
-    return Signature(tuple(arguments), tuple(parameters), ordered, temp_bytes, _replicas(function))
+    taken, given = (_sharded(function, *pair) for pair in zip(_SHARDINGS, (parameters, ordered), strict=True))
+    return Signature(tuple(arguments), taken, given, temp_bytes, _replicas(function))
+
+
+def _sharded(function: Op, name: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+    if function.attrs.keys().isdisjoint(_SHARDINGS):
+        return tuple(specs)
+    texts, devices, sharded = function.attrs.get(name), _replicas(function) or 1, []
+    if not isinstance(texts, list | tuple) or len(texts) != len(specs):
+        raise Fault(f"{name} must list a sharding for each of {len(specs)} arrays")
+    for spec, text in zip(specs, texts, strict=True):
+        placement = read_placement(str(text))
+        if not placement or placement.summands or placement.sharding.devices != devices:
+            raise Fault(f"each of {name} must list the function's {devices} devices, and none can be unreduced")
+        tiles = placement.sharding.tiles
+        fits = len(tiles) == len(spec.shape) and not (spec.dynamic and max(tiles) > 1)
+        require(fits, f"{list(tiles)} tiles do not fit an array of the shape {list(spec.shape)}")
+        sharded.append(replace(spec, sharding=placement.sharding))
+    return tuple(sharded)
 
 
 def _written_roots(function: Op) -> tuple[set[Value], set[Value]]:

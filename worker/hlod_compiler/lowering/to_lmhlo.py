@@ -6,7 +6,7 @@ from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.memory.plan import MemoryPlan
 from hlod_compiler.lowering.memory.steps import Array, Block, LogicalBuffer, Step
-from hlod_compiler.lowering.signature import REPLICAS, argument_attributes
+from hlod_compiler.lowering.signature import REPLICAS, argument_attributes, sharding_attributes
 from hlod_compiler.lowering.value_types import memref_of, tensor_of
 from hlod_compiler.lowering.write_calls import CALLS, Call
 from hlod_compiler.lowering.write_kernels import kernel_op
@@ -23,6 +23,8 @@ def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
     function.attrs["arg_attrs"] = list(attributes.values())
     if module.replicas:
         function.attrs[REPLICAS] = module.replicas
+    if module.shardings:
+        function.attrs |= sharding_attributes(module.shardings)
     memory = _Memory(plan, dict(zip(attributes, body.arguments, strict=True)), module.entry.name)
     _Writer(memory, body).write(plan.program.body)
     lowered = core.module(module.name)

@@ -12,6 +12,7 @@ from hlod_compiler.passes.attention.operands import absorb_operands
 from hlod_compiler.passes.fusion import fuse
 from hlod_compiler.passes.layouts import assign_layouts
 from hlod_compiler.passes.library_calls import pad_library_calls, use_libraries
+from hlod_compiler.passes.partition import partition
 from hlod_compiler.passes.products import rewrite_products
 from hlod_compiler.passes.simplify import simplify
 from hlod_compiler.passes.sorting import plan_sorts
@@ -25,6 +26,7 @@ class Pass(NamedTuple):
 
 PASSES = {
     "inline": Pass(lambda module, options, _: normalize.inline_calls(module, options)),
+    "partition": Pass(lambda module, *_: partition(module)),
     "static-shapes": Pass(lambda module, *_: normalize.make_shapes_static(module)),
     "expand": Pass(normalize.expand_ops),
     "simplify": Pass(lambda module, *_: simplify(module), is_optional=True),

@@ -47,6 +47,11 @@ class FftPlan(Protocol):
 class Communicator(Protocol):
     """One rank's link to its group. The executor has the ranks meet, and swap their offers, before it completes."""
 
+    nbytes: int  # of its device's memory
+
+    @property
+    def is_aborted(self) -> bool: ...
+
     def offer(self, transfer: Transfer) -> Any:
         """Returns what the other ranks need to know of this rank's source buffer."""
 
@@ -54,7 +59,7 @@ class Communicator(Protocol):
         """Does the transfers. For each one, `offers` has the offers of the ranks that take part, in their order."""
 
     def abort(self) -> None:
-        """Gives up on transfers that are under way."""
+        """Gives up on transfers that are under way. Any thread may call it, and more than once."""
 
 
 class Device(ABC):
@@ -132,7 +137,12 @@ class Device(ABC):
         """Returns a device for each replica, starting with this one. Raises DeviceUnavailable if there are too few."""
 
     @abstractmethod
-    def connect(self, group: Sequence["Device"]) -> Sequence[Communicator]: ...
+    def connect(self, group: Sequence["Device"]) -> Sequence[Communicator]:
+        """Returns a communicator for each device of the group. Other executables may be using the same links."""
+
+    def peer_count(self) -> int:
+        """Returns how many GPUs a run that starts on this device can have. A CPU counts as one."""
+        return 1
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:

@@ -1,12 +1,14 @@
 """The `ccl` ops. They record transfers on a group's handle, and `ccl.execute` does them all at once.
 
-The ranks meet on the host first and compare their transfers, since NCCL would hang on a mismatch.
+The ranks meet on the host first and compare their transfers, since NCCL would hang on a mismatch. As in XLA, they
+meet again after a transfer's first call. NCCL may allocate memory then, and that can deadlock in the driver if another
+rank has gone ahead and is waiting on its GPU.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from hlod_ir.diagnostics import require
 from hlod_runtime.devices.base import Communicator
@@ -24,6 +26,12 @@ _TYPES = {
 }
 _REDUCTIONS = {f"nccl{name.title()}": name for name in ("sum", "prod", "min", "max")}
 _COUNTERPART = {"send": "recv", "recv": "send"}
+
+
+class _Letter(NamedTuple):
+    summary: str
+    offer: Any
+    is_first: bool  # whether the sender has not done this transfer before
 
 
 @dataclass
@@ -59,6 +67,7 @@ def _group(binder: Binder, op: Fields) -> _Group:
     members = next(group for group in groups if context.replica in group)
     if members not in context.communicators:
         context.communicators[members] = binder.device.connect([context.devices[member] for member in members])
+        binder.device.budget.take(sum(communicator.nbytes for communicator in context.communicators[members]))
     rank = members.index(context.replica)
     return _Group(members, rank, context.communicators[members][rank])
 
@@ -100,17 +109,30 @@ def _execute(binder: Binder, op: Fields) -> None:
     state, me, communicator = binder.state, group.rank, group.communicator
     outboxes = [[group.box(me, rank, each.kind) for rank in group.partners(each)] for each in transfers]
     inboxes = [
-        group.box(rank, me, _COUNTERPART.get(each.kind, each.kind))
+        [group.box(rank, me, _COUNTERPART.get(each.kind, each.kind)) for rank in group.partners(each)]
         for each in transfers
-        for rank in group.partners(each)
     ]
+    is_first = True
+
+    def meet(letters: dict[int, _Letter | None]) -> list[list[Any]]:
+        """Sends a letter for some of the transfers, by their numbers, and returns their partners' letters."""
+        posted = ((box, letter) for number, letter in letters.items() for box in outboxes[number])
+        boxes = [box for number in letters for box in inboxes[number]]
+        replies = iter(state.rendezvous.exchange(group.members[me], posted, boxes))
+        return [[next(replies) for _ in inboxes[number]] for number in letters]
 
     def run() -> None:
-        letters = [(_summary(transfer), communicator.offer(transfer)) for transfer in transfers]
-        posted = ((box, letter) for boxes, letter in zip(outboxes, letters, strict=True) for box in boxes)
-        replies = iter(state.rendezvous.exchange(group.members[me], posted, inboxes))
-        offers = [[_offer_in(next(replies), each) for _ in group.partners(each)] for each in transfers]
+        nonlocal is_first
+        replies = meet(
+            {n: _Letter(_summary(each), communicator.offer(each), is_first) for n, each in enumerate(transfers)}
+        )
+        offers = [
+            [_offer_in(letter, mine) for letter in theirs] for mine, theirs in zip(transfers, replies, strict=True)
+        ]
         communicator.complete(transfers, offers)
+        if new := [n for n, letters in enumerate(replies) if is_first or any(letter.is_first for letter in letters)]:
+            meet(dict.fromkeys(new))
+        is_first = False
 
     if transfers:
         binder.enqueue(run, mergeable=False)
@@ -122,8 +144,8 @@ def _summary(transfer: Transfer) -> str:
     return f"{kind} of {transfer.source.size} bytes of {transfer.dtype}"
 
 
-def _offer_in(letter: tuple[str, Any], mine: Transfer) -> Any:
-    summary, offer = letter
+def _offer_in(letter: _Letter, mine: Transfer) -> Any:
+    summary, offer, _ = letter
     if summary != _summary(mine):
         raise BadInputs(f"the replicas took different paths: one's {_summary(mine)} met another's {summary}")
     return offer

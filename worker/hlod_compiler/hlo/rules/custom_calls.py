@@ -18,10 +18,12 @@ from hlod_compiler.hlo.custom_calls import (
     GEMM,
     GEMM_EPILOGUE,
     GESVD,
+    SHARD_TO_WHOLE,
     THREEFRY,
     TRIANGULAR_SOLVE,
+    WHOLE_TO_SHARD,
 )
-from hlod_compiler.hlo.rules import fmha, numerics, reductions
+from hlod_compiler.hlo.rules import fmha, manual, numerics, reductions
 from hlod_compiler.hlo.rules.checks import check_call, check_same, declared, declared_array, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
@@ -152,6 +154,7 @@ CUSTOM_CALLS = {
     "cu_lu_pivots_to_permutation": CustomCall(_permutation, "one kernel"),
     **dict.fromkeys(THREEFRY, CustomCall(_threefry, "elementwise ops")),
     "AllocateBuffer": CustomCall(_allocation, "zeros"),
+    **dict.fromkeys(WHOLE_TO_SHARD + SHARD_TO_WHOLE, CustomCall(manual.boundary, "[shards](sharding.md)")),
     "TopK": CustomCall(_top_k, "a sort"),
     "SliceToDynamic": CustomCall(_slice_to_dynamic, "copies"),
     "PadToStatic": CustomCall(_pad_to_static, "copies"),

@@ -7,7 +7,7 @@ from hlod_compiler.hlo import build, nccl
 from hlod_compiler.hlo.combiners import combiner
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.rules.asynchronous import DONES, STARTS, result_index
-from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, NARROW_FLOATS, Shape, one_or_tuple, tuple_of
 from hlod_compiler.passes.inline import flattened
 from hlod_compiler.passes.rewrite import Rule
 from hlod_ir.diagnostics import require
@@ -15,22 +15,44 @@ from hlod_ir.diagnostics import require
 _WIDER = {
     **dict.fromkeys(("s2", "s4", "s16"), "s32"),
     **dict.fromkeys(("u2", "u4", "u16"), "u32"),
-    **dict.fromkeys(("f8e4m3fn", "f8e5m2"), "f32"),
+    **dict.fromkeys(NARROW_FLOATS, "f32"),  # NCCL has two of these, but would round after each addition
 }
+_SAME_WIDTH = {"f32": "s32", "f64": "s64"}
 
 
 def _reduction(replicas: int | None, op: Instruction) -> Instruction | None:
     reducer = op.attrs["to_apply"]
     opcode, dtype = reducer.lone_opcode, reducer.root.dtype
-    if nccl.reduction(opcode, dtype):
-        return None
-    arrays, wide = _leaves(op), _WIDER.get(dtype, dtype)
+    wide = _WIDER.get(dtype, dtype)
     if not (opcode and nccl.reduction(opcode, wide)):
-        return build.assemble(op.shape, (_exchanged_and_folded(op, x, replicas) for x in arrays))
-    shape = one_or_tuple([Shape(wide, leaf.dims) for leaf in op.shape.leaves()])
-    reduced = op.copy([build.convert(x, wide) for x in arrays], shape, to_apply=combiner(opcode, wide))
+        return build.assemble(op.shape, (_exchanged_and_folded(op, x, replicas) for x in _leaves(op)))
+    by_keys = opcode in ("minimum", "maximum") and wide in _SAME_WIDTH  # NCCL's would drop a NaN
+    sent = _SAME_WIDTH[wide] if by_keys else wide
+    if sent == dtype:
+        return None
+    arrays = [build.convert(x, wide) for x in _leaves(op)]
+    shape = one_or_tuple([Shape(sent, leaf.dims) for leaf in op.shape.leaves()])
+    reduced = op.copy([_key(x, opcode) if by_keys else x for x in arrays], shape, to_apply=combiner(opcode, sent))
     reduced.opcode = op.opcode.removesuffix("-start")
-    return build.assemble(op.shape, (build.convert(x, dtype) for x in build.leaves(reduced)))
+    results = [_retyped(_ordered(x), wide) if by_keys else x for x in build.leaves(reduced)]
+    return build.assemble(op.shape, (build.convert(x, dtype) for x in results))
+
+
+def _key(x: Instruction, opcode: str) -> Instruction:
+    """Maps floats to integers in the same order. A NaN becomes the one that wins, which maps back to a NaN."""
+    dtype = _SAME_WIDTH[x.dtype]
+    winner = ELEMENT_TYPES[dtype].integer_limits[opcode == "maximum"]
+    return build.apply("select", build.compare(x, "NE", x), winner, _ordered(_retyped(x, dtype)))
+
+
+def _ordered(bits: Instruction) -> Instruction:
+    """Reverses the order of the negative integers. It is its own inverse."""
+    flipped = build.apply("xor", bits, ELEMENT_TYPES[bits.dtype].integer_limits[1])
+    return build.op("select", build.compare(bits, "LT", 0), flipped, bits)
+
+
+def _retyped(x: Instruction, dtype: str) -> Instruction:
+    return build.op("bitcast-convert", x, shape=Shape(dtype, x.dims))
 
 
 def _exchanged_and_folded(op: Instruction, x: Instruction, replicas: int | None) -> Instruction:
@@ -47,7 +69,8 @@ def _exchanged_and_folded(op: Instruction, x: Instruction, replicas: int | None)
 
 
 def _grouping(op: Instruction) -> dict[str, Any]:
-    return {name: value for name, value in op.attrs.items() if name not in ("to_apply", "dimensions")}
+    """Returns the op's groups without its channel, with which an all-to-all would name partitions."""
+    return {name: op.attrs[name] for name in ("replica_groups", "constrain_layout")}
 
 
 def _gathered(op: Instruction, x: Instruction, replicas: int | None) -> Instruction:

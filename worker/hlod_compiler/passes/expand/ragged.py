@@ -132,4 +132,5 @@ def _between(x: Instruction, first: Instruction, end: Instruction) -> Instructio
 def _dot(op: Instruction, lhs: Instruction, rhs: Instruction, numbers: DotDimensions, dtype: str) -> Instruction:
     shape = Shape(dtype, dot_result(lhs.dims, rhs.dims, numbers))
     named = {f"{name}_dims": value for name, value in numbers._asdict().items()}
-    return build.op("dot", lhs, rhs, shape=shape, operand_precision=op.attrs["operand_precision"], **named)
+    precision = {name: op.attrs[name] for name in ("operand_precision", "algorithm")}
+    return build.op("dot", lhs, rhs, shape=shape, **precision, **named)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError
@@ -53,6 +54,7 @@ class CudaDevice(Device):
         super().__init__()
         self.ordinal, self.name = ordinal, f"cuda:{ordinal}"
         self._peers: dict[int, CudaDevice] = {}
+        self._cliques: WeakValueDictionary[tuple[int, ...], collectives.Clique] = WeakValueDictionary()
         with self.in_use():
             gpu = _describe(ordinal)
             self.targets = tuple(each.name for each in gpu_targets() if each.capability <= gpu.capability)
@@ -86,16 +88,21 @@ class CudaDevice(Device):
             raise
 
     def for_replicas(self, count: int) -> Sequence[Device]:
-        mine = _describe(self.ordinal)
-        alike = [
-            other for other in range(runtime.getDeviceCount()) if other != self.ordinal and _describe(other) == mine
-        ]
-        if count > 1 + len(alike):
-            raise DeviceUnavailable(f"{count} replicas need a GPU each, and there are {1 + len(alike)} of {mine.model}")
-        return [self, *map(self._peer, alike[: count - 1])]
+        if count > (most := self.peer_count()):
+            model = _describe(self.ordinal).model
+            raise DeviceUnavailable(f"{count} replicas need a GPU each, and there are {most} of {model}")
+        return [self, *map(self._peer, _alike(self.ordinal)[: count - 1])]
+
+    def peer_count(self) -> int:
+        return 1 + len(_alike(self.ordinal))
 
     def connect(self, group: Sequence[Device]) -> Sequence[Communicator]:
-        return collectives.connect([(each.ordinal, each.stream) for each in group if isinstance(each, CudaDevice)])
+        gpus = tuple(each for each in group if isinstance(each, CudaDevice))
+        clique = self._cliques.get(ordinals := tuple(each.ordinal for each in gpus))
+        if clique is None or clique.is_aborted:
+            ranks = [(partial(_current, each.ordinal), each.stream) for each in gpus]
+            clique = self._cliques[ordinals] = collectives.Clique(ranks)
+        return clique.communicators()
 
     def allocate(self, size: int) -> Buffer:
         try:
@@ -218,6 +225,12 @@ def _current(ordinal: int) -> Iterator[None]:
 def _describe(ordinal: int) -> _Gpu:
     properties = runtime.getDeviceProperties(ordinal)
     return _Gpu(properties["name"].decode(), 10 * properties["major"] + properties["minor"])
+
+
+def _alike(ordinal: int) -> list[int]:
+    """Returns the other visible GPUs of the same model."""
+    others = (other for other in range(runtime.getDeviceCount()) if other != ordinal)
+    return [other for other in others if _describe(other) == _describe(ordinal)]
 
 
 def _function_in(image: bytes, name: str) -> Handle:

@@ -13,6 +13,9 @@ _REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": n
 
 
 class HostCommunicator:
+    nbytes = 0
+    is_aborted = False
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
 
