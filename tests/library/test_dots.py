@@ -1,3 +1,4 @@
+import json
 import re
 
 import jax
@@ -107,3 +108,19 @@ def test_tf32_is_allowed_unless_the_dot_or_the_caller_forbids_it():
     exact = hlo_of(lambda x, w: jnp.dot(x, w, precision="highest"), *arrays(X, W))
     assert "TF32" in lower(usual, "tfrt_gpu")
     assert "TF32" not in lower(usual, "tfrt_gpu", precision="highest") + lower(exact, "tfrt_gpu")
+
+
+@pytest.mark.parametrize(("algorithm", "allows_tf32"), [("dot_f32_f32_f32", False), ("dot_tf32_tf32_f32", True)])
+def test_an_algorithm_decides_tf32_in_every_form_of_product(algorithm, allows_tf32):
+    numbers = {"lhs_contracting_dimensions": [1], "rhs_contracting_dimensions": [0]}
+    precision = {"operand_precision": ["DEFAULT"] * 2, "algorithm": f"ALG_{algorithm.upper()}"}
+    config = json.dumps({"gemm_backend_config": {"dot_dimension_numbers": numbers, "precision_config": precision}})
+    operands = "x = f32[512,256] parameter(0)  w = f32[256,128] parameter(1)  g = f32[2,256,128] parameter(2)"
+    for line in (
+        f"dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}, algorithm={algorithm}",
+        f'custom-call(x, w), custom_call_target="__cublas$gemm", backend_config={config}',
+        "ragged-dot(x, g, n), lhs_contracting_dims={1}, rhs_contracting_dims={1}, lhs_ragged_dims={0}, "
+        f"rhs_group_dims={{0}}, algorithm={algorithm}",
+    ):
+        program = lower(f"{operands}  n = s32[2] parameter(3)  y = f32[512,128] {line}", "tfrt_gpu")
+        assert "blas.gemm" in program and ("TF32" in program) == allows_tf32

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from hlod_ir.diagnostics import InvalidModule
+from hlod_runtime.dtypes import DTYPES
 from tests.ops.xla import assert_equal, whole_numbers
-from tests.support import executable
+from tests.support import executable, lower
 
 GROUPS = "replica_groups={{0,1,2,3}}"
 
@@ -51,3 +52,23 @@ def test_a_broadcast_comes_from_the_first_of_each_group():
 def test_groups_of_several_sizes_need_a_reduction_of_nccls():
     with pytest.raises(InvalidModule, match="replica_groups of one size"):
         on_replicas("s32", "xor", "r = all-reduce(x), replica_groups={{0},{1,2,3}}, to_apply=reducer")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "f64"])
+@pytest.mark.parametrize(("reducer", "ufunc"), [("maximum", np.maximum), ("minimum", np.minimum)])
+def test_a_minimum_or_maximum_keeps_nans_which_nccls_would_drop(dtype, reducer, ufunc):
+    text = f"""HloModule m
+        reducer {{ a = {dtype}[] parameter(0)  b = {dtype}[] parameter(1)  c = {reducer}(a, b) }}
+        ENTRY main {{ x = {dtype}[6] parameter(0)  r = all-reduce(x), to_apply=reducer }}"""
+    inputs = np.array([[np.nan, 1, -np.inf, -2, 0.5, -3], [np.inf, -np.nan, np.inf, -1, 0.25, 2]], DTYPES[dtype])
+    result, _ = executable(text).run_replicas([[x] for x in inputs])
+    np.testing.assert_array_equal(result.outputs[0].astype(float), ufunc(*inputs.astype(float)))
+    assert "ncclInt" in lower(text, "tfrt_gpu", "host")
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_nccl_adds_halves_in_f32(dtype):
+    text = f"""HloModule m
+        add {{ a = {dtype}[] parameter(0)  b = {dtype}[] parameter(1)  c = add(a, b) }}
+        ENTRY main {{ x = {dtype}[6] parameter(0)  r = all-reduce(x), to_apply=add }}"""
+    assert "ncclFloat32, ncclSum" in lower(text, "tfrt_gpu", "host")

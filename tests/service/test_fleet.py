@@ -115,6 +115,20 @@ def test_a_mixed_fleet_prefers_the_exact_gpu_and_means_its_oldest_by_auto():
     assert without.queue_to_run(CompileOptions(target="sm_80"), RunOptions()) == "sm_86"
 
 
+def test_a_run_goes_to_a_worker_with_enough_gpus():
+    one, two, eight = workers = [worker(name, "sm_80") for name in "abc"]
+    two.capabilities.gpu_count, eight.capabilities.gpu_count = 2, 8
+
+    def takers(devices):
+        fleet = Fleet(workers)
+        queues = {fleet.queue_to_run(CompileOptions(target="sm_80"), RunOptions(), devices) for _ in range(50)}
+        return [each for each in workers if queues.intersection(each.capabilities.queues)]
+
+    assert [takers(devices) for devices in (1, 2, 3, None)] == [[one, two, eight], [two, eight], [eight], [eight]]
+    with pytest.raises(Failure, match="needs 9 GPUs on one worker, and no worker has more than 8"):
+        takers(9)
+
+
 def test_a_host_executable_runs_only_where_the_cpu_has_its_features():
     executable = Executable.model_construct(target="host", host_features=["avx2", "avx512f"], compiler="gone")
     old, new = worker("old", features={"avx2"}), worker("new", features={"avx2", "avx512f", "amx"})

@@ -32,6 +32,7 @@ def types(tensors: Sequence[TensorType]) -> str:
 
 def print_executable(executable: hlod.Executable) -> None:
     facts = {name: getattr(executable, name) for name in ("id", "target", "launches", "library_calls", "temp_bytes")}
+    facts |= {"devices": executable.devices} if executable.devices > 1 else {}
     sections: dict[tuple[str, ...], Iterable[Sequence[object]]] = {
         ("name", executable.name): facts.items(),
         ("parameter", "type"): [(str(n), type_text(each)) for n, each in enumerate(executable.parameters)],

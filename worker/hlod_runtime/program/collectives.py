@@ -123,14 +123,11 @@ def _execute(binder: Binder, op: Fields) -> None:
 
     def run() -> None:
         nonlocal is_first
-        replies = meet(
-            {n: _Letter(_summary(each), communicator.offer(each), is_first) for n, each in enumerate(transfers)}
-        )
-        offers = [
-            [_offer_in(letter, mine) for letter in theirs] for mine, theirs in zip(transfers, replies, strict=True)
-        ]
-        communicator.complete(transfers, offers)
-        if new := [n for n, letters in enumerate(replies) if is_first or any(letter.is_first for letter in letters)]:
+        letters = [_Letter(_summary(each), communicator.offer(each), is_first) for each in transfers]
+        replies = meet(dict(enumerate(letters)))
+        pairs = zip(transfers, replies, strict=True)
+        communicator.complete(transfers, [[_offer_in(letter, mine) for letter in theirs] for mine, theirs in pairs])
+        if new := [n for n, theirs in enumerate(replies) if is_first or any(letter.is_first for letter in theirs)]:
             meet(dict.fromkeys(new))
         is_first = False
 

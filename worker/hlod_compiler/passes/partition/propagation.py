@@ -55,9 +55,8 @@ class Shards:
         for op in computation.instructions():
             if op.opcode == JOIN:
                 found[op] = op.attrs["sharding"]
-            elif self._through_elementwise and is_pointwise(op):
-                if sharding := next((found[x] for x in op.operands if x in found), None):
-                    found[op] = sharding
+            elif self._through_elementwise and is_pointwise(op) and (sharded := [x for x in op.operands if x in found]):
+                found[op] = found[sharded[0]]
         return found
 
     def _needs_no_split(self, x: Instruction, sharding: Sharding) -> bool:

@@ -34,7 +34,7 @@ def _shard_parameters(entry: Computation) -> list[Sharding | None]:
         if len(ways) == 1 and parameter is not entry.root and (sharding := ways.pop()):
             chosen[parameter] = sharding
             parameter.shape = _of_shards(parameter.shape, [sharding])
-    rewrite(entry, lambda op: op.operands[0] if op.opcode == SPLIT and op.operands[0] in chosen else None)
+    rewrite(entry, {user: parameter for parameter in chosen for user in users[parameter]}.get)
     return [chosen.get(parameter) for parameter in entry.parameters for _ in parameter.shape.leaves()]
 
 

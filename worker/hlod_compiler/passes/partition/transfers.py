@@ -40,10 +40,8 @@ def _gather(op: Instruction) -> Instruction:
     tiled = [d for d, count in enumerate(tiles) if count > 1]
     if len(tiled) == 1:
         return build.op("all-gather", x, shape=op.shape, dimensions=tuple(tiled), replica_groups=groups)
-    shape = Shape(x.dtype, (len(groups[0]), *x.dims))
-    stacked = build.op(
-        "all-gather", build.reshape(x, (1, *x.dims)), shape=shape, dimensions=(0,), replica_groups=groups
-    )
+    row, shape = build.reshape(x, (1, *x.dims)), Shape(x.dtype, (len(groups[0]), *x.dims))
+    stacked = build.op("all-gather", row, shape=shape, dimensions=(0,), replica_groups=groups)
     # A tile's number along a dimension goes just before the position within the tile.
     whole_dimensions = [*tiled, *range(x.shape.rank)]
     order = sorted(range(len(whole_dimensions)), key=whole_dimensions.__getitem__)

@@ -1,4 +1,4 @@
-"""NCCL's C interface, through ctypes. CuPy's bindings cannot make the non-blocking communicators that an abort needs."""
+"""NCCL's C interface, through ctypes. CuPy cannot make the non-blocking communicators that an abort needs."""
 
 import ctypes
 import os
