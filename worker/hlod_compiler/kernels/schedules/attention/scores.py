@@ -1,4 +1,4 @@
-"""The elementwise work between attention's two products, and after the second, for the GPU and the host alike."""
+"""Does the elementwise work between attention's two products, and after the second, for the GPU and the host alike."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,19 @@ LOG2_E = math.log2(math.e)
 
 
 def exp_of_difference(x: Number, maximum: Number) -> Number:
-    """Gives exp(x - maximum), where a maximum of -inf counts as the lowest finite float."""
-    return fast_exp2((x - maximum.max(LOWEST)) * LOG2_E)
+    return fast_exp2(exponent_of(x, maximum))
+
+
+def exponent_of(x: Number, maximum: Number) -> Number:
+    """Gives the power of two that is exp(x - maximum). A maximum of -inf counts as the lowest finite float.
+
+    The subtraction must not join a product before it, or the highest score would differ from its own rounded value.
+    """
+    return x.apply("arith.subf", maximum.max(LOWEST)) * LOG2_E
 
 
 class Scores:
-    """One vector of scores, given what the sources are there. Its column may lie beyond the last."""
+    """Computes one vector of scores from what the sources are there. Its column may lie beyond the last."""
 
     def __init__(
         self,
