@@ -38,7 +38,10 @@ def check(program: Program, bundle: bytes, device: str) -> str | None:
         inputs = program.tensors()
         each = len(inputs) // replicas
         shares = [inputs[replica * each : (replica + 1) * each] for replica in range(replicas)]
-        results = executable.run_replicas(shares, infeed=program.tensors("infeed"))
+        infeed = program.tensors("infeed")
+        results = (
+            executable.run_replicas(shares, infeed=infeed) if replicas > 1 else [executable.run(inputs, infeed=infeed)]
+        )
     outputs = [*(output for result in results for output in result.outputs), *results[0].outfeed]
     return case_format().mismatch(program.case, outputs)
 
@@ -74,7 +77,7 @@ def _loaded(data: bytes, name: str, replicas: int) -> Iterator[Executable]:
     try:
         with device.in_use():
             try:
-                device.for_replicas(replicas)
+                device.for_replicas(max(replicas, bundle.manifest.devices))
             except DeviceUnavailable as reason:
                 raise Unavailable(str(reason)) from reason
             # Inputs that the card cannot hold may not fit in the host's memory either, so they are never made.

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from hlod_schemas.base import Digest, ResponseModel
+from hlod_schemas.base import Digest, ResponseModel, is_absent
 from hlod_schemas.executables import CompileOptions, Stage, Target
 from hlod_schemas.problems import Problem
 from hlod_schemas.runs import RunOptions
@@ -36,7 +36,7 @@ class Worker(ResponseModel):
     busy: bool
     pid: int
     plan_device: str = Field(description="The `device` of the plans that it tunes")
-    gpus: int = Field(default=0, description="How many GPUs one of its runs can take")
+    gpus: int | None = Field(default=None, exclude_if=is_absent, description="How many GPUs one of its runs can take")
 
 
 class UnavailableWorker(ResponseModel):
@@ -131,7 +131,7 @@ class Capabilities(ResponseModel):
     plan_device: str
     gpu: Target | None  # the target to compile for
     gpu_targets: list[str]  # all that the GPU runs
-    gpu_count: int = 1  # of that model, which one run can take together
+    gpu_count: int = Field(default=1, exclude_if=lambda count: count == 1)  # of that model, which a run can share
     compilers: dict[str, str]  # the compiler's fingerprint, by target
     cpu_features: frozenset[str]
 

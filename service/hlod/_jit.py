@@ -11,6 +11,7 @@ import numpy as np
 
 from hlod._client import Client, Options, with_emulation_target
 from hlod._executable import Executable
+from hlod._explicit_meshes import with_stated_shardings
 from hlod._inputs import Uploaded
 
 
@@ -66,7 +67,8 @@ class Jitted:
         arguments = self._with_statics(args, kwargs)
         traced = self._trace(arguments)
         inputs = [_concrete(leaf) for leaf in jax.tree.leaves(arguments)]
-        outputs = jax.tree.unflatten(traced.out_tree, self._compiled(traced)(*inputs, emulate=self._emulate))
+        leaves = with_stated_shardings(self._compiled(traced)(*inputs, emulate=self._emulate), traced, arguments)
+        outputs = jax.tree.unflatten(traced.out_tree, leaves)
         return jax.tree.map(_with_keys, outputs, is_leaf=lambda node: isinstance(node, _Keys))
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:

@@ -160,7 +160,7 @@ def test_the_owner_runs_replicas_on_the_other_gpus(service):
     result = ok(service.http.post("/v1/run", json=request))
     assert (result["device"], outputs(result)) == ("cuda:0", [[11, 22]])
     refusal(service.http.post("/v1/run", json=filling(1, "three", replicas=3)), 409, "no-device")
-    assert sorted(each["gpus"] for each in service.workers()) == [0, 2]
+    assert {each["device"]: each.get("gpus") for each in service.workers()} == {"cuda:0": 2, "host": None}
     three = compiled(service, filling(1, "three", replicas=3)["source"])
     refused = service.http.post(f"/v1/executables/{three['id']}/run", json={"inputs": "random"})
     assert "needs 3 GPUs on one worker" in refusal(refused, 409, "no-device")["detail"]

@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import hlod
 from tests.support import normal
 
 jax.config.update("jax_num_cpu_devices", 12)
@@ -128,11 +129,17 @@ def partitioned():
     return compiled.as_text(), by_device(inputs), by_device(compiled(*inputs))
 
 
+def two_steps_on_an_explicit_mesh(jit):
+    step = jit(mapped(lambda x: x + lax.psum(x, "b"), P("a", "b"), P("a", "b"), EXPLICIT))
+    return np.asarray(step(step(jax.device_put(X, NamedSharding(EXPLICIT, P("a", "b"))))))
+
+
 if __name__ == "__main__":
     cases = {name: case(*program) for name, program in PROGRAMS.items()}
     cases["donated"] = case(*PROGRAMS["sharded update"], donate_argnums=0)
     cases["only shardings"] = case(lambda x: x @ x.T, X, in_shardings=NamedSharding(GRID, P("a")))
     cases["partitioned"] = partitioned()
+    cases["fed back"] = [two_steps_on_an_explicit_mesh(jit) for jit in (hlod.jit, jax.jit)]
     jax.config.update("jax_use_shardy_partitioner", False)
     cases |= {f"{name}, by GSPMD": case(*PROGRAMS[name]) for name in ALSO_WITH_GSPMD}
     Path(sys.argv[1]).write_bytes(pickle.dumps(cases))

@@ -25,7 +25,8 @@ def on_devices(header, line, count):
         ("y = u32[6] all-gather(x), dimensions={0}, channel_id=1, replica_groups={{1,0}}", [[10, 11, 12, 0, 1, 2]] * 6),
         ("y = all-reduce(x), channel_id=1, replica_groups={{0},{1}}, to_apply=add", [[3]] * 3 + [[33]] * 3),
         (
-            "y = all-reduce(x), channel_id=1, replica_groups={{0,5},{1,2,3,4}}, use_global_device_ids=true, to_apply=add",
+            "y = all-reduce(x), channel_id=1, replica_groups={{0,5},{1,2,3,4}}, "
+            "use_global_device_ids=true, to_apply=add",
             [[12], [24], [24], [24], [24], [12]],
         ),
         ("y = collective-permute(x), source_target_pairs={{1,0}}", [[10], [11], [12], [0], [0], [0]]),

@@ -24,15 +24,23 @@ NAMES = [
 ]
 
 
+def in_process(store):
+    """Returns the environment of a process whose client uses no service, and a store of its own."""
+    others = {name: value for name, value in os.environ.items() if not name.startswith("HLOD_")}
+    return others | {"HLOD_DATA": str(store), "HLOD_DEVICE": "host"}
+
+
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     path = tmp_path_factory.mktemp("sharding") / "cases"
-    subprocess.run([sys.executable, "-m", "tests.sharding.programs", path], cwd=ROOT, check=True)
+    environment = in_process(path.parent / "store")
+    subprocess.run([sys.executable, "-m", "tests.sharding.programs", path], cwd=ROOT, env=environment, check=True)
     return pickle.loads(path.read_bytes())
 
 
 @pytest.fixture
 def client(monkeypatch, tmp_path):
+    monkeypatch.delenv("HLOD_SERVER", raising=False)
     monkeypatch.setenv("HLOD_DATA", str(tmp_path))
     monkeypatch.setenv("HLOD_DEVICE", "host")
     with hlod.Client() as client:
@@ -100,13 +108,18 @@ def test_a_module_that_only_states_shardings_runs_on_one_device_and_says_so(case
     assert_same(compiled(*inputs), expected)
 
 
+def test_jit_takes_its_own_results_on_an_explicit_mesh(cases):
+    ours, theirs = cases["fed back"]
+    assert_same([ours], [theirs])
+
+
 def test_the_manuals_example_runs(client, capsys):
     exec((ROOT / "docs/sharding.md").read_text().partition("```python")[2].partition("```")[0], {})
     assert capsys.readouterr().out == "[6. 6. 6. 6.]\n"
 
 
 def test_the_example_trains_with_jaxs_losses(tmp_path):
-    environment = os.environ | {"HLOD_DATA": str(tmp_path), "HLOD_DEVICE": "host"}
+    environment = in_process(tmp_path)
     command = [sys.executable, ROOT / "examples/data_parallel.py"]
     printed = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
     losses = np.array([line.split()[1:] for line in printed.splitlines() if line.split()[0].isdigit()], float)

@@ -173,7 +173,9 @@ class Bundle:
 
     def to_bytes(self) -> bytes:
         """Returns the bundle's file. It has no dates and no compression, so equal bundles give equal bytes anywhere."""
-        manifest = {"format_version": FORMAT_VERSION, "id": self.manifest.id, **asdict(self.manifest)}
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": self.manifest.id, **asdict(self.manifest)}
+        for spec in () if self.manifest.is_sharded else (*manifest["parameters"], *manifest["results"]):
+            del spec["sharding"]
         entries = {MANIFEST: json.dumps(manifest, sort_keys=True).encode(), PROGRAM: self.program.encode()}
         archive = io.BytesIO()
         with zipfile.ZipFile(archive, "w") as bundle:

@@ -78,7 +78,7 @@ class Heartbeat:
                 busy=child in self._pool.busy,
                 pid=child.pid,
                 plan_device=child.capabilities.plan_device,
-                gpus=child.capabilities.gpu_count if child.capabilities.gpu else 0,
+                gpus=child.capabilities.gpu_count if child.capabilities.gpu else None,
             )
             for slot, child in self._pool.children.items()
         ]
