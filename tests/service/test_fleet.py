@@ -98,11 +98,17 @@ def test_two_workers_tune_each_problem_once_between_them_and_agree_to_the_bit(si
     assert sorted(plan["problem"]["kind"] for plan in plans) == ["forward", "gemm", "kernel"]
 
 
-def worker(name, gpu=None, features=(), expires_at=float("inf")):
+def worker(name, gpu=None, features=(), expires_at=float("inf"), **others):
     compilers = {"host": name, "sm_90": "release"}
     gpu_targets = {None: [], "sm_80": ["sm_80"], "sm_86": ["sm_80", "sm_86"], "sm_100": ["sm_100"]}[gpu]
     capabilities = Capabilities(
-        device="", plan_device="", gpu=gpu, gpu_targets=gpu_targets, compilers=compilers, cpu_features=features
+        device="",
+        plan_device="",
+        gpu=gpu,
+        gpu_targets=gpu_targets,
+        compilers=compilers,
+        cpu_features=features,
+        **others,
     )
     return Announcement(name=name, capabilities=capabilities, workers=[], expires_at=expires_at)
 
@@ -116,8 +122,7 @@ def test_a_mixed_fleet_prefers_the_exact_gpu_and_means_its_oldest_by_auto():
 
 
 def test_a_run_goes_to_a_worker_with_enough_gpus():
-    one, two, eight = workers = [worker(name, "sm_80") for name in "abc"]
-    two.capabilities.gpu_count, eight.capabilities.gpu_count = 2, 8
+    one, two, eight = workers = [worker(str(count), "sm_80", gpu_count=count) for count in (1, 2, 8)]
 
     def takers(devices):
         fleet = Fleet(workers)
