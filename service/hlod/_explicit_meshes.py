@@ -25,6 +25,7 @@ def with_stated_shardings(outputs: Sequence[Any], traced: Any, arguments: Any) -
         dimensions = getattr(stated.spec, "partitions", stated.spec)  # in older releases of JAX, the spec itself
         if not (isinstance(output, np.ndarray) and any(dimensions) and stated.mesh in concrete):
             return output
-        return jax.device_put(output, NamedSharding(concrete[stated.mesh], PartitionSpec(*dimensions)))
+        spec = PartitionSpec(*dimensions)  # type: ignore[no-untyped-call]
+        return jax.device_put(output, NamedSharding(concrete[stated.mesh], spec))
 
     return [placed(output, each.sharding) for output, each in zip(outputs, types, strict=True)]
