@@ -98,11 +98,17 @@ def test_two_workers_tune_each_problem_once_between_them_and_agree_to_the_bit(si
     assert sorted(plan["problem"]["kind"] for plan in plans) == ["forward", "gemm", "kernel"]
 
 
-def worker(name, gpu=None, features=(), expires_at=float("inf")):
+def worker(name, gpu=None, features=(), expires_at=float("inf"), **others):
     compilers = {"host": name, "sm_90": "release"}
     gpu_targets = {None: [], "sm_80": ["sm_80"], "sm_86": ["sm_80", "sm_86"], "sm_100": ["sm_100"]}[gpu]
     capabilities = Capabilities(
-        device="", plan_device="", gpu=gpu, gpu_targets=gpu_targets, compilers=compilers, cpu_features=features
+        device="",
+        plan_device="",
+        gpu=gpu,
+        gpu_targets=gpu_targets,
+        compilers=compilers,
+        cpu_features=features,
+        **others,
     )
     return Announcement(name=name, capabilities=capabilities, workers=[], expires_at=expires_at)
 
@@ -113,6 +119,19 @@ def test_a_mixed_fleet_prefers_the_exact_gpu_and_means_its_oldest_by_auto():
     assert {fleet.queue_to_run(CompileOptions(target="sm_80"), RunOptions()) for _ in range(50)} == {"sm_80"}
     without = Fleet([worker("b", "sm_86"), worker("c", "sm_80", expires_at=0)])
     assert without.queue_to_run(CompileOptions(target="sm_80"), RunOptions()) == "sm_86"
+
+
+def test_a_run_goes_to_a_worker_with_enough_gpus():
+    one, two, eight = workers = [worker(str(count), "sm_80", gpu_count=count) for count in (1, 2, 8)]
+
+    def takers(devices):
+        fleet = Fleet(workers)
+        queues = {fleet.queue_to_run(CompileOptions(target="sm_80"), RunOptions(), devices) for _ in range(50)}
+        return [each for each in workers if queues.intersection(each.capabilities.queues)]
+
+    assert [takers(devices) for devices in (1, 2, 3, None)] == [[one, two, eight], [two, eight], [eight], [eight]]
+    with pytest.raises(Failure, match="needs 9 GPUs on one worker, and no worker has more than 8"):
+        takers(9)
 
 
 def test_a_host_executable_runs_only_where_the_cpu_has_its_features():

@@ -27,4 +27,7 @@ FMHA_BACKWARD = ("__cudnn$fmhaSoftmaxBackward", "__cudnn$fmhaScaleBiasSoftmaxBac
 OFFLOADING = ("annotate_device_placement", "MoveToHost", "MoveToDevice", "PinToDevice", "PinToDeviceSram")
 HOST_EXECUTE = "HostExecute"
 ANNOTATIONS = ("Sharding", "xla.sdy.FuncResultSharding", "LayoutConstraint", *OFFLOADING)
+# These enter and leave a manual computation, as Shardy and as GSPMD spell it.
+WHOLE_TO_SHARD = ("xla.sdy.GlobalToLocalShape", "SPMDFullToShardShape")
+SHARD_TO_WHOLE = ("xla.sdy.LocalToGlobalShape", "SPMDShardToFullShape")
 THREEFRY = ("cu_threefry2x32", "cu_threefry2x32_ffi")

@@ -24,15 +24,17 @@ from hlod_compiler.hlo.custom_calls import (
     HOST_EXECUTE,
     PERMUTATION,
     PERTURBED_SOLVE,
+    SHARD_TO_WHOLE,
     SYRK,
     THREEFRY,
     TRIANGULAR_SOLVE,
+    WHOLE_TO_SHARD,
     XLA_EIGH,
     XLA_LU,
     XLA_Q,
     XLA_QR,
 )
-from hlod_compiler.hlo.rules import fmha, linalg_calls, numerics, reductions
+from hlod_compiler.hlo.rules import fmha, linalg_calls, manual, numerics, reductions
 from hlod_compiler.hlo.rules.checks import array_operands, check_call, check_same, declared, declared_array, shapes
 from hlod_compiler.hlo.rules.protocols import InstructionLike
 from hlod_compiler.hlo.shapes import Shape, one_or_tuple, tuple_of
@@ -185,6 +187,7 @@ CUSTOM_CALLS = {
     PERMUTATION: CustomCall(_permutation, "one kernel"),
     **dict.fromkeys(THREEFRY, CustomCall(_threefry, "elementwise ops")),
     "AllocateBuffer": CustomCall(_allocation, "zeros"),
+    **dict.fromkeys(WHOLE_TO_SHARD + SHARD_TO_WHOLE, CustomCall(manual.boundary, "[shards](sharding.md)")),
     "TopK": CustomCall(_top_k, "a sort"),
     "SliceToDynamic": CustomCall(_slice_to_dynamic, "copies"),
     "PadToStatic": CustomCall(_pad_to_static, "copies"),
