@@ -2,6 +2,7 @@
 
 import re
 
+from hlod_schemas.executables import CompileRequest
 from hlod_schemas.runs import RunTensors
 
 _REPLICA_TENSOR = re.compile(rb'"replica(\d{1,9})\.')
@@ -19,6 +20,6 @@ def replicas_given(fields: RunTensors, tensor_file: bytes = b"") -> int:
     return max(1, len(fields.replica_inputs or ()), *(int(number) + 1 for number in _REPLICA_TENSOR.findall(header)))
 
 
-def may_need_several(source: str) -> bool:
+def may_need_several(request: CompileRequest) -> bool:
     """Says whether a module may be for several devices. Only the compiler can tell for certain, and how many."""
-    return any(sign in source for sign in _SEVERAL_DEVICES)
+    return request.source_b64 is not None or any(sign in request.source for sign in _SEVERAL_DEVICES)

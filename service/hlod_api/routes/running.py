@@ -26,7 +26,7 @@ async def compile_and_run(request: Request) -> Response:
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
     task = RunTask(program=options, options=params.run_options(), result_format=_result_format(request, "json"))
-    devices = None if not params.replica_inputs and may_need_several(params.source) else replicas_given(params)
+    devices = None if not params.replica_inputs and may_need_several(params) else replicas_given(params)
     return await call_worker(request, task, fleet.queue_to_run(options, params, devices), body, params.timeout)
 
 
