@@ -1,7 +1,6 @@
 """Parses HLO text into a verified graph, and reports at once every fault that can be found."""
 
 import re
-from difflib import get_close_matches
 from typing import Any
 
 from hlod_compiler.hlo import build
@@ -15,10 +14,11 @@ from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
 from hlod_compiler.hlo.rules.custom_calls import is_known
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
+from hlod_compiler.hlo.typos import Typo, closest_op, find_typo
 from hlod_compiler.hlo.verifier import inferred_shape, verify
 from hlod_compiler.options import Limits
 from hlod_ir.diagnostics import NOWHERE, Fault, Faults, Location, require
-from hlod_ir.scanner import token
+from hlod_ir.scanner import UnexpectedToken, token
 
 _COMPUTATION = token(r"(ENTRY\s+)?%?([\w.\-]+):?")
 _NAME = token(r"%?([\w.\-]+)")
@@ -47,7 +47,10 @@ def parse(
     try:
         module = parser.module()
     except Fault as fault:
-        parser.faults.add(parser.location(parser.current.instruction), str(fault))
+        if isinstance(fault, UnexpectedToken) and (typo := find_typo(parser.text, parser.outermost, parser.position)):
+            parser.blame(typo)
+        else:
+            parser.faults.add(parser.location(parser.current.instruction), str(fault))
     parser.faults.raise_any()
     return module
 
@@ -66,6 +69,7 @@ class _Parser(Reader):
         self.undefined: list[Instruction] | None = None  # the parameters that a lone instruction's operands imply
         self.problems: list[str] = []  # of the current instruction
         self.count = 0
+        self.outermost = 0  # where the header or the computation that is being read starts
         self.extent: dict[Computation, tuple[int, int]] = {}  # instructions after inlining, and depth of calls
 
     def module(self) -> Module:
@@ -78,6 +82,7 @@ class _Parser(Reader):
             self.undefined = None if self.header.name else []
             entry = self.body("main", closing=None)
         while not self.at_end or not (entry or self.computations):
+            self.outermost, self.values = self.position, {}
             is_entry, name = self.take(_COMPUTATION, "a computation").groups()
             require(name not in self.computations, f"the computation {name} is defined twice")
             require(not (is_entry and entry), "a module has only one ENTRY")
@@ -89,6 +94,16 @@ class _Parser(Reader):
         self.faults.raise_any()
         self.position = start
         return self.with_elided_constants(self.header.module(entry or [*self.computations.values()][-1]))
+
+    def blame(self, typo: Typo) -> None:
+        """Reports a typo, in place of the faults that reading past it has caused."""
+        place = self.location(None, typo.position)
+        starts = [each for each in (self.current, *(op.location for op in self.values.values())) if each.line]
+        if not typo.is_keyword and (earlier := [each for each in starts if each[:2] <= place[:2]]):
+            start = max(earlier, key=lambda each: each[:2])
+            self.faults.found = [each for each in self.faults.found if each.location[:2] < start[:2]]
+            place = place._replace(instruction=start.instruction)
+        self.faults.add(place, typo.message)
 
     def with_elided_constants(self, module: Module) -> Module:
         for attrs, parameter in self.elided:
@@ -193,7 +208,10 @@ class _Parser(Reader):
             return braced(self.delimited("{", self.callee_name, "}"))
         if name == "literal" and not self.peek("("):
             self.shape(before_values=True)
-        return self.raw_value()
+        value = self.raw_value()
+        if name in SYNTAX and '"' not in value and value.count("[") != value.count("]"):
+            self.fail("square brackets in pairs")  # the attributes' own readers look only at the numbers
+        return value
 
     def callee_name(self) -> str:
         if not self.accept("{"):
@@ -228,7 +246,8 @@ class _Parser(Reader):
                 written = self.wrapped(op, step[1], written) if step[2] == "start" else {}
                 op.opcode = f"async-{step[2]}"
             if op.opcode not in OPS:
-                hint = "".join(f"; did you mean {close}?" for close in get_close_matches(op.opcode, OPS, 1, 0.8))
+                close = closest_op(op.opcode, len(op.operands), written)
+                hint = f"; did you mean {close}?" if close else ""
                 raise Fault(f"the op {op.opcode[:80]} is unknown or not supported{hint}")
             if written or OPS[op.opcode].attrs:
                 op.attrs = self.attributes(op, written)
@@ -404,4 +423,4 @@ def _end_of_literal(text: str, start: int) -> int:
         depth += 1 if brace[0] == "{" else -1
         if not depth:
             return brace.end()
-    raise Fault("a constant's values have no closing brace")
+    raise UnexpectedToken("a constant's values have no closing brace")
