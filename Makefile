@@ -20,7 +20,7 @@ FLAX_PACKAGES := flax==0.12.8 absl-py==2.5.1 msgpack==1.2.4
 PEER_PYTHON ?= $(or $(shell pyenv prefix 3.12 2>/dev/null),3.12)
 PEER_PACKAGES := jax==0.12.1 jax-cuda12-plugin==0.12.1 nvidia-cuda-nvcc-cu12==12.9.86 triton==3.9.0
 
-.PHONY: serve test test-cuda lint format fuzz bench gpu-check constraints
+.PHONY: serve test test-cuda lint format fuzz bench gpu-check constraints vendor
 
 serve: $(WITH_SERVICE)
 	exec $(BIN)/hlod serve $(ARGS)
@@ -59,6 +59,10 @@ gpu-check:
 constraints: | $(BIN)/uv
 	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file constraints.txt $(ARGS)
+
+# The explorer's editor and graph layout, from the versions in tools/vendor/package-lock.json. Only this needs Node.
+vendor:
+	cd tools/vendor && npm ci --ignore-scripts --no-audit --no-fund && node build.mjs
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hlod needs Python 3.11: set PYTHON=")'

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     Target = str
 else:
     Target = Literal[*TARGETS, "auto"]
-Stage = Literal["hlo", "lmhlo", "gpu", "llvm", "ptx", "tfrt_gpu"]
+Stage = Literal["hlo", "graph", "lmhlo", "gpu", "llvm", "ptx", "tfrt_gpu"]
 
 
 class CompileOptions(RequestModel):

@@ -10,7 +10,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 from hlod_schemas.base import JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.executables import CompileRequest, Executable
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.tensors import Encoding, Tensor, TensorRef
+from hlod_schemas.tensors import Array, Encoding, Tensor, TensorRef
 
 MAX_REPLICAS = 1024
 
@@ -39,6 +39,12 @@ class RunOptions(RequestModel):
     repeat: int = Field(default=1, ge=1, le=100_000, description="How many timed runs")
     emulate: bool = Field(default=False, description="Run a GPU target's kernels on the CPU, thread for thread")
     profile: bool = Field(default=False, description="Also time each kernel")
+    preview: int | None = Field(
+        default=None, ge=1, exclude_if=is_absent, description="The most elements of each tensor that a JSON result has"
+    )
+
+    def encode(self, array: Array) -> Tensor:
+        return Tensor.from_array(array, self.encoding, self.preview)
 
     def check_target(self, target: str) -> None:
         if self.emulate and target == "host":

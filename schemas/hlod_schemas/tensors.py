@@ -59,6 +59,9 @@ class Tensor(RequestModel):
         exclude_if=is_absent,
         description='Nested lists. A complex number is [real, imaginary]. "NaN" and "[-]Infinity" are strings',
     )
+    full_shape: list[Size] | None = Field(
+        default=None, exclude_if=is_absent, description="Of a result that `preview` has cut down to its first elements"
+    )
 
     @model_validator(mode="after")
     def _has_one_encoding(self) -> Self:
@@ -67,7 +70,10 @@ class Tensor(RequestModel):
         return self
 
     @classmethod
-    def from_array(cls, array: Array, encoding: Encoding = "b64") -> "Tensor":
+    def from_array(cls, array: Array, encoding: Encoding = "b64", preview: int | None = None) -> "Tensor":
+        """Encodes an array. With `preview`, one that has more elements, or none, gives only its first ones, flat."""
+        if preview is not None and not 0 < array.size <= preview:
+            return cls.from_array(array.flat[:preview], encoding).model_copy(update={"full_shape": list(array.shape)})
         dtype, shape = DTYPE_NAMES[array.dtype], list(array.shape)
         if encoding == "b64":
             return cls(dtype=dtype, shape=shape, b64=base64.b64encode(raw_bytes(array).data).decode())
@@ -75,6 +81,8 @@ class Tensor(RequestModel):
 
     def to_array(self) -> Array:
         """Decodes the tensor. Raises ValueError if the elements do not fit the dtype and the shape."""
+        if self.full_shape is not None:
+            raise ValueError(f"this is only a preview of {_shape_text(self.dtype, self.full_shape)}")
         if self.b64 is None:
             return _from_values(self.values, self.dtype, self.shape)
         try:

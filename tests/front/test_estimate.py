@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 import hlod
 from tests.front.helpers import CONV
 from tests.front.test_cli import answer, command
-from tests.front.test_explorer import browser, compiled, page, tab, visit  # noqa: F401 (fixtures)
+from tests.front.test_explorer import browser, compiled, page, source_of, tab, visit  # noqa: F401 (fixtures)
 
 FORMAT_1 = Path(__file__).parents[1] / "runtime" / "fixtures" / "format-1.hlod"
 
@@ -28,7 +28,7 @@ def test_a_bundle_of_format_1_has_no_estimate():
 
 
 def test_the_explorer_has_the_estimate_or_says_that_there_is_none(page, service):  # noqa: F811
-    executable = service.http.post("/v1/compile?target=sm_90", content=page.input_value("#source")).json()
+    executable = service.http.post("/v1/compile?target=sm_90", content=source_of(page)).json()
     estimate, panel = executable["estimate"], page.locator("#estimate")
     tab(page, "Estimate").click()
     expect(page.locator("#estimate-note")).to_have_text(f"an estimated {estimate['ms'] * 1000:.3g} µs on sm_90")

@@ -22,6 +22,13 @@ STAGES = {
     "PTX": ".visible .entry",
     "TFRT": "tfrt_gpu.function.launch",
 }
+FAILED_CALL = re.compile("status of 4|ERR_INTERNET_DISCONNECTED")
+# An editor keeps only the lines in sight in the page, so its whole text is read from its state.
+STATE = """async (id) => {
+  const { EditorView } = await import("/explorer/vendor/codemirror.js");
+  const { doc, selection } = EditorView.findFromDOM(document.getElementById(id)).state;
+  return { text: doc.toString(), caret: selection.main.head };
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +49,9 @@ def visit(browser):
     complaints = []
 
     def open_page(url):
-        page, origin = context.new_page(), url.partition("/#")[0]
+        page, origin = context.new_page(), re.match("http://[^/]+", url)[0]
         page.on("pageerror", complaints.append)
-        page.on("console", lambda message: "status of 4" in message.text or complaints.append(message.text))
+        page.on("console", lambda message: FAILED_CALL.search(message.text) or complaints.append(message.text))
         page.on("request", lambda request: request.url.startswith((origin, "blob:")) or complaints.append(request.url))
         page.goto(url)
         return page
@@ -69,10 +76,35 @@ def tab(page, name):
     return page.get_by_role("tab", name=name, exact=True)
 
 
+def source_of(page):
+    return page.evaluate(STATE, "editor")["text"]
+
+
+def after_caret(page):
+    state = page.evaluate(STATE, "editor")
+    return state["text"][state["caret"] :]
+
+
+def stage_text(page):
+    expect(page.locator("#stage")).to_have_attribute("aria-busy", "false")
+    return page.evaluate(STATE, "output")["text"]
+
+
+def write(page, text):
+    """Replaces the module, as pasting over it does."""
+    page.press("#source", "Control+a")
+    page.keyboard.insert_text(text)
+
+
+def open_file(page, name, text):
+    Path(name).write_text(text)
+    page.set_input_files("#file", Path(name).resolve())
+
+
 def test_every_stage_is_shown_and_coloured(page):
     for name, text in STAGES.items():
         tab(page, name).click()
-        expect(page.locator("#output")).to_contain_text(text)
+        assert text in stage_text(page)
         expect(page.locator("#output .t-op").first).to_be_attached()
 
 
@@ -90,15 +122,15 @@ def test_stablehlo_and_a_binary_export_with_a_symbolic_size(page, visit):
     expect(page.locator("#results")).to_contain_text("Emulated on the CPU")
     expect(compiled(visit(page.url), "tanh").locator("#output")).to_contain_text("f32[5,3]")
     page.fill("[name=sizes]", "")
-    page.fill("#source", doubling("f32[4]", "typed"))
+    write(page, doubling("f32[4]", "typed"))
     compiled(page, "typed")
 
 
 def test_the_colours_leave_the_text_as_it_is(page, service):
     tab(page, "PTX").click()
-    expect(page.locator("#output")).to_contain_text(".visible .entry")
-    expected = service.http.post("/v1/lower?stage=ptx&target=sm_90", content=page.input_value("#source")).text
-    assert page.locator("#output .lines").text_content().rstrip() == expected.rstrip()
+    expected = service.http.post("/v1/lower?stage=ptx&target=sm_90", content=source_of(page)).text
+    assert stage_text(page) == expected.rstrip()
+    assert page.locator("#output .cm-line").all_text_contents()[:20] == expected.splitlines()[:20]
 
 
 @pytest.mark.parametrize("example", ["attention", "layer_norm", "convolution", "loop"])
@@ -125,7 +157,7 @@ def test_each_example_runs_and_its_buffers_never_overlap(page, example):
 def test_a_buffer_lives_from_its_writer_to_its_last_reader(page):
     page.uncheck("[name=optimize]")
     lines = ["x = f32[64] parameter(0)", "a = f32[64] sine(x)", "b = f32[64] cosine(a)", "c = f32[64] add(a, b)"]
-    page.fill("#source", module(*lines, "ROOT d = s8[64] convert(c)", name="chain"))
+    write(page, module(*lines, "ROOT d = s8[64] convert(c)", name="chain"))
     titles = compiled(page, "chain").locator(".buffer").evaluate_all("all => all.map(box => box.title)")
     spans = sorted((title.partition(":")[0], *re.findall(r"op (\d+)", title)) for title in titles)
     assert [span[:2] for span in spans] == [("f32[64]", "1"), ("f32[64]", "2"), ("i8[64]", "4")]
@@ -133,7 +165,7 @@ def test_a_buffer_lives_from_its_writer_to_its_last_reader(page):
 
 
 def test_the_kernel_table_has_the_executables_figures_and_leads_to_the_code(page, service):
-    kernel = service.http.post("/v1/compile?target=sm_90", content=page.input_value("#source")).json()["kernels"][-1]
+    kernel = service.http.post("/v1/compile?target=sm_90", content=source_of(page)).json()["kernels"][-1]
     row = page.get_by_role("row").filter(has_text=kernel["name"])
     expect(row.get_by_role("cell").nth(1)).to_have_text(str(kernel["registers"]))
     row.get_by_role("button").click()
@@ -142,7 +174,7 @@ def test_the_kernel_table_has_the_executables_figures_and_leads_to_the_code(page
 
 
 def test_faults_are_marked_on_their_lines_until_mended(page):
-    page.fill("#source", FAULTY)
+    write(page, FAULTY)
     expect(page.locator("#verdict")).to_have_text("2 errors")
     mark, word = (
         page.locator("#editor .mark").first.bounding_box(),
@@ -151,16 +183,16 @@ def test_faults_are_marked_on_their_lines_until_mended(page):
     assert mark["y"] <= word["y"] + word["height"] / 2 <= mark["y"] + mark["height"]
     expect(page.locator("#run")).to_be_disabled()
     page.locator("#faults button").first.click()
-    assert page.evaluate("document.activeElement.selectionStart") == FAULTY.index("y = ")
-    page.fill("#source", doubling("f32[4]", name="mended"))
+    assert after_caret(page).startswith("y = ")
+    write(page, doubling("f32[4]", name="mended"))
     expect(compiled(page, "mended").locator(".mark, #faults li")).to_have_count(0)
 
 
 def test_text_from_a_module_or_a_plan_is_never_markup(page, service):
     markup = "<img src=x onerror=alert(1)>"
-    page.fill("#source", module(f'ROOT c = f32[] custom-call(), custom_call_target="{markup}"'))
+    write(page, module(f'ROOT c = f32[] custom-call(), custom_call_target="{markup}"'))
     expect(page.locator("#faults")).to_contain_text(markup)
-    expect(page.locator("#editor .lines")).to_contain_text(markup)
+    expect(page.locator("#source")).to_contain_text(markup)
 
     page.select_option("#example", "convolution")
     compiled(page, "convolution").click("#run")
@@ -209,7 +241,7 @@ def test_the_host_has_no_ptx_and_runs_for_real(page):
     page.select_option("[name=target]", "host")
     expect(tab(page, "PTX")).to_be_disabled()
     expect(tab(page, "LLVM")).to_have_attribute("aria-selected", "true")
-    page.fill("#source", module("ROOT c = f32[3] constant({1.5, inf, -0.00002})", name="values"))
+    write(page, module("ROOT c = f32[3] constant({1.5, inf, -0.00002})", name="values"))
     compiled(page, "values").click("#run")
     expect(page.locator("#results .values span")).to_have_text(["1.500", "Infinity", "-2.00e-5"])
     expect(page.locator("#results-note")).to_contain_text("on host")
@@ -219,13 +251,13 @@ def test_a_link_holds_the_module_the_options_and_the_stage(page, visit, service)
     source = "// naïve ✓\n" + doubling("f32[4]", name="shared")
     page.select_option("[name=target]", "sm_86")
     page.uncheck("[name=tf32]")
-    page.fill("#source", source)
+    write(page, source)
     tab(compiled(page, "shared"), "PTX").click()
     page.click("#share")
     expect(page.locator("#notice")).to_contain_text("copied")
     link = page.evaluate("navigator.clipboard.readText()")
     other = compiled(visit(link), "shared")
-    expect(other.locator("#source")).to_have_value(source)
+    assert source_of(other) == source
     expect(other.locator("[name=tf32]")).not_to_be_checked()
     expect(other.locator("#output")).to_contain_text(".target sm_86")
     expect(compiled(visit(link[:-20]), "attention").locator("#example")).to_have_value("attention")
@@ -245,7 +277,7 @@ def test_the_keyboard_is_enough(page):
     page.keyboard.press("Tab")
     expect(tab(page, "HLO")).to_be_focused()
     page.keyboard.press("ArrowLeft")
-    expect(page.locator("#output")).to_contain_text(STAGES["TFRT"])
+    assert STAGES["TFRT"] in stage_text(page)
     page.keyboard.press("Control+Enter")
     expect(page.locator("#results .tensor")).to_be_visible()
     tab(page, "Explorer").press("End")
@@ -253,13 +285,11 @@ def test_the_keyboard_is_enough(page):
 
 
 def test_typing_at_the_end_of_a_long_module_keeps_the_caret_in_sight(page):
-    Path("long.hlo").write_text(doubling("f32[4]", name="long") + "// more\n" * 5000)
-    page.set_input_files("#file", Path("long.hlo").resolve())
+    open_file(page, "long.hlo", doubling("f32[4]", name="long") + "// more\n" * 5000)
     compiled(page, "long").press("#source", "Control+End")
     page.keyboard.type("\n\n// the end")
     expect(page.locator("#editor .t-comment", has_text="the end")).to_be_in_viewport()
     assert page.locator("#editor .t-comment").count() < 1000
-    assert page.evaluate("document.activeElement.scrollTop") == 0
 
 
 def test_the_theme_follows_the_system_until_it_is_chosen(page):
@@ -305,16 +335,168 @@ def test_the_reference_has_every_route_and_needs_no_internet(visit, service):
 
 
 def test_the_peak_leads_to_the_lines_that_made_it(page):
-    page.fill("#source", TWO_PRODUCTS.replace("HloModule products", "HloModule products, num_partitions=4"))
+    write(page, TWO_PRODUCTS.replace("HloModule products", "HloModule products, num_partitions=4"))
     tab(compiled(page, "products"), "At the peak").click()
     expect(page.locator("#faults .warning")).to_contain_text("compiled for one device")
     expect(page.locator("#buffers")).to_be_hidden()
     page.locator("#peak tbody tr", has_text="f32[64,512]").get_by_role("button", name="5: wide").click()
-    assert page.evaluate("source.value.slice(source.selectionStart)").lstrip().startswith("wide =")
+    assert after_caret(page).lstrip().startswith("wide =")
 
 
 def test_elided_constants_can_be_allowed(page):
-    page.fill("#source", module("ROOT c = f32[64] constant({...})", name="dump"))
+    write(page, module("ROOT c = f32[64] constant({...})", name="dump"))
     expect(page.locator("#faults")).to_contain_text("elided_constants=parameters")
     page.check("[name=elided]")
     compiled(page, "dump")
+
+
+def run_on_host(page, text):
+    """Runs a module, and returns the size of the answer."""
+    page.select_option("[name=target]", "host")
+    write(page, text)
+    with page.expect_response("**/v1/run") as answer:
+        compiled(page, "m").click("#run")
+    expect(page.locator("#results-note")).to_contain_text("on host")
+    return len(answer.value.body())
+
+
+def test_only_the_first_values_of_each_result_are_fetched_and_shown(page):
+    lines = "s = f32[] constant(2.5)", "i = f32[2048,2048] iota(), iota_dimension=1", "e = f32[99999,0] broadcast(s)"
+    assert run_on_host(page, module(*lines, "ROOT t = (f32[], f32[2048,2048], f32[99999,0]) tuple(s, i, e)")) < 10_000
+    scalar, matrix, empty = page.locator("#results .tensor").all()
+    expect(scalar.locator(".values span")).to_have_text(["2.500"])
+    expect(matrix).to_contain_text("f32[2048,2048]")
+    expect(matrix.locator(".values span")).to_have_text([*(f"{n:#.4g}" for n in range(11)), "…"])
+    expect(empty).to_have_text("2: f32[99999,0]")
+
+
+def test_long_integers_are_exact_and_lie_apart(page):
+    numbers = ["9007199254740993", "-9223372036854775808", "7", "9223372036854775807"]
+    lines = f"s = s64[4] constant({{{', '.join(numbers)}}})", "u = u64[] constant(18446744073709551615)"
+    run_on_host(page, module(*lines, "f = f64[] constant(1e15)", "ROOT t = (s64[4], u64[], f64[]) tuple(s, u, f)"))
+    cells = page.locator("#results .values span")
+    expect(cells).to_have_text([*numbers, "18446744073709551615", "1.00e+15"])
+    assert cells.evaluate_all("all => all.every(cell => cell.scrollWidth <= cell.clientWidth)")
+
+
+def test_a_typed_module_can_be_had_back_after_an_example(page):
+    typed = doubling("f32[4]", name="mine")
+    write(page, typed)
+    page.press("#example", "ArrowDown")  # at once, before any pause in which it would be saved
+    compiled(page, "attention").press("#source", "Control+z")
+    assert source_of(compiled(page, "mine")) == typed
+
+    page.select_option("#example", "loop")
+    compiled(page, "loop").press("#source", "Enter")  # a second draft must leave the first alone
+    page.reload()
+    assert source_of(compiled(page, "loop")).startswith("\n")
+    page.select_option("#example", page.locator("#drafts option", has_text="mine").last.get_attribute("value"))
+    assert source_of(compiled(page, "mine")) == typed
+
+
+def test_a_module_too_long_for_a_link_survives_a_reload(page):
+    text = doubling("f32[4]", name="huge") + f"// {'x' * 996}\n" * 4100
+    open_file(page, "huge.hlo", text)
+    tab(compiled(page, "huge"), "LLVM").click()
+    page.click("#share")
+    expect(page.locator("#notice")).to_contain_text("too long for a link")
+    page.press("#source", "Enter")
+    page.reload()
+    assert source_of(compiled(page, "huge")) == "\n" + text
+    expect(tab(page, "LLVM")).to_have_attribute("aria-selected", "true")
+
+
+@pytest.mark.parametrize("where", ["API key", "Workers", "Run"])
+def test_a_key_that_is_given_later_clears_the_error(visit, locked_service, where):
+    page = visit(locked_service.url)
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#faults")).to_contain_text("needs a key")
+    page.locator("button", has_text=where).click()
+    page.fill("#key-input", "sesame")
+    page.press("#key-input", "Enter")
+    tab(page, "Explorer").click()
+    expect(compiled(page, "attention").locator("#faults li")).to_have_count(0)
+    expect(page.locator("#run")).to_be_enabled()
+
+
+def test_what_is_typed_offline_is_compiled_once_the_service_is_back(page):
+    page.context.set_offline(True)
+    write(page, doubling("f32[4]", name="offline"))
+    expect(page.locator("#faults")).to_contain_text("cannot be reached")
+    page.context.set_offline(False)
+    expect(compiled(page, "offline").locator("#faults li")).to_have_count(0)
+    expect(page.locator("#run")).to_be_enabled()
+    assert "HloModule offline" in stage_text(page)
+
+
+def test_on_a_phone_what_a_click_brings_is_in_sight(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.click("#share")
+    notice = page.locator("#notice")
+    expect(notice).to_contain_text("copied")
+    expect(notice).to_be_in_viewport(ratio=1)
+    assert notice.evaluate("it => it.scrollWidth <= it.clientWidth")
+    page.click("#run")
+    expect(page.locator("#results .values")).to_be_in_viewport(ratio=1)
+    page.locator("#kernels button").last.click()
+    expect(page.locator("#output .mark")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert page.locator("header").evaluate_all("all => all.every(it => it.scrollWidth <= it.clientWidth)")
+
+
+def test_a_keystroke_in_a_large_module_touches_only_the_lines_in_sight(page):
+    lines = [f'  value.{n} = f32[128,1024]{{1,0}} add(x, x), metadata={{op_name="add"}}' for n in range(11_000)]
+    open_file(page, "large.hlo", module("x = f32[128,1024] parameter(0)", *lines, name="large"))
+    assert len(source_of(compiled(page, "large"))) > 729_000
+    page.press("#source", "Control+End")
+    assert len(page.locator("#editor").text_content()) < 20_000
+    with page.expect_request("**/v1/compile"):
+        page.keyboard.type("// typed")
+    assert source_of(page).endswith("}\n// typed")
+    page.keyboard.press("Control+f")  # the browser's own search would find only what is in sight
+    page.keyboard.type("value.5000 \n")
+    expect(page.locator("#editor .cm-searchMatch")).to_be_in_viewport()
+
+
+def test_a_missing_bracket_is_underlined(page):
+    write(page, doubling("f32[4]").replace("(x, x)", "(x, x"))
+    expect(page.locator("#faults li")).to_have_text(["4:22this '(' has no closing ')'"])
+    expect(page.locator("#editor .underlined")).to_have_text("(")
+
+
+def test_the_address_keeps_every_tab(page):
+    chosen = ["Graph", "Estimate", "At the peak", "Workers"]
+    for name in chosen:
+        tab(page, name).click()
+    page.reload()
+    expect(page.locator("#workers")).to_contain_text("host")
+    tab(page, "Explorer").click()
+    for name, panel in zip(chosen, ["#graph .drawing", "#estimate", "#peak"], strict=False):
+        expect(tab(page, name)).to_have_attribute("aria-selected", "true")
+        expect(page.locator(panel)).to_be_visible()
+
+
+def test_a_node_of_the_graph_leads_to_its_kernel(page):
+    tab(page, "Graph").click()
+    expect(page.locator(".node.library")).to_have_count(5)
+    assert page.locator(".node.kernel button").all_inner_texts() == page.locator("#kernels button").all_inner_texts()
+    page.select_option("#example", "loop")
+    compiled(page, "loop").locator(".node.control").get_by_role("button", name="step").click()
+    node = page.locator(".node.kernel", has_text="tanh")
+    kernel = node.get_by_role("button").inner_text()
+    node.locator("span").first.click()
+    expect(page.locator("#output .mark")).to_contain_text(f".entry {kernel}")
+    expect(page.locator("#output .mark")).to_be_in_viewport()
+
+
+def test_a_large_graph_is_drawn_in_parts(page):
+    dots = [
+        f"x{n + 1} = f32[64,64] dot(x{n}, x{n}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}"
+        for n in range(130)
+    ]
+    write(page, module("x0 = f32[64,64] parameter(0)", *dots, name="chain"))
+    tab(compiled(page, "chain"), "Graph").click()
+    expect(page.locator(".node")).to_have_count(120)
+    page.select_option("#graph-part", "main, nodes 121 to 131")
+    page.locator(".node").get_by_role("button", name="x119").click()
+    expect(page.locator("#graph-part")).to_have_value("main, nodes 1 to 120")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hlod_compiler.compilation import Compilation, refusal
+from hlod_compiler.fused_graph import number_instructions, print_graph
 from hlod_compiler.hlo.printer import print_hlo
 from hlod_compiler.kernels import add_gpu_module, launch_kernels
 from hlod_compiler.lowering.memory.double_buffering import plan_with_double_buffers
@@ -54,6 +55,19 @@ def _plan_kernels(compilation: Compilation) -> None:
     compilation.code.emit(compilation.kernels)
 
 
+def _trace_kernels(compilation: Compilation) -> None:
+    if not compilation.hlo:
+        raise refusal("the graph is that of the stage hlo, and LMHLO comes after it; ask for lmhlo or a later stage")
+    number_instructions(compilation.hlo)
+    _assign_buffers(compilation)
+    launch_kernels(core.symbols(compilation.mlir).values(), compilation.options.machine, compilation.configs)
+
+
+def _show_graph(compilation: Compilation) -> str:
+    assert compilation.hlo
+    return print_graph(compilation.hlo, compilation.mlir)
+
+
 def _show_gpu(compilation: Compilation) -> str:
     add_gpu_module(compilation.mlir, compilation.code.functions)
     return print_module(compilation.mlir)
@@ -81,10 +95,12 @@ class Stage(NamedTuple):
     run: Callable[[Compilation], None]
     show: Callable[[Compilation], str] | None = None  # None for machine code
     makes: str = ""  # `gpu` or `host`, where only that kind of target has the stage
+    is_built: bool = True  # False for one that is only shown, and is no step towards a bundle
 
 
 STAGES = {
     "hlo": Stage(None, _optimize, _show_hlo),
+    "graph": Stage("hlo", _trace_kernels, _show_graph, is_built=False),
     "lmhlo": Stage("hlo", _assign_buffers, lambda compilation: print_module(compilation.mlir)),
     "gpu": Stage("lmhlo", _plan_kernels, _show_gpu),
     "tfrt_gpu": Stage("gpu", _write_program, _show_program),
@@ -108,4 +124,5 @@ def stages_for(compilation: Compilation, last: str | None = None) -> dict[str, S
     while wanted[-1]:
         wanted.append(STAGES[wanted[-1]].source)
     kind = "host" if compilation.options.machine.is_host else "gpu"
-    return {name: stage for name, stage in STAGES.items() if stage.makes in ("", kind) and (not last or name in wanted)}
+    stages = {name: stage for name, stage in STAGES.items() if stage.makes in ("", kind)}
+    return {name: stage for name, stage in stages.items() if (name in wanted if last else stage.is_built)}

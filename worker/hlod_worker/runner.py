@@ -58,7 +58,7 @@ class ExecutableRunner:
             outputs = TensorSet(by_replica=[result.outputs for result in results], feed=outfeed)
         if task.result_format == "safetensors":
             return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
-        return _as_json(report, outputs.map(lambda _, array: Tensor.from_array(array, task.options.encoding)))
+        return _as_json(report, outputs.map(lambda _, array: task.options.encode(array)))
 
     def _loaded(self, key: _Key, device: runtime.Device) -> runtime.Executable:
         loaded = self._hot.get(key)

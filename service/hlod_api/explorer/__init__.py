@@ -1,4 +1,7 @@
-"""Serves `/` and `/docs`: plain files, with no build step, that call the same API as any other client."""
+"""Serves `/` and `/docs`: plain files, with no build step, that call the same API as any other client.
+
+The third-party code in static/vendor is built by `make vendor`, and committed.
+"""
 
 import html
 from pathlib import Path
@@ -16,12 +19,14 @@ _MEDIA_TYPES = {
     ".svg": "image/svg+xml",
     ".hlo": "text/plain",
     ".mlir": "text/plain",
+    ".txt": "text/plain",
 }
 _FILES = {path.relative_to(_FOLDER).as_posix(): path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES}
 # The browser holds the page to its promises: nothing comes from another site, and no string is ever parsed as markup.
+# Inline styles are allowed for the editor, and for the browser's own editing of it.
 _POLICY = (
     "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'"
+    "style-src 'self' 'unsafe-inline'; require-trusted-types-for 'script'"
 )
 
 router = APIRouter(include_in_schema=False)

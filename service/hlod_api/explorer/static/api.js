@@ -4,11 +4,30 @@ import { byId } from "./dom.js";
 
 const KEY = "hlod-api-key";
 
+const RETRY_MS = 2000;
+const AWAY = [502, 503]; // what a proxy, or a service that is starting or stopping, answers
+
+/** Sends "restored" when a call that failed may now work: a key was given, or the service is back. */
+export const connection = new EventTarget();
+const restored = () => connection.dispatchEvent(new Event("restored"));
+
 export class Problem extends Error {
-  constructor({ detail, diagnostics = [] }) {
+  constructor({ detail, diagnostics = [], status }) {
     super(detail);
     this.diagnostics = diagnostics;
+    this.isInTheModule = status === 413 || status === 422; // so that asking again cannot help
   }
+}
+
+let isWaiting = false;
+
+async function awaitService() {
+  if (isWaiting) return;
+  isWaiting = true;
+  do await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+  while (!(await fetch("readyz").catch(() => null))?.ok);
+  isWaiting = false;
+  restored();
 }
 
 /** Calls a route, with `body` as JSON. If the key is refused, it asks the user for one and calls again. */
@@ -20,9 +39,12 @@ export async function call(path, { body, signal } = {}) {
   };
   const request = { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body), signal };
   const response = await fetch(`v1/${path}`, request).catch((error) => {
-    throw signal?.aborted ? error : new Problem({ detail: "The service cannot be reached." });
+    if (signal?.aborted) throw error;
+    awaitService();
+    throw new Problem({ detail: "The service cannot be reached. The page will go on when it can." });
   });
   if (response.ok) return response;
+  if (AWAY.includes(response.status)) awaitService();
   if (response.status === 401) {
     const reason = key ? "The service refused that key." : "This service needs a key.";
     if (sessionStorage.getItem(KEY) !== key || (await askForKey(reason))) return call(path, { body, signal });
@@ -34,6 +56,10 @@ export async function call(path, { body, signal } = {}) {
 export const json = async (path, request) => (await call(path, request)).json();
 export const text = async (path, request) => (await call(path, request)).text();
 
+/** Parses JSON. An integer that a JavaScript number might round, such as an s64, becomes the string of its digits. */
+export const parseExactly = (text) =>
+  JSON.parse(text.replace(/"(?:[^"\\]|\\.)*"|-?\d[\d.eE+-]*/g, (it) => (/^-?\d{16,}$/.test(it) ? `"${it}"` : it)));
+
 let asking = null;
 
 /** Resolves to whether a key was given. All who ask while the dialog is open share it. */
@@ -44,8 +70,10 @@ export function askForKey(reason) {
     input.value = dialog.returnValue = "";
     dialog.onclose = () => {
       asking = null;
-      if (dialog.returnValue === "save") sessionStorage.setItem(KEY, input.value.trim());
       resolve(dialog.returnValue === "save");
+      if (dialog.returnValue !== "save") return;
+      sessionStorage.setItem(KEY, input.value.trim());
+      restored();
     };
     dialog.showModal();
   });

@@ -34,9 +34,23 @@ export function table(columns, rows) {
   );
 }
 
-/** A row of tabs, with the keys that ARIA gives them: one stop for Tab, then the arrows, Home and End. */
+/** Scrolls the page to an element's card. That matters on a narrow screen, where the cards lie below each other. */
+export const bringIntoView = (inner) => inner.closest(".card").scrollIntoView({ block: "nearest" });
+
+/** Changes a part of the address, without adding to the tab's history. */
+export function changeAddress(change) {
+  const url = new URL(location.href);
+  change(url);
+  if (url.href !== location.href) history.replaceState(history.state, "", url);
+}
+
+/**
+ * A row of tabs, with the keys that ARIA gives them: one stop for Tab, then the arrows, Home and End.
+ * The chosen one is in the address's query, under `name`.
+ */
 export class Tabs {
-  constructor(list, onChoice) {
+  constructor(list, name, onChoice) {
+    this.name = name;
     this.tabs = [...list.children];
     const choose = (tab) => {
       this.value = tab.value;
@@ -52,7 +66,7 @@ export class Tabs {
       event.preventDefault();
       choose(open.at(next % open.length));
     });
-    this.value = this.tabs[0].value;
+    this.value = new URLSearchParams(location.search).get(name);
   }
 
   get value() {
@@ -67,6 +81,9 @@ export class Tabs {
       tab.setAttribute("aria-selected", tab === this.chosen);
       tab.tabIndex = tab === this.chosen ? 0 : -1;
     }
+    changeAddress(({ searchParams: query }) =>
+      this.chosen === this.tabs[0] ? query.delete(this.name) : query.set(this.name, this.value),
+    );
   }
 
   close(values) {

@@ -4,25 +4,32 @@ import { CodeView } from "./code.js";
 import { byId, element } from "./dom.js";
 import { counted } from "./format.js";
 
-const source = byId("source");
-const view = new CodeView(byId("editor"));
-
 const MLIR = /^(\s|\/\/.*\n)*([#!"]|module\b|func\.)/;
+const BINARY = "This module is a binary file. Its stages are shown beside it. Type to replace it.";
 
 let binary = null; // a file that is not text, in base64. It is the module until the user types
 
-/** Gives the module as a request holds it. */
-export const content = () => (binary ? { source_b64: binary } : { source: source.value });
+const view = new CodeView(byId("editor"), { id: "source", "aria-label": "The module's text" }, () => {
+  if (binary) queueMicrotask(() => (view.placeholder = "")); // a view cannot be changed during its own update
+  binary = null;
+  queueMicrotask(() => byId("editor").dispatchEvent(new Event("edit")));
+});
 
-export function load({ source: text = "", source_b64 = null }) {
-  [source.value, binary] = [text, source_b64];
-  source.placeholder = binary ? "This module is a binary file. Its stages are shown beside it. Type to replace it." : "";
-  view.frame.scrollTo(0, 0);
+/** Gives a function that returns the module of this moment, as a request holds it. A keystroke thus copies nothing. */
+export function snapshot() {
+  const [doc, source_b64] = [view.doc, binary];
+  return () => (source_b64 ? { source_b64 } : { source: doc.toString() });
 }
 
-export function redraw(language) {
-  const isHlo = language === "auto" ? !MLIR.test(source.value.slice(0, 4096)) : language === "hlo";
-  view.show(source.value, isHlo ? "hlo" : "mlir");
+export function load({ source = "", source_b64 = null }) {
+  binary = source_b64;
+  view.show(source);
+  view.placeholder = binary ? BINARY : "";
+}
+
+export function colour(language) {
+  const isHlo = language === "auto" ? !MLIR.test(view.doc.sliceString(0, 4096)) : language === "hlo";
+  view.language = isHlo ? "hlo" : "mlir";
 }
 
 /** Shows how the compile went. `state` is good, busy or bad. */
@@ -48,17 +55,4 @@ function faultItem({ line, column, message }, classes) {
   return element(`li${classes}`, {}, element("button", { onclick: () => line && goTo(line, column ?? 1) }, place, message));
 }
 
-export function goTo(line, column) {
-  const position = view.lines.slice(0, line - 1).reduce((sum, each) => sum + each.length + 1, column - 1);
-  source.focus({ preventScroll: true });
-  source.setSelectionRange(position, position);
-  view.scrollTo(line);
-}
-
-source.addEventListener("input", () => ([binary, source.placeholder] = [null, ""]));
-
-// The textarea never scrolls, since its frame does. A browser may try to, in the instant before the text grows.
-source.addEventListener("scroll", () => {
-  view.frame.scrollBy(source.scrollLeft, source.scrollTop);
-  source.scrollTo(0, 0);
-});
+export const goTo = (line, column) => view.goTo({ line, column }, { focus: true });

@@ -2,31 +2,38 @@
 
 import * as api from "./api.js";
 import { CodeView } from "./code.js";
-import { Tabs, byId, element, notify } from "./dom.js";
+import { Tabs, bringIntoView, byId, changeAddress, element, notify } from "./dom.js";
 import * as editor from "./editor.js";
-import { counted, duration, product } from "./format.js";
+import { counted, duration } from "./format.js";
+import { showGraph } from "./graph.js";
 import * as insights from "./insights.js";
 import { fragmentOf } from "./link.js";
 
 const TYPING_PAUSE_MS = 400;
-const MAX_ELEMENTS_SHOWN = 250_000;
 const LANGUAGE_OF = { hlo: "hlo", lmhlo: "mlir", gpu: "mlir", llvm: "llvm", ptx: "ptx", tfrt_gpu: "mlir" };
 
 const fields = byId("options").elements;
-const output = new CodeView(byId("output"));
-const stages = new Tabs(byId("stages"), () => Promise.all([showStage(), updateLink()]));
+const output = new CodeView(byId("output"), { "aria-label": "The stage's text" });
+const stages = new Tabs(byId("stages"), "stage", () => showStage());
 
 /** One state of the module and its options. A newer one aborts its requests, which cancels their jobs. */
 class Attempt {
   executable = null;
+  hasFailed = false; // for a reason outside the module, such as a missing key
   #control = new AbortController();
   #texts = new Map();
+  #module = editor.snapshot();
+  #request = null;
 
   constructor() {
-    const options = { target: fields.target.value, language: fields.language.value, optimize: fields.optimize.checked };
-    this.request = { ...editor.content(), ...options, precision: fields.tf32.checked ? "default" : "highest" };
-    if (fields.sizes.value.trim()) this.request.sizes = fields.sizes.value;
-    if (fields.elided.checked) this.request.elided_constants = "parameters";
+    this.options = { target: fields.target.value, language: fields.language.value, optimize: fields.optimize.checked };
+    this.options.precision = fields.tf32.checked ? "default" : "highest";
+    if (fields.sizes.value.trim()) this.options.sizes = fields.sizes.value;
+    if (fields.elided.checked) this.options.elided_constants = "parameters";
+  }
+
+  get request() {
+    return (this.#request ??= { ...this.#module(), ...this.options });
   }
 
   get signal() {
@@ -57,6 +64,13 @@ class Attempt {
 let attempt = new Attempt();
 let shownStage = null;
 let typingTimer;
+let isOpen = false;
+
+export const state = () => attempt.request;
+export const hasModule = () => isOpen;
+
+/** Compiles again if the last try failed for a reason that may have passed. */
+export const recover = () => attempt.hasFailed && compile();
 
 /** Shows a request's module and options, at a stage. A choice of target, language or stage that is left out stays. */
 export function open({ source, source_b64, target, language, sizes, optimize, precision, elided_constants, stage }) {
@@ -84,17 +98,18 @@ export function edited() {
 function begin() {
   clearTimeout(typingTimer);
   attempt.abort();
-  attempt = new Attempt();
-  editor.redraw(fields.language.value);
+  [attempt, isOpen] = [new Attempt(), true];
+  editor.colour(fields.language.value);
   editor.showVerdict("busy", "Compiling…");
   byId("download").disabled = true;
-  markStale(["output", "kernels", "estimate", "buffers", "peak", "results"], true);
+  markStale(["stage", "kernels", "estimate", "buffers", "peak", "results"], true);
 }
 
 export async function compile(stage = stages.value) {
   begin();
   const current = attempt;
-  stages.close([current.request.target === "host" && "ptx", current.request.language === "lmhlo" && "hlo"]);
+  const { target, language } = current.options;
+  stages.close([target === "host" && "ptx", ...(language === "lmhlo" ? ["hlo", "graph"] : [])]);
   stages.value = stage;
   updateLink();
   showStage();
@@ -104,11 +119,13 @@ export async function compile(stage = stages.value) {
     insights.showBuffers(current.executable, await current.stageText("lmhlo"));
   } catch (error) {
     if (current.signal.aborted) return;
+    current.hasFailed = !error.isInTheModule;
     editor.showFaults(error);
     if (error.message.includes("the option `sizes`")) byId("sizes").hidden = false;
     insights.clearInsights();
   }
-  byId("run").disabled = !current.executable;
+  if (current !== attempt) return;
+  byId("run").disabled = !current.executable && !current.hasFailed; // after a failure, it tries again
   markStale(["kernels", "estimate", "buffers", "peak", "results"], false);
 }
 
@@ -126,33 +143,42 @@ function showExecutable(executable) {
 
 async function showStage() {
   const [current, stage] = [attempt, stages.value];
-  markStale(["output"], true);
+  markStale(["stage"], true);
   const { text = "", error } = await current.stageText(stage).then(
     (text) => ({ text }),
     (error) => ({ error }),
   );
   if (current !== attempt || stage !== stages.value) return;
-  markStale(["output"], false);
-  if (error && shownStage === stage) {
-    // half-way through an edit, the reader keeps their place
-    byId("output").classList.add("is-stale");
-    byId("stage-note").textContent = "before your edit";
-    return;
-  }
-  if (shownStage !== stage) output.frame.scrollTo(0, 0);
-  shownStage = error ? null : stage;
-  output.show(text.trimEnd(), LANGUAGE_OF[stage]);
+  if (error && !error.isInTheModule) current.hasFailed = true;
+  // half-way through an edit, the reader keeps their place
+  const isKept = error && shownStage === stage;
+  const note = isKept ? "before your edit" : await drawStage(stage, text);
+  if (current !== attempt || stage !== stages.value) return;
+  markStale(["stage"], false);
+  byId("stage").classList.toggle("is-stale", Boolean(isKept));
+  if (!isKept) shownStage = error ? null : stage;
   const failure = error?.diagnostics?.length ? "not reached" : error?.message; // the editor lists a module's faults
-  byId("stage-note").textContent = failure ?? counted(text ? output.lines.length : 0, "line");
+  byId("stage-note").textContent = isKept ? note : (failure ?? note);
+}
+
+/** Shows a stage's text or the graph, and returns a note on its size. */
+function drawStage(stage, text) {
+  [byId("graph").hidden, byId("output").hidden] = [stage !== "graph", stage === "graph"];
+  if (stage === "graph") return showGraph(text, showCode).catch(() => "the graph cannot be drawn");
+  output.language = LANGUAGE_OF[stage];
+  output.show(text.trimEnd(), { keepPlace: shownStage === stage });
+  return counted(text ? output.doc.lines : 0, "line");
 }
 
 /** Goes to a kernel's code, in this stage if it has any, and else in the last one that has. */
 async function showCode(kernel) {
   if (!["gpu", "llvm", "ptx"].includes(stages.value)) stages.value = "ptx";
-  await Promise.all([showStage(), updateLink()]);
-  const line = 1 + output.lines.findIndex((text) => /gpu\.func|^define|\.entry/.test(text) && text.includes(kernel));
-  output.mark(line ? [{ line }] : [], "found");
-  output.scrollTo(line);
+  await showStage();
+  const isStart = (text) => /gpu\.func|^define|\.entry/.test(text) && text.split(/\W/).includes(kernel);
+  const line = 1 + [...output.doc.iterLines()].findIndex(isStart);
+  if (!line) return notify(`${kernel} is not in this stage.`);
+  output.mark([{ line }], "found");
+  output.goTo({ line });
 }
 
 export async function run() {
@@ -160,11 +186,11 @@ export async function run() {
   const current = attempt;
   if (!current.executable) return;
   insights.showRunHint("Running…");
+  bringIntoView(byId("results"));
   try {
-    const elements = current.executable.results.reduce((sum, { shape }) => sum + product(shape), 0);
-    const encoding = elements <= MAX_ELEMENTS_SHOWN ? "values" : "b64";
-    const emulate = !(await hasDeviceFor(current.request.target));
-    const result = await (await current.ask("run", { inputs: "random", profile: true, emulate, encoding })).json();
+    const emulate = !(await hasDeviceFor(current.options.target));
+    const asked = { inputs: "random", profile: true, emulate, encoding: "values", preview: insights.MAX_VALUES };
+    const result = api.parseExactly(await (await current.ask("run", asked)).text());
     insights.showResult(result);
     insights.showKernels(result.executable, result.kernel_ms, showCode);
   } catch (error) {
@@ -191,7 +217,7 @@ export async function download() {
 }
 
 export async function share() {
-  if (!(await updateLink())) return notify("This module is too long for a link.");
+  if (!(await updateLink())) return notify("This module is too long for a link. It is kept in this browser.");
   try {
     await navigator.clipboard.writeText(location.href);
     notify("The link is copied. It holds the module and the options.");
@@ -200,11 +226,11 @@ export async function share() {
   }
 }
 
-/** Keeps the address bar a link to what is shown, so that a reload loses nothing. */
+/** Keeps the address bar a link to what is shown. */
 async function updateLink() {
-  const [current, stage] = [attempt, stages.value];
-  const fragment = await fragmentOf({ ...current.request, stage });
-  if (current === attempt && stage === stages.value) history.replaceState(null, "", fragment ?? location.pathname);
+  const current = attempt;
+  const fragment = await fragmentOf(current.request);
+  if (current === attempt) changeAddress((url) => (url.hash = fragment ?? ""));
   return fragment;
 }
 

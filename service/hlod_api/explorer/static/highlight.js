@@ -1,8 +1,6 @@
 // Syntax colours. A language is a list of patterns, each named for its class in code.css; the first that matches wins.
 
-import { element } from "./dom.js";
-
-const LONGEST_LINE = 4000; // a longer one is a constant, and stays plain
+export const LONGEST_LINE = 4000; // a longer one is a constant, and stays plain
 
 const STRING = /"(?:[^"\\]|\\.)*"/;
 const NUMBER = /(?<![\w.])-?(?:0[xfd][\dA-Fa-f]+|\d+(?:\.\d*)?(?:e[-+]?\d+)?|inf|nan|true|false)(?![\w.])/;
@@ -55,15 +53,10 @@ const PATTERNS = Object.fromEntries(
   }),
 );
 
-/** Splits a line into plain strings and coloured spans. */
-export function highlight(line, language) {
-  const pieces = [];
-  let end = 0;
-  for (const match of line.length > LONGEST_LINE ? [] : line.matchAll(PATTERNS[language])) {
+/** Yields a line's coloured pieces, each {start, end, kind}. */
+export function* tokensOf(line, language) {
+  for (const match of line.matchAll(PATTERNS[language])) {
     const kind = Object.keys(match.groups).find((name) => match.groups[name] !== undefined);
-    if (!kind) continue;
-    pieces.push(line.slice(end, match.index), element(`span.t-${kind}`, {}, match[0]));
-    end = match.index + match[0].length;
+    if (kind) yield { start: match.index, end: match.index + match[0].length, kind };
   }
-  return [...pieces, line.slice(end)];
 }

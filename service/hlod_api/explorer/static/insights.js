@@ -5,15 +5,18 @@ import { bytes, counted, duration, operations, product, real, typeName } from ".
 import { readLifetimes } from "./lifetimes.js";
 
 const MAX_BOXES = 3000;
-const MAX_VALUES = 12;
+export const MAX_VALUES = 12;
 
-new Tabs(byId("memory-views"), (view) => {
-  for (const id of ["buffers", "peak"]) byId(id).hidden = id !== view;
-});
+/** Makes a card's tabs, each of which shows the elements whose ids start with its value. */
+function cardTabs(list, name, suffixes) {
+  const show = (view) => {
+    for (const { value } of list.children) for (const suffix of suffixes) byId(value + suffix).hidden = value !== view;
+  };
+  show(new Tabs(list, name, show).value);
+}
 
-new Tabs(byId("step-views"), (view) => {
-  for (const id of ["kernels", "estimate"]) byId(id).hidden = byId(`${id}-note`).hidden = id !== view;
-});
+cardTabs(byId("memory-views"), "memory", [""]);
+cardTabs(byId("step-views"), "steps", ["", "-note"]);
 
 function fill(card, note, ...content) {
   Object.assign(byId(`${card}-note`), { textContent: note, title: note });
@@ -133,26 +136,14 @@ export function showResult({ outputs, outfeed, device, timings_ms }) {
   fill("results", `${duration(timings_ms.execute)} on ${device}`, ...tensors, element("p.caveat", {}, caveat));
 }
 
-function tensor(name, { dtype, shape, values }) {
-  const heading = element("p", {}, `${name}: `, element("span.t-type", {}, typeName(dtype, shape)));
-  if (values === undefined) return element("div.tensor", {}, heading, "too large to show");
+/** Shows a tensor's first values. One that the service has cut short is flat, and has its real shape beside it. */
+function tensor(name, { dtype, shape, full_shape, values }) {
+  const heading = element("p", {}, `${name}: `, element("span.t-type", {}, typeName(dtype, full_shape ?? shape)));
   const number = (value) => (typeof value === "number" && /^(b?f|c)/.test(dtype) ? real(value) : `${value}`);
   const cell = (value) => (Array.isArray(value) ? `(${value.map(number).join(", ")})` : number(value));
-  const isCut = product(shape) > MAX_VALUES;
-  const cells = [values]
-    .flat(shape.length)
-    .slice(0, MAX_VALUES - isCut)
-    .map(cell)
-    .concat(isCut ? ["…"] : []);
-  const grid = dtype.startsWith("c") ? "div.values.complex" : "div.values";
-  return element(
-    "div.tensor",
-    {},
-    heading,
-    element(
-      grid,
-      {},
-      cells.map((each) => element("span", {}, each)),
-    ),
-  );
+  const cells = [values].flat(shape.length).map(cell);
+  if (product(full_shape ?? shape) > cells.length) cells[cells.length - 1] = "…";
+  const widest = Math.max(8, ...cells.map((each) => each.length));
+  const spans = cells.map((each) => element("span", {}, each));
+  return element("div.tensor", {}, heading, element("div.values", { "--widest": widest }, spans));
 }

@@ -1,6 +1,7 @@
 // What the explorer shows, as a URL's fragment. Browsers never send a fragment, so no server or log sees the module.
 
 const LONGEST_SOURCE = 4_000_000;
+const LONGEST_FRAGMENT = 1_000_000; // Firefox opens no URL of over 1 MiB
 
 const through = (stream, data) => new Response(new Blob([data]).stream().pipeThrough(stream));
 
@@ -9,6 +10,7 @@ export async function fragmentOf(state) {
   if ((state.source ?? state.source_b64).length > LONGEST_SOURCE) return null;
   const packed = await through(new CompressionStream("deflate-raw"), JSON.stringify(state)).arrayBuffer();
   const base64 = base64Of(new Uint8Array(packed));
+  if (base64.length > LONGEST_FRAGMENT) return null;
   return "#" + base64.replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
 }
 

@@ -1,49 +1,19 @@
 // Connects the page's controls, and opens the link's module or the first example.
 
-import { askForKey } from "./api.js";
-import { Tabs, byId, notify } from "./dom.js";
+import { askForKey, connection } from "./api.js";
+import { Tabs, byId } from "./dom.js";
 import * as explorer from "./explorer.js";
-import { moduleIn, stateOf } from "./link.js";
 import { showListing } from "./listings.js";
+import * as modules from "./modules.js";
 
 const THEME = "hlod-theme";
 
 const root = document.documentElement;
-const example = byId("example");
-const pages = new Tabs(byId("pages"), showPage);
+const pages = new Tabs(byId("pages"), "tab", showPage);
 
 function showPage(name) {
   for (const page of document.querySelectorAll("main")) page.hidden = page.id !== name;
   if (name !== "explorer") showListing(name);
-}
-
-async function openExample(name) {
-  example.value = name;
-  const answer = await fetch(`explorer/examples/${name}.${name === "stablehlo" ? "mlir" : "hlo"}`).catch(() => null);
-  if (!answer?.ok) return notify("The service cannot be reached.");
-  explorer.open({ source: await answer.text(), language: "auto" });
-}
-
-function openOwn(state) {
-  example.value = "";
-  explorer.open(state);
-}
-
-async function openLink() {
-  const state = await stateOf(location.hash);
-  if (state) return openOwn(state);
-  if (location.hash) notify("That link is damaged or cut short, so here is an example.");
-  openExample(example.options[1].value);
-}
-
-async function openFile({ target: input }) {
-  const [file] = input.files;
-  const isLmhlo = byId("options").elements.language.value === "lmhlo"; // which cannot be detected
-  await moduleIn(file).then(
-    (module) => openOwn({ ...module, language: isLmhlo && module.source ? "lmhlo" : "auto" }),
-    () => notify(`${file.name} cannot be read.`),
-  );
-  input.value = "";
 }
 
 function switchTheme() {
@@ -53,23 +23,34 @@ function switchTheme() {
   localStorage.setItem(THEME, (root.dataset.theme = isDark ? "light" : "dark"));
 }
 
-async function changeKey() {
-  if (!(await askForKey("Needed where the service has HLOD_API_KEYS set."))) return;
-  explorer.compile();
+function recover() {
+  if (explorer.hasModule()) explorer.recover();
+  else modules.openAddress();
   showPage(pages.value);
 }
 
+function edited() {
+  explorer.edited();
+  modules.changed({ isEdit: true });
+}
+
+function optionChanged({ target }) {
+  if (target.id === "example") return modules.openChoice();
+  explorer.compile();
+  modules.changed({ isEdit: false });
+}
+
 const HANDLERS = [
-  ["source", "input", () => ((example.value = ""), explorer.edited())],
-  ["options", "change", ({ target }) => (target === example ? openExample(example.value) : explorer.compile())],
+  ["editor", "edit", edited],
+  ["options", "change", optionChanged],
   ["options", "submit", (event) => event.preventDefault()],
   ["open", "click", () => byId("file").click()],
-  ["file", "change", openFile],
+  ["file", "change", modules.openFile],
   ["run", "click", explorer.run],
   ["download", "click", explorer.download],
   ["share", "click", explorer.share],
   ["theme", "click", switchTheme],
-  ["key", "click", changeKey],
+  ["key", "click", () => askForKey("Needed where the service has HLOD_API_KEYS set.")],
 ];
 for (const [id, event, handler] of HANDLERS) byId(id).addEventListener(event, handler);
 for (const listing of document.querySelectorAll(".listing")) {
@@ -80,7 +61,11 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   explorer.run();
 });
-addEventListener("hashchange", openLink);
+addEventListener("hashchange", modules.openAddress);
+addEventListener("beforeunload", modules.save);
+document.addEventListener("visibilitychange", modules.save); // a phone gives no other notice before it drops a page
+connection.addEventListener("restored", recover);
 
 root.dataset.theme = localStorage.getItem(THEME) ?? "";
-openLink();
+showPage(pages.value);
+modules.openAddress();
