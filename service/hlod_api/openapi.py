@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from hlod_api.bodies import BODY_FIELDS, JSON
+from hlod_api.examples import EXAMPLES, PATH_PARAMETERS, SETUP
 from hlod_schemas.problems import MEDIA_TYPE, Problem
 
 Json = dict[str, Any]
@@ -50,7 +51,22 @@ def describe(app: FastAPI) -> Json:
             operation["responses"]["default"] = error
             if path.startswith("/v1"):
                 operation["security"] = [{"key": []}, {}]
+    _add_examples(document)
     components["schemas"] = definitions | components["schemas"]
     for unused in ("HTTPValidationError", "ValidationError"):
         components["schemas"].pop(unused, None)
     return document
+
+
+def _add_examples(document: Json) -> None:
+    """Gives each route its example, as Redoc and others read one, and its place among the examples."""
+    document["info"]["x-setup"], places = SETUP, {route: place for place, route in enumerate(EXAMPLES)}
+    for path, operations in document["paths"].items():
+        meanings = {part.partition("/")[2]: meaning for part, meaning in PATH_PARAMETERS.items() if part in path}
+        for method, operation in operations.items():
+            if (route := f"{method.upper()} {path}") in EXAMPLES:
+                operation["x-codeSamples"] = [{"lang": "Shell", "source": EXAMPLES[route]}]
+                operation["x-order"] = places[route]
+            for parameter in operation.get("parameters", []):
+                if parameter["in"] == "path" and (meaning := meanings.get(f"{{{parameter['name']}}}")):
+                    parameter["description"] = meaning

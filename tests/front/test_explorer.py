@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import re
+import subprocess
 from pathlib import Path
 
 import jax
@@ -321,17 +322,33 @@ def test_only_the_pages_own_files_are_served(service):
     assert service.http.get("/explorer/%2e%2e/__init__.py").status_code == 404
 
 
-def test_the_reference_has_every_route_and_needs_no_internet(visit, service):
-    page = visit(service.url)
-    page.goto(f"{service.url}/docs")
+def test_the_reference_lists_every_route_and_explains_every_field(page, service):
+    page.get_by_role("link", name="API docs").click()
     compiling = page.locator("[id='POST /v1/compile']")
     expect(compiling).to_contain_text('"sm_90" | "sm_100"')
     assert page.evaluate("[...document.querySelectorAll('.content')].every(e => e.scrollHeight <= e.clientHeight)")
     paths = service.http.get("/openapi.json").json()["paths"]
     routes = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
-    assert routes <= set(page.locator("h2").all_inner_texts())
+    assert routes <= set(page.locator("nav a").all_inner_texts())
+    assert routes <= set(page.locator(".card:has(header + p + pre) h2").all_inner_texts())  # see hlod_api/examples.py
+    unexplained = page.locator("tr:has(td:last-child:empty)")
+    assert unexplained.evaluate_all("all => all.map(row => `${row.closest('.card').id}: ${row.innerText}`)") == []
     compiling.get_by_role("link", name="Executable").click()
     expect(page.locator(":target")).to_contain_text("library_calls")
+    page.get_by_role("navigation").get_by_role("link", name="GET /v1/workers").click()
+    page.reload()
+    expect(page.locator("[id='GET /v1/workers']")).to_be_in_viewport()
+
+
+def test_the_references_examples_work_in_its_order(visit, service):
+    for name in ("curl", "jq"):
+        tool(name)
+    page = visit(f"{service.url}/docs")
+    expect(page.locator("pre").first).to_contain_text(service.url)
+    script = "\n".join(['curl() { command curl -sS --fail-with-body "$@"; }', *page.locator("pre").all_inner_texts()])
+    done = subprocess.run(["bash", "-exo", "pipefail", "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-1000:]
+    assert '"values":[2.0,4.0]' in done.stdout
 
 
 def test_the_peak_leads_to_the_lines_that_made_it(page):

@@ -6,6 +6,8 @@ import { counted } from "./format.js";
 const MOST_NODES = 120; // in one picture: more are slow to lay out, and hard to read
 const MOST_CHARACTERS = 34;
 const [CHARACTER, ROW, PADDING] = [6.7, 15, 8]; // in pixels, for the font in cards.css
+const MARGIN = 14;
+const NO_WORK = ["constant", "broadcast", "reshape", "bitcast", "get-tuple-element"];
 const SVG = "http://www.w3.org/2000/svg";
 
 const [menu, frame] = [byId("graph-part"), byId("graph-frame")];
@@ -53,7 +55,8 @@ function describe({ name, op, target, shape, fused, kernels, calls }) {
   const toPart = (callee) => ({ text: callee, follow: () => turnTo((part) => part.computation === callee) });
   const links = [...kernels.map(toCode), ...calls.map(toPart)];
   const kind = kernels.length ? "kernel" : target ? "library" : calls.length ? "control" : "plain";
-  const rows = kind === "plain" ? [`${name}: ${shape}`] : [`${name}: ${shape}`, ops.join(" ") || (target ?? op)];
+  const summary = Object.keys(fused).filter((each) => !NO_WORK.includes(each)).join(" ") || (target ?? op);
+  const rows = [`${name}: ${shape}`, ...(["parameter", "get-tuple-element"].includes(op) ? [] : [summary])];
   return { kind, title, rows, links };
 }
 
@@ -77,7 +80,7 @@ async function draw() {
   const { graphlib, layout } = await import("./vendor/dagre.js");
   const part = shown.parts[menu.selectedIndex];
   if (!part) return frame.replaceChildren();
-  const graph = new graphlib.Graph().setGraph({ nodesep: 14, edgesep: 8, ranksep: 26, marginx: 14, marginy: 14 });
+  const graph = new graphlib.Graph().setGraph({ nodesep: 14, edgesep: 8, ranksep: 26 });
   graph.setDefaultEdgeLabel(() => ({}));
   const add = (id, node) => graph.setNode(id, { ...node, ...sizeOf(node) });
   // Ids are numbers, since the library keeps them as an object's keys, and a module may say `constructor`.
@@ -89,7 +92,7 @@ async function draw() {
     if (earlier.length) add(`before ${id}`, elsewhere(earlier)).setEdge(`before ${id}`, id);
   }
   layout(graph);
-  const { width, height } = graph.graph();
+  const { width, height } = fit(graph);
   const edges = svg("svg", { width, height, "aria-hidden": true });
   edges.append(...graph.edges().flatMap((edge) => arrow(graph.edge(edge).points)));
   const nodes = graph.nodes().map((id) => box(graph.node(id)));
@@ -97,6 +100,15 @@ async function draw() {
   frame.dataset.part = part.label;
   frame.replaceChildren(element("div.drawing", { "--width": `${width}px` }, edges, nodes));
   if (isAnother) frame.scrollTo(graph.node("0").x - frame.clientWidth / 2, graph.node("0").y - 80);
+}
+
+/** Moves the picture within its margins, and returns its size. The library's own bounds leave out edges' bends. */
+function fit(graph) {
+  const points = [...graph.nodes().map((id) => graph.node(id)), ...graph.edges().flatMap((id) => graph.edge(id).points)];
+  const left = points.reduce((least, { x, width = 0 }) => Math.min(least, x - width / 2), Infinity);
+  const right = points.reduce((most, { x, width = 0 }) => Math.max(most, x + width / 2), -Infinity);
+  for (const point of points) [point.x, point.y] = [point.x - left + MARGIN, point.y + MARGIN];
+  return { width: right - left + 2 * MARGIN, height: graph.graph().height + 2 * MARGIN };
 }
 
 function sizeOf({ rows, links }) {
