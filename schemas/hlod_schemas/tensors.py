@@ -73,7 +73,8 @@ class Tensor(RequestModel):
     def from_array(cls, array: Array, encoding: Encoding = "b64", preview: int | None = None) -> "Tensor":
         """Encodes an array. With `preview`, one that has more elements, or none, gives only its first ones, flat."""
         if preview is not None and not 0 < array.size <= preview:
-            return cls.from_array(array.flat[:preview], encoding).model_copy(update={"full_shape": list(array.shape)})
+            first = cls.from_array(array.reshape(-1)[:preview], encoding)
+            return first.model_copy(update={"full_shape": list(array.shape)})
         dtype, shape = DTYPE_NAMES[array.dtype], list(array.shape)
         if encoding == "b64":
             return cls(dtype=dtype, shape=shape, b64=base64.b64encode(raw_bytes(array).data).decode())

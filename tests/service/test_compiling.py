@@ -16,6 +16,7 @@ ZIP = {"Accept": "application/zip"}
 GZIP = {"Content-Encoding": "gzip"}
 STAGES = {
     "hlo": "HloModule",
+    "graph": '"op": "fusion"',
     "lmhlo": "lmhlo.",
     "gpu": "gpu.launch_func",
     "llvm": "define ",

@@ -181,6 +181,15 @@ def test_an_array_of_the_most_dimensions_goes_in_and_out(api, encoding):
     assert outputs(ok(api.http.post("/v1/run", json=asked))) == [array.tolist()]
 
 
+def test_a_preview_has_the_first_elements_in_row_major_order_and_is_no_input(api):
+    given = {"dtype": "f32", "shape": [2, 3], "values": [[0, 1, 2], [3, 4, 5]]}
+    asked = {"source": "ENTRY e { x = f32[2,3]{0,1} parameter(0) }", "inputs": [given], "encoding": "values"}
+    assert ok(api.http.post("/v1/run?preview=6", json=asked))["outputs"] == [given]
+    (cut,) = ok(api.http.post("/v1/run?preview=4", json=asked))["outputs"]
+    assert cut == {"dtype": "f32", "shape": [4], "values": [0, 1, 2, 3], "full_shape": [2, 3]}
+    assert "only a preview of f32[2,3]" in api.http.post("/v1/run", json=asked | {"inputs": [cut]}).json()["detail"]
+
+
 def test_safetensors_without_their_content_type_are_told_of_it(api):
     path = f"/v1/executables/{compiled(api, scale(2))['id']}/run"
     reply = api.http.post(path, content=dump_tensors({"0": np.ones(4, np.float32)}))
