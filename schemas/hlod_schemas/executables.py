@@ -47,7 +47,7 @@ class CompileOptions(RequestModel):
 
 
 class LowerOptions(CompileOptions):
-    stage: Stage
+    stage: Stage = Field(description="Where the compiler stops")
     after: str | None = Field(
         default=None, max_length=64, exclude_if=is_absent, description="With the stage `hlo`, the last pass to run"
     )
@@ -59,7 +59,7 @@ class LowerOptions(CompileOptions):
 
 
 class CompileRequest(JobOptions, CompileOptions):
-    source: str
+    source: str = Field(description="The module's text")
     source_b64: str | None = Field(default=None, description="A binary source in base64, in place of `source`")
 
     @model_validator(mode="before")
@@ -80,8 +80,8 @@ class LowerRequest(CompileRequest, LowerOptions):
 
 
 class TensorType(ResponseModel):
-    dtype: DType
-    shape: list[int]
+    dtype: DType = Field(description="The element type, such as `f32`")
+    shape: list[int] = Field(description="The size of each dimension")
     dynamic: list[int] = Field(
         default=[],
         exclude_if=lambda dimensions: not dimensions,
@@ -90,23 +90,23 @@ class TensorType(ResponseModel):
 
 
 class Kernel(ResponseModel):
-    name: str
-    registers: int
-    shared_bytes: int
-    spill_bytes: int
+    name: str = Field(description="Its main op or its schedule, and a hash of its structure")
+    registers: int = Field(description="Of each thread, as ptxas reports")
+    shared_bytes: int = Field(description="The shared memory of each block")
+    spill_bytes: int = Field(description="What did not fit in registers, as ptxas reports")
 
 
 class Origin(ResponseModel):
     """The line of a caller's module that made a buffer. Only the answer of a compile has it."""
 
-    line: int | None = None
-    instruction: str | None = None
+    line: int | None = Field(default=None, description="In the caller's text, from 1. Only a compile's answer has it")
+    instruction: str | None = Field(default=None, description="The name of the instruction on that line")
     source: str | None = Field(default=None, description="`file:line` in the program that made the module")
 
 
 class PeakBuffer(Origin):
-    nbytes: int
-    shape: str
+    nbytes: int = Field(description="Its size")
+    shape: str = Field(description="Its type, as HLO writes it")
     op: str = Field(description="The op, or the library call, that writes it")
     path: list[int] = Field(description="That op's place in the module's structure, which no renaming changes")
 
@@ -114,27 +114,27 @@ class PeakBuffer(Origin):
 class Peak(ResponseModel):
     """The temporaries that are live at the moment when they take the most memory."""
 
-    nbytes: int
-    count: int
-    largest: list[PeakBuffer]
+    nbytes: int = Field(description="Their sizes, added up")
+    count: int = Field(description="How many there are")
+    largest: list[PeakBuffer] = Field(description="The largest of them, in that order")
 
 
 class Executable(ResponseModel):
-    id: Digest
-    name: str
-    target: Target
+    id: Digest = Field(description="A hash of the module, the options and the compiler")
+    name: str = Field(description="The module's name")
+    target: Target = Field(description="What it was compiled for")
     cached: bool = Field(description="Whether it was in the store already")
-    parameters: list[TensorType]
-    results: list[TensorType]
+    parameters: list[TensorType] = Field(description="The inputs that a run takes, with tuples flattened")
+    results: list[TensorType] = Field(description="The outputs that a run gives, with tuples flattened")
     devices: int = Field(default=1, description="How many a run takes")
-    kernels: list[Kernel]
-    launches: int
-    library_calls: int
-    temp_bytes: int
-    convolutions: list[ConvolutionProblem]
+    kernels: list[Kernel] = Field(description="Its distinct kernels")
+    launches: int = Field(description="How many kernel launches its program holds")
+    library_calls: int = Field(description="How many calls of cuBLAS, cuDNN and the like its program holds")
+    temp_bytes: int = Field(description="The memory that a run needs besides its parameters and results")
+    convolutions: list[ConvolutionProblem] = Field(description="The convolutions among `problems`")
     timings_ms: dict[str, float] = Field(description="By stage, of the compile that built it")
     key: dict[str, str] = Field(description="The named parts that the id is a hash of. Compare two to explain a miss")
-    options: CompileOptions
+    options: CompileOptions = Field(description="What it was compiled with")
     compiler: str = Field(description="The fingerprint of the compiler that built it")
     host_features: list[str] = Field(description="What a CPU must have to run a `host` executable")
     problems: list[PlanProblem] = Field(

@@ -20,21 +20,21 @@ Counts = dict[str, float]  # additions to the counters of /metrics, each named `
 
 
 class Job(ResponseModel):
-    id: str
-    state: State
+    id: str = Field(description="Its name under `/v1/jobs`")
+    state: State = Field(description="The last three are final")
     stages: list[str] = Field(description="The stages that have started, in order")
     result: Any = Field(default=None, description="What the call would have answered, where that is JSON or text")
-    error: Problem | None = None
+    error: Problem | None = Field(default=None, description="Why it failed")
 
 
 class Worker(ResponseModel):
     """A child process of a worker, which does one job at a time."""
 
-    id: str
-    device: str
-    target: str
-    busy: bool
-    pid: int
+    id: str = Field(description="Its name among the workers")
+    device: str = Field(description="The device that it runs on")
+    target: str = Field(description="That device's target")
+    busy: bool = Field(description="Whether it has a job now")
+    pid: int = Field(description="Its process id, on the worker's machine")
     plan_device: str = Field(description="The `device` of the plans that it tunes")
     gpus: int | None = Field(default=None, exclude_if=is_absent, description="How many GPUs one of its runs can take")
 
@@ -42,14 +42,14 @@ class Worker(ResponseModel):
 class UnavailableWorker(ResponseModel):
     """An `hlod worker` that is alive and takes no job."""
 
-    id: str
-    device: str
-    reason: str
+    id: str = Field(description="Its name among the workers")
+    device: str = Field(description="The device that it was to run on")
+    reason: str = Field(description="Why it takes no job")
 
 
 class Workers(ResponseModel):
-    items: list[Worker]
-    unavailable: list[UnavailableWorker] = []
+    items: list[Worker] = Field(description="The processes that take jobs")
+    unavailable: list[UnavailableWorker] = Field(default=[], description="The workers that take none")
 
 
 # A task says what to do. The text or the tensors to do it with wait in the store, as the job's payload.

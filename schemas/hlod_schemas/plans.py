@@ -42,81 +42,87 @@ class _Problem(RequestModel):
 
 
 class ConvolutionTensor(RequestModel):
-    dtype: DType
-    dims: _Numbers
-    strides: _Numbers
+    dtype: DType = Field(description="The element type, such as `f32`")
+    dims: _Numbers = Field(
+        description="In cuDNN's order: the batch or the output features, the features, and then space"
+    )
+    strides: _Numbers = Field(description="The elements between neighbours along each dimension")
 
 
 class ConvolutionProblem(_Problem):
     """A convolution that a plan can be tuned for. x, w and y are the forward convolution's, whatever the kind."""
 
-    kind: Literal["forward", "backward_input", "backward_filter"]
-    x: ConvolutionTensor
-    w: ConvolutionTensor
-    y: ConvolutionTensor
-    stride: _Numbers
-    padding: _Numbers
-    dilation: _Numbers
-    reversed: bool = False
-    tf32: bool = False
-    bias: bool = False
-    side_input: bool = False
-    activation: Literal["none", "relu"] = "none"
+    kind: Literal["forward", "backward_input", "backward_filter"] = Field(
+        description="Whether it computes y, the gradient of x or the gradient of w"
+    )
+    x: ConvolutionTensor = Field(description="The input")
+    w: ConvolutionTensor = Field(description="The filter")
+    y: ConvolutionTensor = Field(description="The output")
+    stride: _Numbers = Field(description="The window's step along each spatial dimension")
+    padding: _Numbers = Field(description="The zeros on either side of each spatial dimension")
+    dilation: _Numbers = Field(description="The step between the window's elements")
+    reversed: bool = Field(default=False, description="Whether the filter is flipped")
+    tf32: bool = Field(default=False, description="Whether `f32` factors may be rounded to TF32")
+    bias: bool = Field(default=False, description="Whether a value is added to each output feature")
+    side_input: bool = Field(default=False, description="Whether an array like y is added")
+    activation: Literal["none", "relu"] = Field(default="none", description="The function that is applied last")
 
 
 class GemmProblem(_Problem):
     """The product of an m by k and a k by n matrix, as cuBLAS sees it: the matrices are column-major."""
 
-    kind: Literal["gemm"]
+    kind: Literal["gemm"] = Field(description="Which kind of problem this is")
     dtype: DType = Field(description="Of the two factors")
-    result_dtype: DType
-    m: Size
-    n: Size
-    k: Size
-    batch: Size = 1
-    trans_a: _Transpose = "N"
-    trans_b: _Transpose = "N"
+    result_dtype: DType = Field(description="Of the product")
+    m: Size = Field(description="The result's rows")
+    n: Size = Field(description="The result's columns")
+    k: Size = Field(description="The length of each sum")
+    batch: Size = Field(default=1, description="How many products")
+    trans_a: _Transpose = Field(
+        default="N", description="The first factor is as stored (`N`), transposed (`T`), or conjugated too (`C`)"
+    )
+    trans_b: _Transpose = Field(default="N", description="The same for the second factor")
     ld: _Triple = Field(description="The elements between the columns of each factor and of the result")
     strides: _Triple = Field(default=[0, 0, 0], description="The elements between their matrices in a batch")
-    tf32: bool = False
+    tf32: bool = Field(default=False, description="Whether `f32` factors may be rounded to TF32")
     addend: bool = Field(default=False, description="Whether the product is added to what the result holds")
-    bias: bool = False
-    activation: Literal["none", "relu", "gelu"] = "none"
+    bias: bool = Field(default=False, description="Whether a vector is added to each column")
+    activation: Literal["none", "relu", "gelu"] = Field(default="none", description="The function that is applied last")
 
 
 class AttentionTensor(RequestModel):
-    dtype: DType
+    dtype: DType = Field(description="The element type, such as `f32`")
     dims: _Numbers = Field(description="Sequences, heads, tokens and features. A bias ends in queries and keys")
-    strides: _Numbers
+    strides: _Numbers = Field(description="The elements between neighbours along each dimension")
 
 
 class AttentionProblem(_Problem):
     """Forward attention that either cuDNN or a kernel of hlod's own can compute."""
 
-    kind: Literal["attention"]
-    q: AttentionTensor
-    k: AttentionTensor
-    v: AttentionTensor
-    o: AttentionTensor
-    bias: AttentionTensor | None = None
-    causal: bool = False
+    kind: Literal["attention"] = Field(description="Which kind of problem this is")
+    q: AttentionTensor = Field(description="The queries")
+    k: AttentionTensor = Field(description="The keys")
+    v: AttentionTensor = Field(description="The values")
+    o: AttentionTensor = Field(description="The result")
+    bias: AttentionTensor | None = Field(default=None, description="What is added to the scores")
+    causal: bool = Field(default=False, description="Whether a query sees only the keys up to its own")
     window: Size = Field(default=0, description="How many keys a query sees, with its own; 0 for no limit")
     lengths: bool = Field(default=False, description="Whether each sequence has its own numbers of queries and keys")
     statistics: bool = Field(default=False, description="Whether each row's maximum or sum is a result too")
     digest: Digest = Field(description="A hash of what hlod's own kernel computes, and of its arrays")
-    target: _Name
+    target: _Name = Field(description="What hlod's own kernel is compiled for")
 
 
 class KernelProblem(_Problem):
     """A kernel of hlod's own that has more than one candidate config."""
 
-    kind: Literal["kernel"]
+    kind: Literal["kernel"] = Field(description="Which kind of problem this is")
     digest: Digest = Field(description="A hash of what it computes, and of its arrays")
-    target: _Name
+    target: _Name = Field(description="What it is compiled for")
     op: _Name = Field(description="The op that decides its schedule")
-    schedule: _Name
-    operands: _Shapes
-    results: _Shapes
+    schedule: _Name = Field(description="How its threads share the work")
+    operands: _Shapes = Field(description="The shapes that it reads")
+    results: _Shapes = Field(description="The shapes that it writes")
 
 
 # The kind of plan for each `kind` of problem.
@@ -154,13 +160,15 @@ class Plan(ResponseModel):
     key: str = Field(
         default="", description="Worked out from the problem and the device. A key that is given is ignored"
     )
-    problem: PlanProblem
+    problem: PlanProblem = Field(description="What it was tuned for")
     device: _Device = Field(description="The hardware, and the version of any library that the plan is for")
-    engine: int = Field(ge=0, lt=2**31)
-    knobs: dict[Annotated[str, Field(max_length=64)], int] = Field(max_length=64)
-    workspace_bytes: Size
-    time_ms: float = Field(ge=0, allow_inf_nan=False)
-    tuned_at: datetime
+    engine: int = Field(ge=0, lt=2**31, description="The number of the fastest algorithm")
+    knobs: dict[Annotated[str, Field(max_length=64)], int] = Field(
+        max_length=64, description="That algorithm's settings"
+    )
+    workspace_bytes: Size = Field(description="The scratch memory that it needs")
+    time_ms: float = Field(ge=0, allow_inf_nan=False, description="What one call took when it was tuned")
+    tuned_at: datetime = Field(description="When it was tuned")
 
     @model_validator(mode="after")
     def _with_key(self) -> Self:
@@ -169,8 +177,8 @@ class Plan(ResponseModel):
 
 
 class PlanLookup(RequestModel):
-    problem: PlanProblem
-    device: _Device | None = None
+    problem: PlanProblem = Field(description="One of an executable's `problems`")
+    device: _Device | None = Field(default=None, description="A worker's `plan_device`")
 
     @model_validator(mode="before")
     @classmethod
@@ -182,12 +190,12 @@ class PlanLookup(RequestModel):
 
 
 class PlanFilter(RequestModel):
-    kind: KindFilter = "convolution"
+    kind: KindFilter = Field(default="convolution", description="The kind of plan to list")
     device: str = Field(default="", max_length=256, description="A part of the device's name")
 
 
 class PlanPage(ResponseModel):
-    items: list[Plan]
+    items: list[Plan] = Field(description="The plans")
     next: str | None = Field(default=None, description="Pass it as `cursor` for the next page")
 
 
@@ -199,8 +207,8 @@ class PlanImport(PlanPage):
 
 class PlansImported(ResponseModel):
     imported: int = Field(description="Those that were added or replaced")
-    added: int = 0
-    replaced: int = 0
+    added: int = Field(default=0, description="Plans whose keys were new")
+    replaced: int = Field(default=0, description="Plans that took the place of stored ones")
     kept: int = Field(default=0, description="Stored plans that were left as they were")
 
 

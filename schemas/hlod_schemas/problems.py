@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
 
+from pydantic import Field
+
 from hlod_schemas.base import ResponseModel
 
 MEDIA_TYPE = "application/problem+json"
@@ -52,18 +54,18 @@ class ErrorCode(Enum):
 
 
 class Diagnostic(ResponseModel):
-    line: int | None = None
-    column: int | None = None
-    instruction: str | None = None
-    message: str
+    line: int | None = Field(default=None, description="In the caller's text, from 1")
+    column: int | None = Field(default=None, description="From 1")
+    instruction: str | None = Field(default=None, description="The name of the instruction on that line")
+    message: str = Field(description="What is wrong")
 
 
 class Problem(ResponseModel):
-    type: str
-    title: str
-    status: int
-    detail: str
-    diagnostics: list[Diagnostic] = []
+    type: str = Field(description="`urn:hlod:problem:` and the name of the error, which programs can rely on")
+    title: str = Field(description="The same for every error of this type")
+    status: int = Field(description="The HTTP status")
+    detail: str = Field(description="What went wrong this time")
+    diagnostics: list[Diagnostic] = Field(default=[], description="Each fault that was found. A 422 has at least one")
 
 
 class Failure(Exception):

@@ -52,11 +52,11 @@ class RunOptions(RequestModel):
 
 
 class RunTensors(RequestModel):
-    inputs: _Inputs = []
+    inputs: _Inputs = Field(default=[], description='One for each parameter, or `"random"`')
     replica_inputs: list[list[_Input]] | None = Field(
         default=None, description="One list a replica, in place of `inputs`"
     )
-    infeed: list[_Input] = []
+    infeed: list[_Input] = Field(default=[], description="For the module's infeeds, in order")
 
     @model_validator(mode="after")
     def _check_tensors(self) -> Self:
@@ -79,16 +79,18 @@ class RunRequest(RunFields, CompileRequest):
 class RunReport(ResponseModel):
     """A run's result without its tensors. A safetensors result has it in its metadata, under `report`."""
 
-    executable: Executable
-    device: str
+    executable: Executable = Field(description="What was run")
+    device: str = Field(description="Where it ran")
     timings_ms: dict[str, float] = Field(description="`execute` is the median of the timed runs, without transfers")
     kernel_ms: dict[str, float] | None = Field(default=None, exclude_if=is_absent, description="With `profile`")
 
 
 class RunResult(RunReport):
     outputs: list[Tensor] = Field(description="With replicas, those of the first")
-    outfeed: list[Tensor]
-    replica_outputs: list[list[Tensor]] | None = Field(default=None, exclude_if=is_absent)
+    outfeed: list[Tensor] = Field(description="What the module's outfeeds gave, in order")
+    replica_outputs: list[list[Tensor]] | None = Field(
+        default=None, exclude_if=is_absent, description="One list a replica, where there are replicas"
+    )
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,10 @@ DType = Annotated[str, AfterValidator(_known_dtype), Field(json_schema_extra={"e
 class Tensor(RequestModel):
     """An array, with its elements in row-major order as either `b64` or `values`."""
 
-    dtype: DType
-    shape: list[Size] = Field(max_length=64)  # NumPy's limit, and the compiler's
+    dtype: DType = Field(description="The element type, such as `f32`")
+    shape: list[Size] = Field(
+        max_length=64, description="The size of each dimension"
+    )  # NumPy's limit, and the compiler's
     b64: str | None = Field(default=None, exclude_if=is_absent, description="Little-endian bytes, in base64")
     values: Any = Field(
         default=None,
@@ -96,18 +98,18 @@ class Tensor(RequestModel):
 class TensorRef(RequestModel):
     """A tensor that was uploaded to /v1/tensors."""
 
-    ref: Digest
+    ref: Digest = Field(description="What its upload was answered with")
 
 
 class StoredTensor(ResponseModel):
     name: str | None = Field(default=None, exclude_if=is_absent, description="Its name in the uploaded file")
-    ref: Digest
-    dtype: DType
-    shape: list[int]
+    ref: Digest = Field(description='Pass `{"ref": ...}` to a run in place of the tensor')
+    dtype: DType = Field(description="The element type, such as `f32`")
+    shape: list[int] = Field(description="The size of each dimension")
 
 
 class StoredTensors(ResponseModel):
-    items: list[StoredTensor]
+    items: list[StoredTensor] = Field(description="One for each tensor that was sent")
 
 
 def tensor_ref(array: Array) -> str:

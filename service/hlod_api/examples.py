@@ -26,7 +26,8 @@ EXAMPLES = {
     "GET /v1/executables/{id}": 'curl "$HLOD/v1/executables/$ID"',
     "GET /v1/executables/{id}/bundle": 'curl "$HLOD/v1/executables/$ID/bundle" -o double.hlod',
     "GET /v1/executables/{id}/ir/{stage}": 'curl "$HLOD/v1/executables/$ID/ir/llvm"',
-    "GET /v1/jobs/{id}": """JOB=$(curl -H 'Prefer: respond-async' --data-binary @double.hlo "$HLOD/v1/compile" | jq -r .id)
+    "GET /v1/jobs/{id}": """JOB=$(curl -H 'Prefer: respond-async' --data-binary @double.hlo "$HLOD/v1/compile" |
+  jq -r .id)
 curl "$HLOD/v1/jobs/$JOB\"""",
     "GET /v1/jobs/{id}/events": 'curl -N "$HLOD/v1/jobs/$JOB/events"',
     "GET /v1/jobs/{id}/result": 'curl "$HLOD/v1/jobs/$JOB/result"',

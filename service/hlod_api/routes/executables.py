@@ -19,12 +19,14 @@ router = APIRouter(tags=["executables"])
 
 @router.get("/v1/executables/{id}", response_model=Executable)
 async def get_executable(request: Request, id: DigestInPath) -> Response:
+    """Describes a stored executable."""
     executable = await stored_executable(request, id)
     return _not_modified(request, id) or Response(executable.model_dump_json(), headers=_immutable(id), media_type=JSON)
 
 
 @router.get("/v1/executables/{id}/bundle", response_class=Response, responses=documented_response(ZIP))
 async def get_bundle(request: Request, id: DigestInPath) -> Response:
+    """Returns the executable as one file, which `hlod run` and `hlod.load` open."""
     executable = await stored_executable(request, id)
     return _not_modified(request, id) or await bundle_response(context_of(request), executable)
 

@@ -24,6 +24,7 @@ router = APIRouter(tags=["jobs"])
 
 @router.get("/v1/jobs/{id}")
 async def get_job(request: Request, id: JobId) -> Job:
+    """Returns a job's state and, once it has succeeded, its result."""
     context = context_of(request)
     return await describe_job(context, _or_not_found(await context.broker.jobs.get(id)))
 

@@ -19,6 +19,7 @@ router = APIRouter(tags=["operations"])
 @router.head("/healthz", include_in_schema=False)  # some load balancers probe with HEAD
 @router.get("/healthz")
 async def is_alive() -> dict[str, str]:
+    """Says that this process answers, whatever the state of the workers and the store."""
     return {"status": "ok"}
 
 
@@ -37,12 +38,14 @@ async def is_ready(request: Request) -> dict[str, str]:
 
 @router.get("/v1/workers")
 async def list_workers(request: Request) -> Workers:
+    """Lists the processes that take jobs, with their devices."""
     fleet = await context_of(request).fleet_cache.current()
     return Workers(items=sorted(fleet.workers, key=lambda worker: worker.id), unavailable=fleet.unavailable)
 
 
 @router.get("/metrics", response_class=Response, responses=documented_response(TEXT))
 async def get_metrics(request: Request) -> Response:
+    """Returns the counters and gauges, in Prometheus's format."""
     context, fleet = context_of(request), None
     with suppress(Failure):  # while Redis is away, this process's own figures matter all the more
         fleet = await _fleet_state(context)

@@ -17,7 +17,7 @@ router = APIRouter(tags=["plans"])
 
 class _Listing(PlanFilter):
     cursor: Annotated[str | None, Query(pattern=DIGEST_PATTERN, description="The last page's `next`")] = None
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100
+    limit: Annotated[int, Query(ge=1, le=1000, description="The most plans on a page")] = 100
 
 
 @router.post("/v1/plans/lookup", response_model=Plan, openapi_extra=documented_request(PlanLookup))
@@ -46,6 +46,7 @@ async def list_plans(request: Request, params: Annotated[_Listing, Query()]) -> 
 
 @router.get("/v1/plans/{key}")
 async def get_plan(request: Request, key: DigestInPath) -> Plan:
+    """Returns one plan."""
     if plan := await asyncio.to_thread(context_of(request).store.plans.get, key):
         return plan
     raise _no_plan(key)

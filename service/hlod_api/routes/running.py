@@ -20,6 +20,7 @@ router = APIRouter(tags=["running"], responses=documented_response(SAFETENSORS))
 
 @router.post("/v1/run", response_model=RunResult, openapi_extra=documented_request(RunRequest))
 async def compile_and_run(request: Request) -> Response:
+    """Compiles a module, or finds it in the cache, and runs it."""
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     params = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
     bodies.text_limit(request).check(len(params.source) or len(params.source_b64 or "") * 3 // 4, "the source")

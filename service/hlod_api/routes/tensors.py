@@ -28,6 +28,7 @@ async def upload_tensors(request: Request) -> StoredTensors:
 
 @router.head("/v1/tensors/{ref}", status_code=204, response_class=Response)
 async def has_tensor(request: Request, ref: DigestInPath) -> None:
+    """Says whether a tensor is stored, so that a caller can skip its upload."""
     if not await asyncio.to_thread(context_of(request).store.tensors.has, ref):
         raise _no_tensor(ref)
 
