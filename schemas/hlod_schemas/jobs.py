@@ -79,6 +79,7 @@ class RunTask(ResponseModel):
     options: RunOptions
     payload_format: TensorFormat = "json"
     result_format: TensorFormat = "json"
+    owner: str = ""  # a hash of the caller's key
 
 
 Task = Annotated[CompileTask | LowerTask | StageTask | RunTask, Field(discriminator="kind")]
@@ -143,6 +144,15 @@ class Capabilities(ResponseModel):
         return [ANY_WORKER, self.cpu_queue, *([self.gpu] if self.gpu else [])]
 
 
+class Endpoint(ResponseModel):
+    """Where an API reaches a worker's contexts. The secret goes first on each connection."""
+
+    id: str  # it starts the id of each context there
+    host: str
+    port: int
+    secret: str
+
+
 class Announcement(ResponseModel):
     """A worker's heartbeat, which says what it can do and how busy it is. It counts until `expires_at`."""
 
@@ -154,6 +164,7 @@ class Announcement(ResponseModel):
     workers: list[Worker]
     expires_at: float
     refusal: str | None = None  # why it takes no job, if it takes none
+    endpoint: Endpoint | None = None
 
     @property
     def is_live(self) -> bool:

@@ -24,6 +24,7 @@ class ErrorCode(Enum):
     METHOD_NOT_ALLOWED = 405, "The route does not take this method"
     NO_DEVICE = 409, "No worker can do this"
     NO_RESULT = 409, "The job has no result"
+    CONTEXT_LOST = 410, "The context no longer exists"
     TOO_LARGE = 413, "The request is too large"
     UNSUPPORTED_ENCODING = 415, "The body's encoding is not supported"
     INVALID_REQUEST = 422, "The request is not valid"

@@ -1,18 +1,20 @@
 """Defines a request to run an executable and its result, in JSON and as safetensors."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from hlod_schemas.base import JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.executables import CompileRequest, Executable
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.tensors import Encoding, Tensor, TensorRef
+from hlod_schemas.tensors import Encoding, Handle, Tensor, TensorHandle, TensorRef
 
 MAX_REPLICAS = 1024
+MAX_STEPS = 10_000_000
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -20,8 +22,8 @@ U = TypeVar("U")
 # With a discriminator, a fault is reported once, and not once for each form that the field might have had.
 # Tags are in angle brackets, which keeps them out of messages.
 _Input = Annotated[
-    Annotated[Tensor, Tag("<tensor>")] | Annotated[TensorRef, Tag("<reference>")],
-    Discriminator(lambda value: "<reference>" if isinstance(value, TensorRef) or _has_ref(value) else "<tensor>"),
+    Annotated[Tensor, Tag("<tensor>")] | Annotated[TensorRef, Tag("<reference>")] | Annotated[TensorHandle, Tag("<handle>")],
+    Discriminator(lambda value: _form_of(value)),
 ]
 _Inputs = Annotated[
     Annotated[list[_Input], Tag("<list>")] | Annotated[Literal["random"], Tag("<word>")],
@@ -30,8 +32,28 @@ _Inputs = Annotated[
 _TENSOR_NAME = re.compile(r"(?:(infeed|outfeed|replica(?:0|[1-9][0-9]{0,8}))\.)?(0|[1-9][0-9]{0,8})")
 
 
-def _has_ref(value: Any) -> bool:
-    return isinstance(value, dict) and "ref" in value
+def _form_of(value: Any) -> str:
+    if isinstance(value, dict):
+        return "<reference>" if "ref" in value else "<handle>" if "handle" in value else "<tensor>"
+    return "<reference>" if isinstance(value, TensorRef) else "<handle>" if isinstance(value, TensorHandle) else "<tensor>"
+
+
+def _list_in_query(value: Any) -> Any:
+    """Reads a list that a query holds as JSON, with or without its outer brackets."""
+    if not isinstance(value, str) or value == "all":
+        return value
+    try:
+        return json.loads(value if value.startswith("[") else f"[{value}]")
+    except (RecursionError, ValueError):
+        raise ValueError("must be a list, in JSON") from None
+
+
+_InQuery = BeforeValidator(_list_in_query)
+_Number = Annotated[int, Field(ge=0)]
+_Kept = Annotated[
+    Annotated[list[_Number], Tag("<list>")] | Annotated[Literal["all"], Tag("<word>")],
+    Discriminator(lambda value: "<word>" if isinstance(value, str) else "<list>"),
+]
 
 
 class RunOptions(RequestModel):
@@ -43,6 +65,17 @@ class RunOptions(RequestModel):
     def check_target(self, target: str) -> None:
         if self.emulate and target == "host":
             raise Failure.of(ErrorCode.INVALID_REQUEST, "emulate: it runs a GPU's kernels, and the target is host")
+
+
+class StepOptions(RequestModel):
+    """The run fields that only a run in a context may have."""
+
+    keep: Annotated[_Kept, _InQuery] = Field(default_factory=list, description="The results that stay on the device")
+    steps: int = Field(default=1, ge=1, le=MAX_STEPS, description="How many times to run")
+    feed: Annotated[list[tuple[_Number, _Number]], _InQuery] = Field(
+        default_factory=list, description="The [result, parameter] pairs that carry from each step to the next"
+    )
+    release: Annotated[list[Handle], _InQuery] = Field(default_factory=list, description="Handles to release first")
 
 
 class RunTensors(RequestModel):
@@ -57,11 +90,22 @@ class RunTensors(RequestModel):
         self.tensors()
         return self
 
-    def tensors(self) -> "TensorSet[Tensor | TensorRef]":
+    def tensors(self) -> "TensorSet[Tensor | TensorRef | TensorHandle]":
         return TensorSet(self.inputs, self.replica_inputs, self.infeed)
 
 
-class RunFields(JobOptions, RunOptions, RunTensors):
+class RunFields(JobOptions, RunOptions, StepOptions, RunTensors):
+    context: str | None = Field(default=None, max_length=64, description="The id of the context to run in")
+
+    @model_validator(mode="after")
+    def _check_context(self) -> Self:
+        if self.context is None and (self.keep or self.feed or self.release or self.steps > 1):
+            raise ValueError("keep, steps, feed and release need a `context`, which POST /v1/contexts makes")
+        return self
+
+    def step_options(self) -> StepOptions:
+        return StepOptions.model_construct(keep=self.keep, steps=self.steps, feed=self.feed, release=self.release)
+
     def run_options(self) -> RunOptions:
         return RunOptions(**{name: getattr(self, name) for name in RunOptions.model_fields})
 

@@ -54,6 +54,8 @@ class Settings(BaseSettings):
     device: str = Field(default="auto", pattern=r"^(auto|host|cuda:\d+)$")
     hot_bytes: ByteSize | None = None  # None derives it from the device
     probe_port: _Port | None = None
+    context_host: str | None = None  # None is the address from which the worker reaches Redis
+    context_port: _Port | None = None  # None is any that is free
     self_check: Annotated[Literal["enforce", "warn", "off"], BeforeValidator(str.lower)] = "enforce"
     self_check_retry_seconds: PositiveFloat = 60
     tuning_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)  # for one compile with `autotune`
@@ -63,6 +65,9 @@ class Settings(BaseSettings):
     max_nesting: PositiveInt = 200
     max_instructions: PositiveInt = 1_000_000
     max_run_bytes: ByteSize | None = None  # None derives it from the device
+    max_context_bytes: ByteSize | None = None  # None is the limit of a run
+    max_contexts: PositiveInt = 256
+    max_context_idle_seconds: float = Field(default=3600, gt=0, allow_inf_nan=False)
     max_job_seconds: PositiveFloat = 600
     max_queued_jobs: PositiveInt = 1000
 

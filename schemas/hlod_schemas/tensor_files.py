@@ -1,8 +1,10 @@
 """Reads and writes safetensors files that hold arrays of any HLO type."""
 
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import safetensors
 
@@ -11,6 +13,8 @@ from hlod_schemas.tensors import DTYPE_NAMES, DTYPES, Array, from_raw_bytes, raw
 
 MEDIA_TYPE = "application/x-safetensors"
 REFERENCE_PREFIX = "ref."  # in a run's inputs, the metadata entry `ref.<name>` stands for a tensor that was uploaded
+HANDLE_PREFIX = "handle."  # likewise for a tensor in a context. In a result, the entry is {handle, dtype, shape}
+FIELDS = "fields"  # the metadata entry of a run's inputs that may hold `keep`, `steps`, `feed` and `release`, in JSON
 REPORT = "report"  # the metadata entry of a run's result that holds its RunReport
 
 # safetensors lacks these types. They travel as another, and the metadata entry `dtype.<name>` says what they are.
@@ -20,6 +24,7 @@ _BY_CODE = {
     for name, dtype in DTYPES.items()
     if name not in _STORED_AS
 }
+_MOST_HEADER_BYTES = 100_000_000  # the library's own limit
 
 
 class TensorFile(NamedTuple):
@@ -56,7 +61,47 @@ def load_tensors(data: bytes) -> TensorFile:
     return TensorFile(arrays, metadata)
 
 
-def _array(name: str, stands_for: str | None, dtype: str, shape: list[int], data: bytearray) -> Array:
+def view_tensors(data: memoryview) -> dict[str, Array]:
+    """Returns a file's arrays as views of it. The library would copy them, and a model may not fit twice."""
+    try:
+        header, start = _header(data)
+        metadata, arrays = header.pop("__metadata__", None) or {}, {}
+        for name, entry in header.items():
+            first, end = entry["data_offsets"]
+            if min(first, *entry["shape"], 0) < 0:
+                raise ValueError(f"tensor {name!r} has a negative size")
+            part = data[start + first : start + end]
+            arrays[name] = _array(name, metadata.get(f"dtype.{name}"), entry["dtype"], entry["shape"], part)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"this is not a valid safetensors file: {error}") from None
+    return arrays
+
+
+def peek_metadata(data: bytes) -> dict[str, Any]:
+    """Returns a file's metadata without reading its tensors, or nothing if it is not a valid file."""
+    with suppress(AttributeError, RecursionError, TypeError, ValueError):
+        return dict(_header(memoryview(data))[0].get("__metadata__") or {})
+    return {}
+
+
+def file_header(dtype: str, shape: Sequence[int]) -> bytes:
+    """Returns what precedes a tensor's bytes in a file that holds it alone, under the name `0`."""
+    code = next(code for code, name in _BY_CODE.items() if name == _STORED_AS.get(dtype, dtype))
+    offsets = [0, math.prod(shape) * DTYPES[dtype].itemsize]
+    entry = {"dtype": code, "shape": [*shape, 2] if dtype == "c128" else shape, "data_offsets": offsets}
+    text = json.dumps({"0": entry} | ({"__metadata__": {"dtype.0": dtype}} if dtype in _STORED_AS else {})).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _header(data: memoryview) -> tuple[Any, int]:
+    end = 8 + int.from_bytes(data[:8], "little")
+    if end > min(len(data), _MOST_HEADER_BYTES):
+        raise ValueError("its header is cut short, or too long")
+    return json.loads(bytes(data[8:end])), end
+
+
+def _array(name: str, stands_for: str | None, dtype: str, shape: list[int], data: bytearray | memoryview) -> Array:
     if dtype not in _BY_CODE:
         raise ValueError(f"tensor {name!r} has the type {dtype}, which hlod lacks")
     if stands_for is not None and _STORED_AS.get(stands_for) != _BY_CODE[dtype]:

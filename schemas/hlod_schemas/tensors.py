@@ -42,6 +42,7 @@ def _known_dtype(name: str) -> str:
 
 
 DType = Annotated[str, AfterValidator(_known_dtype), Field(json_schema_extra={"enum": list(DTYPES)})]
+Handle = Annotated[str, Field(min_length=1, max_length=64)]
 
 
 class Tensor(RequestModel):
@@ -86,6 +87,14 @@ class TensorRef(RequestModel):
     ref: Digest
 
 
+class TensorHandle(RequestModel):
+    """A tensor that a run has left in a context. The type and the shape of a result may be sent back with it."""
+
+    handle: Handle
+    dtype: DType | None = None
+    shape: list[Size] | None = None
+
+
 class StoredTensor(ResponseModel):
     name: str | None = Field(default=None, exclude_if=is_absent, description="Its name in the uploaded file")
     ref: Digest
@@ -97,9 +106,27 @@ class StoredTensors(ResponseModel):
     items: list[StoredTensor]
 
 
+class PartialUpload(ResponseModel):
+    """A tensor that is being uploaded in pieces."""
+
+    ref: Digest
+    nbytes: int
+    missing: list[tuple[int, int]] = Field(description="The ranges that have not arrived, each with its last byte")
+
+
+def ref_digest(dtype: str, shape: Sequence[int]) -> "hashlib._Hash":
+    """Returns the hash that gives a tensor's reference once it has been fed the tensor's bytes."""
+    return hashlib.sha256(_shape_text(dtype, shape).encode())
+
+
+def canonical_bytes(data: bytes | memoryview, dtype: str) -> memoryview:
+    """Returns any part of a tensor's bytes, with the unused bits of narrow elements cleared."""
+    return _canonical(np.frombuffer(data, np.uint8), dtype).data
+
+
 def tensor_ref(array: Array) -> str:
     """Returns the array's reference: the SHA-256 of a header such as `f32[2,3]` followed by its bytes."""
-    digest = hashlib.sha256(_shape_text(DTYPE_NAMES[array.dtype], array.shape).encode())
+    digest = ref_digest(DTYPE_NAMES[array.dtype], array.shape)
     digest.update(raw_bytes(array).data)
     return digest.hexdigest()
 
@@ -109,7 +136,7 @@ def raw_bytes(array: Array) -> Array:
     return _canonical(np.ascontiguousarray(array).reshape(-1).view(np.uint8), DTYPE_NAMES[array.dtype])
 
 
-def from_raw_bytes(data: bytes | bytearray, dtype: str, shape: Sequence[int]) -> Array:
+def from_raw_bytes(data: bytes | bytearray | memoryview, dtype: str, shape: Sequence[int]) -> Array:
     if len(data) != (needed := math.prod(shape) * DTYPES[dtype].itemsize):
         raise ValueError(f"{_shape_text(dtype, shape)} takes {needed} bytes, and there are {len(data)}")
     return _canonical(np.frombuffer(data, np.uint8), dtype).view(DTYPES[dtype]).reshape(shape)

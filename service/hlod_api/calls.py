@@ -24,7 +24,7 @@ TEXT = "text/plain"
 async def call_worker(request: Request, task: Task, queue: str, payload: bytes, timeout: float | None) -> Response:
     context = context_of(request)
     if context.shutdown.begun.is_set():
-        raise _stopping()
+        raise stopping()
     caller: Caller = "polling" if wants_job(request) else "waiting"
     job = await asyncio.to_thread(_prepare, context, task, queue, payload, timeout)
     job = await _submit(context, job, caller)
@@ -125,16 +125,16 @@ async def _submit(context: AppContext, job: JobRecord, caller: Caller) -> JobRec
 async def _wait(request: Request, job: JobRecord) -> JobRecord:
     context = context_of(request)
     overdue = context.shutdown.overdue
-    if ended := await wait_or_cancel(context.broker.jobs.wait_for_end(job.id), _disconnection(request), overdue.wait()):
+    if ended := await wait_or_cancel(context.broker.jobs.wait_for_end(job.id), disconnection(request), overdue.wait()):
         return ended
     if overdue.is_set():  # the job goes on, and the caller's retry joins it through another API
-        raise _stopping()
+        raise stopping()
     with suppress(Failure):
         await leave(context, job.id, "waiting")
     raise ClientDisconnect
 
 
-async def _disconnection(request: Request) -> None:
+async def disconnection(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
@@ -144,7 +144,7 @@ def _accepted(job: Job) -> Response:
     return Response(job.model_dump_json(), 202, headers, JSON)
 
 
-def _stopping() -> Failure:
+def stopping() -> Failure:
     return Failure.of(ErrorCode.UNAVAILABLE, "this server is shutting down; send the request again")
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from hlod_schemas.executables import CompileOptions, Executable, Target
-from hlod_schemas.jobs import ANY_WORKER, Announcement, Capabilities, UnavailableWorker, Worker
+from hlod_schemas.jobs import ANY_WORKER, Announcement, Capabilities, Endpoint, UnavailableWorker, Worker
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import RunOptions
 from hlod_store.registry import WorkerRegistry
@@ -25,6 +25,8 @@ class Fleet:
             if each.is_live and each.refusal
         ]
         self.workers: list[Worker] = [worker for announcement in live for worker in announcement.workers]
+        self.endpoints = {each.endpoint.id: each.endpoint for each in announcements if each.endpoint}
+        self._announcements = live
         self._live = [announcement.capabilities for announcement in live]
         # With every worker away, what they compiled can still be served.
         self._known = self._live or [announcement.capabilities for announcement in announcements]
@@ -71,6 +73,18 @@ class Fleet:
             )
             return self._cpu_queue(capable, "has a CPU with the features that this executable was compiled for")
         return self._queue_with_device(program.target)
+
+    def endpoints_to_run(self, program: Executable | CompileOptions, run: RunOptions) -> list[Endpoint]:
+        """Returns the endpoints of the workers that can do a run, or raises as `queue_to_run` does."""
+        self.queue_to_run(program, run)
+        features = program.host_features if isinstance(program, Executable) else []
+        if run.emulate or program.target == "host":
+            able = [each for each in self._announcements if each.capabilities.cpu_features.issuperset(features)]
+            able = [each for each in able if not each.capabilities.gpu] or able
+        else:
+            able = [each for each in self._announcements if program.target in each.capabilities.gpu_targets]
+            able = [each for each in able if each.capabilities.gpu == program.target] or able
+        return [each.endpoint for each in able if each.endpoint]
 
     def queue_to_print(self, executable: Executable) -> str:
         capable = (

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +17,8 @@ from hlod_store.backends import store_errors
 
 _ABANDONED_SECONDS = 3600
 
+Chunks = Iterable[bytes | memoryview]  # of a blob that need not fit in memory
+
 
 class Blobs(Protocol):
     """Storage for bytes by name. Names are like `bundles/<hex>`, and `Artifacts` has checked them."""
@@ -25,7 +27,7 @@ class Blobs(Protocol):
 
     def size(self, name: str) -> int | None: ...
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes | Chunks) -> None:
         """Writes the blob atomically: a reader sees all of it or none."""
 
     def delete(self, name: str) -> None: ...
@@ -49,14 +51,15 @@ class FolderBlobs:
             return os.stat(self._path(name)).st_size
         return None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes | Chunks) -> None:
         # No fsync: a file that a power cut tears fails its checksum, and is a miss.
         path, temporary = Path(self._path(name)), self._unfinished / uuid.uuid4().hex
         with store_errors():
             for folder in (temporary.parent, path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             try:
-                temporary.write_bytes(data)
+                with temporary.open("wb") as file:
+                    file.writelines([data] if isinstance(data, bytes) else data)
                 temporary.replace(path)
             finally:
                 temporary.unlink(missing_ok=True)
@@ -95,9 +98,9 @@ class S3Blobs:
             return self._bucket.head(name)["size"]
         return None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes | Chunks) -> None:
         with _s3_errors():
-            self._bucket.put(name, data)
+            self._bucket.put(name, data if isinstance(data, bytes) else map(bytes, data))
 
     def delete(self, name: str) -> None:
         with _s3_errors(), suppress(FileNotFoundError):

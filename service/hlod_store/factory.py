@@ -18,6 +18,7 @@ from hlod_store.local_jobs import LocalJobQueue
 from hlod_store.plans import Plans, RedisPlans, SqlitePlans
 from hlod_store.registry import LocalWorkerRegistry, RedisWorkerRegistry, WorkerRegistry
 from hlod_store.tensors import Tensors
+from hlod_store.uploads import Uploads
 
 
 class Store:
@@ -42,6 +43,7 @@ class Store:
         self.artifacts = Artifacts(blobs, index, _capacity(settings), settings.hold_seconds)
         self.executables = Executables(self.artifacts)
         self.tensors = Tensors(self.artifacts)
+        self.uploads = Uploads(self.artifacts, self.tensors)
 
     def close(self) -> None:
         self._disconnect()

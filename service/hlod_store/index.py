@@ -23,6 +23,13 @@ class ArtifactIndex(Protocol):
 
     def total_bytes(self) -> int: ...
 
+    def labels(self, name: str) -> set[str]:
+        """Returns the labels that were attached to an entry. They go when it is removed."""
+
+    def add_label(self, name: str, label: str) -> None: ...
+
+    def remove_label(self, name: str, label: str) -> None: ...
+
 
 class SqliteArtifactIndex:
     SCHEMA = """
@@ -35,6 +42,9 @@ class SqliteArtifactIndex:
             BEGIN UPDATE total SET size = size + new.size - old.size; END;
         CREATE TRIGGER IF NOT EXISTS struck AFTER DELETE ON artifacts
             BEGIN UPDATE total SET size = size - old.size; END;
+        CREATE TABLE IF NOT EXISTS labels (name TEXT, label TEXT, PRIMARY KEY (name, label)) WITHOUT ROWID;
+        CREATE TRIGGER IF NOT EXISTS unlabelled AFTER DELETE ON artifacts
+            BEGIN DELETE FROM labels WHERE name = old.name; END;
     """
 
     def __init__(self, database: Database) -> None:
@@ -62,6 +72,15 @@ class SqliteArtifactIndex:
     def total_bytes(self) -> int:
         return int(self._query("SELECT size FROM total")[0][0])
 
+    def labels(self, name: str) -> set[str]:
+        return {label for (label,) in self._query("SELECT label FROM labels WHERE name = ?", name)}
+
+    def add_label(self, name: str, label: str) -> None:
+        self._query("INSERT OR IGNORE INTO labels VALUES (?, ?)", name, label)
+
+    def remove_label(self, name: str, label: str) -> None:
+        self._query("DELETE FROM labels WHERE name = ? AND label = ?", name, label)
+
 
 class RedisArtifactIndex:
     _KEYS = tuple(f"{REDIS_PREFIX}artifacts:{part}" for part in ("sizes", "until", "total"))
@@ -81,6 +100,7 @@ class RedisArtifactIndex:
         redis.call('DECRBY', total, redis.call('HGET', sizes, ARGV[1]) or 0)
         redis.call('HDEL', sizes, ARGV[1])
         redis.call('ZREM', times, ARGV[1])
+        redis.call('DEL', KEYS[4])
     """
     _OLDEST = """
         local name, wanted = unpack(redis.call('ZRANGE', times, 0, 0, 'WITHSCORES'))
@@ -101,7 +121,8 @@ class RedisArtifactIndex:
         return [None if size is None else int(size) for size in self._run(self._TOUCH, until, *names)]
 
     def remove(self, name: str) -> None:
-        self._run(self._REMOVE, name)
+        with store_errors():
+            self._scripts[self._REMOVE]([*self._KEYS, _labels_key(name)], [name])
 
     def oldest(self) -> tuple[str, int, float] | None:
         found = self._run(self._OLDEST)
@@ -111,6 +132,22 @@ class RedisArtifactIndex:
         with store_errors():
             return int(self._client.get(self._KEYS[2]) or 0)
 
+    def labels(self, name: str) -> set[str]:
+        with store_errors():
+            return cast(set[str], self._client.smembers(_labels_key(name)))
+
+    def add_label(self, name: str, label: str) -> None:
+        with store_errors():
+            self._client.sadd(_labels_key(name), label)
+
+    def remove_label(self, name: str, label: str) -> None:
+        with store_errors():
+            self._client.srem(_labels_key(name), label)
+
     def _run(self, script: str, *arguments: str | float) -> list[str]:
         with store_errors():
             return cast(list[str], self._scripts[script](self._KEYS, arguments))
+
+
+def _labels_key(name: str) -> str:
+    return f"{REDIS_PREFIX}artifacts:labels:{name}"

@@ -1,5 +1,6 @@
 """Loads bundles and runs them. docs/runtime.md is the manual."""
 
+from hlod_runtime.arrays import DeviceArray, DeviceMemory
 from hlod_runtime.autotune import tune_bundle
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices import gpu_count, open_device
@@ -7,6 +8,7 @@ from hlod_runtime.devices.base import Device
 from hlod_runtime.errors import BadInputs, DeviceFailure, DeviceUnavailable, OutOfMemory, Stopped
 from hlod_runtime.executable import Executable, RunResult
 from hlod_runtime.plans.cache import PlanStore
+from hlod_runtime.resident import ResidentExecutable, StepResult
 from hlod_runtime.tensors import random_inputs
 
 __all__ = [
@@ -14,12 +16,16 @@ __all__ = [
     "BadInputs",
     "Bundle",
     "Device",
+    "DeviceArray",
     "DeviceFailure",
+    "DeviceMemory",
     "DeviceUnavailable",
     "Executable",
     "OutOfMemory",
     "PlanStore",
+    "ResidentExecutable",
     "RunResult",
+    "StepResult",
     "Stopped",
     "gpu_count",
     "open_device",

@@ -28,8 +28,16 @@ class Executable:
     """The first run allocates, finds plans and binds the program. Later ones only replay it."""
 
     def __init__(
-        self, bundle: Bundle, device: Device, plans: PlanStore | None = None, memory_limit: int | None = None
+        self,
+        bundle: Bundle,
+        device: Device,
+        plans: PlanStore | None = None,
+        memory_limit: int | None = None,
+        *,
+        always_warm_up: bool = True,
     ) -> None:
+        """A GPU's first run begins with an untimed one. Without `always_warm_up`, only if `repeat` is over 1."""
+        self._always_warm_up = always_warm_up
         device.require(bundle.manifest)
         self.bundle, self.manifest, self.device = bundle, bundle.manifest, device
         self._argument_bytes = sum(argument.nbytes for argument in self.manifest.arguments)
@@ -58,7 +66,7 @@ class Executable:
         with self.device.in_use(), self._stoppable(len(inputs)) as rendezvous:
             bound = self._replicas if self._replicas and len(self._replicas.all) == len(inputs) else None
             replicas = bound or self._bind(len(inputs))
-            warm_up = self.device.needs_warm_up and not bound
+            warm_up = self.device.needs_warm_up and not bound and (self._always_warm_up or repeat > 1)
             try:
                 return replicas.each(
                     lambda each: _run(each, inputs[each.number], infeed, repeat, warm_up, profile), rendezvous

@@ -28,6 +28,9 @@ class Replica:
         self.number, self.state, self.device = context.replica, context.state, context.devices[context.replica]
         self._manifest = context.bundle.manifest
         self._buffers = [(argument, self.device.allocate(argument.nbytes)) for argument in self._manifest.arguments]
+        for argument, buffer in self._buffers:
+            if argument.parameter is None:
+                self.device.blank(buffer)
         self._program = program.bind(module, context, [buffer for _, buffer in self._buffers])
 
     def join(self, rendezvous: Rendezvous) -> None:

@@ -29,6 +29,11 @@ _owns_gpu: bool
 def initialize(parent: int, progress: Connection) -> None:
     global _progress
     _progress = progress
+    follow_parent(parent)
+
+
+def follow_parent(parent: int) -> None:
+    """Makes this process end with its parent, and ignore the signals that are sent to the parent's group."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler would never run inside native code
     os.setsid()  # a signal to the parent's group means "drain", and must not end the jobs
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -15,6 +15,7 @@ from hlod_store.jobs import MAX_ATTEMPTS, retry_while_unavailable
 from hlod_store.shutdown import Shutdown, wait_or_cancel
 from hlod_worker.attempt import JobAttempt, workload_of
 from hlod_worker.child import Child, ChildDied
+from hlod_worker.context_process import ContextProcess
 from hlod_worker.heartbeat import Heartbeat
 from hlod_worker.outcome import Outcome
 from hlod_worker.pool import Pool, Workload
@@ -30,7 +31,8 @@ log = logging.getLogger(__name__)
 async def run_worker(settings: Settings, store: Store, broker: Broker, shutdown: Shutdown) -> AsyncIterator[Heartbeat]:
     """Does jobs while the block runs. Those in hand at its end are finished or, once that is overdue, handed back."""
     async with Pool(settings) as pool, asyncio.TaskGroup() as tasks:
-        heartbeat = Heartbeat(pool, broker.registry, settings.lease_seconds)
+        contexts = ContextProcess(settings.model_copy(update={"device": pool.capabilities.device}))
+        heartbeat = Heartbeat(pool, broker.registry, settings.lease_seconds, contexts.endpoint)
         startup_check = StartupCheck(settings, pool, heartbeat, store.artifacts)
         consumer = Consumer(pool, heartbeat, store, broker, shutdown)
 
@@ -41,6 +43,7 @@ async def run_worker(settings: Settings, store: Store, broker: Broker, shutdown:
 
         announcing = tasks.create_task(heartbeat.keep_announcing())
         consuming = tasks.create_task(consume())
+        holding = tasks.create_task(contexts.supervise(shutdown))
         try:
             if not settings.redis:  # callers have no other worker, so they wait for the verdict and are not refused
                 await wait_or_cancel(startup_check.has_verdict.wait(), shutdown.begun.wait())
@@ -49,6 +52,7 @@ async def run_worker(settings: Settings, store: Store, broker: Broker, shutdown:
             shutdown.begin()
             announcing.cancel()
             consuming.cancel()
+            holding.cancel()
             await heartbeat.announce(is_leaving=True)
             await wait_or_cancel(asyncio.wait([consuming]), shutdown.overdue.wait())
             consuming.cancel()

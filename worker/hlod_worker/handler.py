@@ -2,28 +2,36 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
-from hlod_runtime import DeviceFailure
+from hlod_runtime import DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import Capabilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
 from hlod_schemas.problems import ErrorCode, Failure
+from hlod_schemas.runs import TensorSet
 from hlod_schemas.settings import Settings
+from hlod_schemas.tensors import TensorRef
 from hlod_schemas.text import decode_object
 from hlod_store import Store
 from hlod_store.jobs import OUTAGE_SECONDS
 from hlod_targets import TARGETS
 from hlod_worker.compiling import CachingCompiler, compiler_for
+from hlod_worker.contexts import Contexts
 from hlod_worker.devices import Devices
 from hlod_worker.errors import problem_of
-from hlod_worker.inputs import InputDecoder
+from hlod_worker.inputs import Given, InputFetcher, from_file, from_json
 from hlod_worker.memory import hot_tensor_bytes
 from hlod_worker.outcome import Outcome, Part
 from hlod_worker.runner import ExecutableRunner
 from hlod_worker.self_check import Environment
 from hlod_worker.self_check.environment import environment_of
+from hlod_worker.steps import Control
+
+T = TypeVar("T")
 
 
 class _NotStored(Exception):
@@ -39,7 +47,8 @@ class JobHandler:
         self._devices = devices = Devices(settings.device, store.plans)
         self._compiler = CachingCompiler(settings, store, devices, self._counts, self._before_compiler_stage)
         self._runner = ExecutableRunner(settings, store.executables.bundle, devices, self._counts, on_stage)
-        self._inputs = InputDecoder(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
+        self._inputs = InputFetcher(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
+        self.contexts = Contexts(settings, store, devices)
         compiler.warm_up()
 
     @property
@@ -114,16 +123,29 @@ class JobHandler:
 
     def _run(self, task: RunTask, payload: bytes, compiled: Executable | None) -> bytes:
         fields = decode_object(payload) if task.payload_format == "json" else {}
-        inputs = self._inputs.from_json(fields) if task.payload_format == "json" else self._inputs.from_file(payload)
+        inputs = from_json(fields) if task.payload_format == "json" else from_file(payload)
         if isinstance(task.program, str):
-            return self._runner.run(self._store.executables.describe(task.program), inputs, task)
+            return self._execute(self._store.executables.describe(task.program), inputs, task)
         source, options = fields["source"].encode(), task.program
         try:
-            return self._runner.run(self._compile(source, options, compiled), inputs, task)
+            return self._execute(self._compile(source, options, compiled), inputs, task)
         except Failure as failure:
             if not failure.has_code(ErrorCode.NOT_FOUND):
                 raise
-        return self._runner.run(self._compiler.compile(source, options), inputs, task)  # its bundle was damaged
+        return self._execute(self._compiler.compile(source, options), inputs, task)  # its bundle was damaged
+
+    def _execute(self, executable: Executable, given: TensorSet[Given], task: RunTask) -> bytes:
+        """Runs an executable. Its uploaded tensors stay on the device, unless the run takes several devices."""
+        if given.by_replica is None and any(isinstance(each, TensorRef) for each in given.plain):
+            with suppress(DeviceUnavailable):  # the runner says why, if it cannot run it either
+                self._on_stage("run")
+                answer, has_bound = _making_room(
+                    lambda: self.contexts.run_once(executable, given, task, Control()), self._runner.unload
+                )
+                self._counts["loads/miss" if has_bound else "loads/hit"] += 1
+                return answer
+        inputs = self._inputs.arrays(given)
+        return _making_room(lambda: self._runner.run(executable, inputs, task), self.contexts.unload)
 
     def _before_compiler_stage(self, stage: str) -> None:
         """Reports a stage, or stops a job that this child must not compile.
@@ -133,3 +155,13 @@ class JobHandler:
         if stage == "parse" and not self._may_compile:
             raise _NotStored
         self._on_stage(stage)
+
+
+def _making_room(run: Callable[[], T], unload: Callable[[], bool]) -> T:
+    """Does a run, and once more if it was out of memory and `unload` has freed some."""
+    try:
+        return run()
+    except OutOfMemory:
+        if not unload():
+            raise
+    return run()

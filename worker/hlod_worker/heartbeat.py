@@ -6,7 +6,7 @@ import socket
 import time
 from contextlib import suppress
 
-from hlod_schemas.jobs import Announcement, Worker
+from hlod_schemas.jobs import Announcement, Endpoint, Worker
 from hlod_schemas.problems import Failure
 from hlod_store.registry import WorkerRegistry
 from hlod_worker.pool import Pool
@@ -15,7 +15,8 @@ _LEAST_PAUSE = 0.1
 
 
 class Heartbeat:
-    def __init__(self, pool: Pool, registry: WorkerRegistry, lease: float) -> None:
+    def __init__(self, pool: Pool, registry: WorkerRegistry, lease: float, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._pool, self._registry, self._lease = pool, registry, lease
         self._name = f"{socket.gethostname()}-{os.urandom(3).hex()}"
         self._refusal: str | None = "it is starting"
@@ -45,6 +46,7 @@ class Heartbeat:
                 workers=[] if self._refusal else self._workers(),
                 expires_at=time.time() + (0 if is_leaving else self._lease),
                 refusal=self._refusal,
+                endpoint=self._endpoint,
             )
             restarts = self._pool.restarts
             with suppress(Failure):  # the next one follows shortly

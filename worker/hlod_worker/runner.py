@@ -19,7 +19,9 @@ from hlod_worker.devices import Devices
 _MAX_HOT = 256  # each holds code and Python objects too, however little memory its buffers take
 _CACHE_UNITS = 1 << 32  # the cache counts in shares of this, since the room in bytes depends on an executable's device
 
-_Key = tuple[str, str, int]  # the executable's id, the device's name, and how many replicas were given inputs
+# The executable's id, the device's name, how many replicas were given inputs, and the owner. A program may read what
+# an earlier run left in its buffers, so owners share none.
+_Key = tuple[str, str, int, str]
 
 
 class ExecutableRunner:
@@ -40,7 +42,7 @@ class ExecutableRunner:
         device = self._devices.for_target(executable.target, emulate=task.options.emulate)
         if executable.convolutions or any(problem.kind != "kernel" for problem in executable.problems):
             self._devices.refresh_plans()
-        key = executable.id, device.name, len(inputs.by_replica or ())
+        key = executable.id, device.name, len(inputs.by_replica or ()), task.owner
         loaded = self._loaded(key, device)
         self._on_stage("run")
         results = self._run_making_room(key, loaded, inputs, task.options)
@@ -56,9 +58,14 @@ class ExecutableRunner:
             outputs = TensorSet(results[0].outputs, feed=outfeed)
         else:
             outputs = TensorSet(by_replica=[result.outputs for result in results], feed=outfeed)
-        if task.result_format == "safetensors":
-            return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
-        return _as_json(report, outputs.map(lambda _, array: Tensor.from_array(array, task.options.encoding)))
+        return encode_result(report, outputs, task)
+
+    def unload(self) -> bool:
+        """Unloads every executable, and returns whether there were any."""
+        had_any = bool(self._hot)
+        self._hot.clear()
+        gc.collect()
+        return had_any
 
     def _loaded(self, key: _Key, device: runtime.Device) -> runtime.Executable:
         loaded = self._hot.get(key)
@@ -66,10 +73,10 @@ class ExecutableRunner:
         if loaded is not None:
             return loaded
         self._on_stage("load")
-        executable_id, _, replicas_given = key
+        executable_id, _, replicas_given, _ = key
         bundle = Bundle.from_bytes(self._bundle_of(executable_id))
         limit = memory.run_bytes(self._settings, device, bundle.manifest.replicas or replicas_given or 1)
-        loaded = runtime.Executable(bundle, device, self._devices.plans, limit)
+        loaded = runtime.Executable(bundle, device, self._devices.plans, limit, always_warm_up=False)
         self._hot[key] = loaded  # others make room before it allocates
         return loaded
 
@@ -92,6 +99,12 @@ class ExecutableRunner:
         """Returns an executable's share of the cache. One that is too large takes all of it, so the last one stays."""
         room = max(memory.hot_executable_bytes(self._settings, loaded.device), 1)
         return min(_CACHE_UNITS, max(loaded.resident_bytes * _CACHE_UNITS // room, _CACHE_UNITS // _MAX_HOT))
+
+
+def encode_result(report: RunReport, outputs: TensorSet[Array], task: RunTask) -> bytes:
+    if task.result_format == "safetensors":
+        return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
+    return _as_json(report, outputs.map(lambda _, array: Tensor.from_array(array, task.options.encoding)))
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:

@@ -2,11 +2,13 @@
 
 from fastapi import APIRouter, Request, Response
 
-from hlod_api import bodies
-from hlod_api.calls import call_worker
-from hlod_api.context import DigestInPath, context_of
+from hlod_api import bodies, direct_runs
+from hlod_api.calls import call_worker, wants_job
+from hlod_api.context import DigestInPath, context_of, owner_of
 from hlod_api.openapi import documented_request, documented_response
 from hlod_api.routes.executables import stored_executable
+from hlod_schemas.contexts import EVENT_STREAM
+from hlod_schemas.executables import CompileOptions
 from hlod_schemas.jobs import RunTask, TensorFormat
 from hlod_schemas.runs import RunFields, RunRequest, RunResult
 from hlod_schemas.tensor_files import MEDIA_TYPE as SAFETENSORS
@@ -14,7 +16,7 @@ from hlod_schemas.tensor_files import MEDIA_TYPE as SAFETENSORS
 _SOURCE_ADVICE = 'This route takes {"source": "HloModule ...", "inputs": ...}'
 _TENSORS_ADVICE = f"A safetensors file needs the header `Content-Type: {SAFETENSORS}`"
 
-router = APIRouter(tags=["running"], responses=documented_response(SAFETENSORS))
+router = APIRouter(tags=["running"], responses=documented_response(SAFETENSORS, EVENT_STREAM))
 
 
 @router.post("/v1/run", response_model=RunResult, openapi_extra=documented_request(RunRequest))
@@ -22,9 +24,12 @@ async def compile_and_run(request: Request) -> Response:
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     params = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
     bodies.text_limit(request).check(len(params.source), "the source")
+    if params.context is not None:
+        task = _task(request, await direct_runs.compile_for_context(request, params), params, "json")
+        return await direct_runs.in_context(request, task, params, body)
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
-    task = RunTask(program=options, options=params.run_options(), result_format=_result_format(request, "json"))
+    task = _task(request, options, params, "json")
     return await call_worker(request, task, fleet.queue_to_run(options, params), body, params.timeout)
 
 
@@ -36,15 +41,27 @@ async def run_executable(request: Request, id: DigestInPath) -> Response:
 
     With a safetensors body the other fields go in the query, and the answer is safetensors too.
     """
-    executable = await stored_executable(request, id)
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     sent: TensorFormat = "safetensors" if bodies.content_type(request) in bodies.TENSOR_FILE_TYPES else "json"
     params = await bodies.read_fields(request, RunFields, body if sent == "json" else b"", _TENSORS_ADVICE)
-    task = RunTask(
-        program=id, options=params.run_options(), payload_format=sent, result_format=_result_format(request, sent)
-    )
+    task = _task(request, id, params, sent)
+    if params.context is not None:
+        return await direct_runs.in_context(request, task, params, body)
+    executable = await stored_executable(request, id)
+    if not wants_job(request) and (answer := await direct_runs.by_uploads(request, executable, task, params, body)):
+        return answer
     queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params)
     return await call_worker(request, task, queue, body, params.timeout)
+
+
+def _task(request: Request, program: str | CompileOptions, params: RunFields, sent: TensorFormat) -> RunTask:
+    return RunTask(
+        program=program,
+        options=params.run_options(),
+        payload_format=sent,
+        result_format=_result_format(request, sent),
+        owner=owner_of(request),
+    )
 
 
 def _result_format(request: Request, sent: TensorFormat) -> TensorFormat:

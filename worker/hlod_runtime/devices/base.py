@@ -122,6 +122,16 @@ class Device(ABC):
         """Leaves the workspace to the calls that are bound to it, so that it is freed with their executable."""
         self._workspace = None
 
+    def blank(self, buffer: Buffer) -> Buffer:
+        """Returns a buffer that was just allocated, after wiping it if it may hold what an earlier one did."""
+        self.wipe(buffer)
+        return buffer
+
+    def wipe(self, buffer: Buffer) -> None:
+        """Overwrites what the buffer holds, so that its next user cannot read it."""
+        if buffer.size:
+            self.clear(buffer)()
+
     def has_nan(self, buffer: Buffer, dtype: str) -> bool:
         """Says whether any of the buffer's floats is a NaN, after the work that is on the stream."""
         chunks = (buffer.view(at, min(_CHUNK_BYTES, buffer.size - at)) for at in range(0, buffer.size, _CHUNK_BYTES))

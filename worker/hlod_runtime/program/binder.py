@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -28,6 +28,7 @@ class BindContext:
     plans: PlanCache
     communicators: dict[tuple[int, ...], Sequence[Communicator]]  # by group; the replicas share them
     state: RunState
+    loaded: dict[Hashable, Any] = field(default_factory=dict)  # what a program's bindings on one device share
 
 
 class Fields:
@@ -106,6 +107,13 @@ class Binder:
             self._made[key] = make()
         made: T = self._made[key]
         return made
+
+    def load_once(self, key: Hashable, load: Callable[[], T]) -> T:
+        """Returns a kernel or a constant, which is loaded once however often the program is bound."""
+        if key not in self.context.loaded:
+            self.context.loaded[key] = load()
+        loaded: T = self.context.loaded[key]
+        return loaded
 
     def file(self, path: str) -> bytes:
         require(path in self.context.bundle.files, f"the bundle has no file {path!r}")

@@ -20,7 +20,7 @@ def _get_function(binder: Binder, op: Fields) -> _Kernel:
     def load() -> _Kernel:
         return _Kernel(op.name, binder.device.load_kernel(binder.context.bundle.files, op.module, op.name))
 
-    return binder.once(("kernel", op.module, op.name), load)
+    return binder.load_once(("kernel", op.module, op.name), load)
 
 
 def _launch(binder: Binder, op: Fields) -> None:

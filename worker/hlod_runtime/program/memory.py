@@ -35,7 +35,7 @@ def _upload(binder: Binder, op: Fields) -> Buffer:
         binder.device.write(buffer, data)
         return buffer
 
-    return binder.once(("upload", op.file), upload)
+    return binder.load_once(("upload", op.file), upload)
 
 
 def _set(binder: Binder, op: Fields) -> None:
@@ -70,7 +70,7 @@ HANDLERS: dict[str, Handler] = {
     "tfrt_gpu.stream.get_context": nothing,
     "tfrt_gpu.stream.synchronize": lambda binder, op: binder.on_host(binder.device.synchronize),
     "tfrt_gpu.allocator.create": nothing,
-    "tfrt_gpu.mem.allocate": lambda binder, op: binder.device.reserve(op.size),
+    "tfrt_gpu.mem.allocate": lambda binder, op: binder.device.blank(binder.device.reserve(op.size)),
     "tfrt_gpu.mem.allocate_host": _allocate_host,
     "tfrt_gpu.mem.upload": _upload,
     "tfrt_gpu.mem.view": lambda binder, op: op.buffer.view(op.offset, op.size),

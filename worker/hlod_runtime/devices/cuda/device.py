@@ -29,6 +29,7 @@ from hlod_runtime.devices.cuda.graphs import Graph
 from hlod_runtime.devices.cuda.libraries import Libraries
 from hlod_runtime.devices.cuda.library_calls import IMPLEMENTATIONS
 from hlod_runtime.devices.cuda.resources import Call, Handle
+from hlod_runtime.devices.cuda.staging import Staging
 from hlod_runtime.errors import DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_runtime.tensors import Bytes
 from hlod_targets import TARGETS, gpu_targets
@@ -64,6 +65,7 @@ class CudaDevice(Device):
             self.plan_device = f"{self.hardware}, {cudnn.version_name()}"
             self.cache_bytes = runtime.getDeviceProperties(ordinal)["l2CacheSize"]
             self.stream = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
+            self._staging = Staging(self.stream)
         self.blas = CudaBlas(self, self.stream)
         self._libraries = Libraries(self, self.stream, self.blas)
         self.convolutions, self.gemms = CudaConvolutions(self.stream), CudaGemms(self.blas, self.hardware)
@@ -111,15 +113,13 @@ class CudaDevice(Device):
         return Buffer(memory.address, size, memory, on_host=True)
 
     def write(self, target: Buffer, data: Bytes) -> None:
-        self._transfer(target, data, data.size)
+        self._staging.write(target, data)
 
     def read(self, source: Buffer) -> Bytes:
         if source.on_host:  # a copy by the driver would take microseconds, in each turn of a loop
             self.synchronize()
             return np.frombuffer(bytearray(ctypes.string_at(source.address, source.size)), np.uint8)
-        data = np.empty(source.size, np.uint8)
-        self._transfer(data, source, source.size)
-        return data
+        return self._staging.read(source)
 
     def has_nan(self, buffer: Buffer, dtype: str) -> bool:
         total = self.blas.sum_of_squares(buffer, dtype)
@@ -185,11 +185,6 @@ class CudaDevice(Device):
         runtime.eventRecord(end.address, self.stream.address)
         runtime.eventSynchronize(end.address)
         return float(runtime.eventElapsedTime(start.address, end.address))
-
-    def _transfer(self, target: Buffer | Bytes, source: Buffer | Bytes, size: int) -> None:
-        if size:
-            Call(runtime.memcpyAsync, target, source, size, runtime.memcpyDefault, self.stream)()
-            self.synchronize()
 
     def _peer(self, ordinal: int) -> "CudaDevice":
         if ordinal not in self._peers:

@@ -73,6 +73,9 @@ class HostDevice(Device):
     def allocate(self, size: int) -> Buffer:
         return memory.allocate(size)
 
+    def blank(self, buffer: Buffer) -> Buffer:
+        return buffer  # `allocate` has filled it
+
     def allocate_host(self, size: int) -> Buffer:
         return memory.allocate(size, on_host=True)
 
