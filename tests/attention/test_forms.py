@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from tests.attention.support import agrees, assert_close, attention, attention_kernels, causal, in_f32, positions
-from tests.support import compile_bundle, hlo_of, lower, normal, run
+from tests.support import compile_bundle, hlo_of, launched, lower, normal, run
 
 pytestmark = pytest.mark.usefixtures("attention_of_any_size")
 
@@ -75,6 +75,54 @@ def test_a_mask_whose_arithmetic_wraps_skips_nothing_that_counts(device):
     step = np.int32((1 << 27) + (1 << 25) + 1)
     assert (np.array([64, 127], np.int32) * step < 0).all()
     agrees(function, *qkv(16, 128), step, device=device)
+
+
+def softmax_where(q, k, v):
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) / 4
+    return jax.nn.softmax(scores, where=jnp.tri(*scores.shape[2:], dtype=bool)) @ v
+
+
+def rounded_sum_of_other_weights(q, k, v):
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) / 4
+    weights = jnp.exp(scores / 2 - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True)) @ v
+
+
+def scaled_in_f32(q, k, v):
+    """Hugging Face's Llama widens the queries before it scales them."""
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q.astype(np.float32) / 5, k.astype(np.float32))
+    return jax.nn.softmax(scores).astype(v.dtype) @ v
+
+
+def rotary_keys_shared(q, k, v):
+    """In DeepSeek's attention, a part of each key is the same for all heads."""
+    shared = jnp.einsum("bhqd,bkd->bhqk", q[..., 8:], k[:, 0, :, 8:])
+    return jax.nn.softmax((shared + jnp.einsum("bhqd,bhkd->bhqk", q[..., :8], k[..., :8])) / 4) @ v
+
+
+def queries_shared(q, k, v):
+    return jax.nn.softmax(jnp.einsum("hqd,bhkd->bhqk", q[0], k) / 4) @ v
+
+
+def learned_temperature(q, k, v):
+    return jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) * v[0, :, :1, :1] / 4) @ v
+
+
+OTHER_FORMS = {
+    "queries scaled in f32": (gradients(scaled_in_f32), 3),
+    "keys that heads share in part": (gradients(rotary_keys_shared), 4),
+    "queries that sequences share": (gradients(queries_shared), 3),
+    "a temperature's gradient": (gradients(learned_temperature), 4),
+    "a softmax with `where`": (softmax_where, 1),
+    "a later sum that is rounded": (rounded_sum_of_other_weights, 3),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FORMS)
+def test_other_forms_are_fused_and_right(name):
+    function, kernels = OTHER_FORMS[name]
+    args = [normal(2, 2, 40, 16, dtype=jnp.bfloat16, seed=n) for n in range(3)]
+    assert attention_kernels(agrees(function, *args, device="host")) == kernels
 
 
 def weights_returned(q, k, v):
@@ -146,6 +194,28 @@ def test_decoding_reads_a_stacked_cache_once_and_in_place(device, model):
     assert manifest.temp_bytes < keys[0].nbytes / 4
     assert manifest.estimate["bytes_moved"] < 1.15 * (keys.nbytes + values.nbytes)
     assert_close(run(text, args, device), in_f32(model, args), keys.dtype)
+
+
+def test_a_paged_cache_is_read_where_it_lies(device):
+    def function(q, k, v, pages):
+        return jax.nn.dot_product_attention(q, *(x[pages].reshape(1, -1, 1, 32) for x in (k, v)))
+
+    q, k, v = (normal(*dims, 32, dtype=jnp.bfloat16, seed=n) for n, dims in enumerate([(1, 1, 2), *[(9, 64, 1)] * 2]))
+    text = agrees(function, q, k, v, np.int32([[7, 0, 3, 8, 1, 2]]), device=device)
+    assert compile_bundle(text, "sm_90").manifest.temp_bytes < k.size
+
+
+def test_keys_are_split_among_blocks_when_the_statistics_are_returned_too():
+    def function(*args):
+        return jax.nn.dot_product_attention(*args, key_value_seq_lengths=np.int32([150]), return_residual=True)
+
+    text = agrees(function, *(x.swapaxes(1, 2) for x in qkv(1, 512)), device="emulator")
+    assert [schedule.blocks for schedule in launched(text) if schedule.name == "attention"] == [8]
+
+
+def test_a_few_blocks_are_not_left_to_walk_along_a_prime_number_of_keys():
+    text = hlo_of(attention, *shapes((1, 8, 1, 64), *[(1, 8, 8191, 64)] * 2))
+    assert all(schedule.name != "attention" for schedule in launched(text))
 
 
 def test_a_quantised_cache_is_widened_inside_the_kernel(device):
