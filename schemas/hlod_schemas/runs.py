@@ -22,7 +22,9 @@ U = TypeVar("U")
 # With a discriminator, a fault is reported once, and not once for each form that the field might have had.
 # Tags are in angle brackets, which keeps them out of messages.
 _Input = Annotated[
-    Annotated[Tensor, Tag("<tensor>")] | Annotated[TensorRef, Tag("<reference>")] | Annotated[TensorHandle, Tag("<handle>")],
+    Annotated[Tensor, Tag("<tensor>")]
+    | Annotated[TensorRef, Tag("<reference>")]
+    | Annotated[TensorHandle, Tag("<handle>")],
     Discriminator(lambda value: _form_of(value)),
 ]
 _Inputs = Annotated[
@@ -35,7 +37,9 @@ _TENSOR_NAME = re.compile(r"(?:(infeed|outfeed|replica(?:0|[1-9][0-9]{0,8}))\.)?
 def _form_of(value: Any) -> str:
     if isinstance(value, dict):
         return "<reference>" if "ref" in value else "<handle>" if "handle" in value else "<tensor>"
-    return "<reference>" if isinstance(value, TensorRef) else "<handle>" if isinstance(value, TensorHandle) else "<tensor>"
+    return (
+        "<reference>" if isinstance(value, TensorRef) else "<handle>" if isinstance(value, TensorHandle) else "<tensor>"
+    )
 
 
 def _list_in_query(value: Any) -> Any:

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from hlod._errors import (
+    ContextLost,
     Error,
     InvalidInputs,
     InvalidModule,
@@ -23,12 +24,16 @@ from hlod._errors import (
 if TYPE_CHECKING:
     from hlod._bundles import load
     from hlod._client import Client
+    from hlod._contexts import Array, Context, Stream
     from hlod._executable import Executable, Result
     from hlod._inputs import Uploaded
     from hlod._jit import jit
 
 __all__ = [
+    "Array",
     "Client",
+    "Context",
+    "ContextLost",
     "Error",
     "Executable",
     "InvalidInputs",
@@ -38,6 +43,7 @@ __all__ = [
     "NotFound",
     "Result",
     "ServiceError",
+    "Stream",
     "TimedOut",
     "Unauthorized",
     "Unavailable",
@@ -49,9 +55,12 @@ __all__ = [
 
 # Imported at first use: `hlod --help` should not wait for NumPy, and only `jit` needs JAX.
 _MODULE_BY_NAME = {
+    "Array": "_contexts",
     "Client": "_client",
+    "Context": "_contexts",
     "Executable": "_executable",
     "Result": "_executable",
+    "Stream": "_contexts",
     "Uploaded": "_inputs",
     "jit": "_jit",
     "load": "_bundles",

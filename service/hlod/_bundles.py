@@ -3,17 +3,20 @@
 import os
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from hlod._contexts import Context
 from hlod._error_mapping import as_client_errors
 from hlod._errors import error_of
 from hlod._executable import SOURCE_NOTES, Executable, Inputs
 from hlod._files import decompressed
+from hlod._service import ContextService
 from hlod_runtime.bundle import BadBundle, Bundle, Manifest
 from hlod_schemas import executables
 from hlod_schemas.executables import Stage
@@ -24,11 +27,29 @@ from hlod_schemas.runs import RunOptions
 if TYPE_CHECKING:
     from hlod_worker.runner import ExecutableRunner
 
+T = TypeVar("T")
 
-def load(bundle: bytes | str | os.PathLike[str]) -> Executable:
+
+class LoadedExecutable(Executable):
+    """An executable that was loaded from a bundle."""
+
+    def context(self, *, emulate: bool = False, max_bytes: int | None = None) -> Context:
+        """Opens a context in this process, in which this and other loaded executables can run."""
+        from hlod._local_contexts import LocalContexts, local_settings
+        from hlod_store import Store
+        from hlod_worker.contexts import Contexts
+        from hlod_worker.devices import Devices
+
+        with as_client_errors():
+            store = Store(settings := local_settings())
+        service = LocalContexts(store, lambda: Contexts(settings, store, Devices(settings.device, store.plans)))
+        return Context(service, {"target": self.target, "emulate": emulate, "max_bytes": max_bytes})
+
+
+def load(bundle: bytes | str | os.PathLike[str]) -> LoadedExecutable:
     """Opens a bundle, from its bytes or its path. A bundle holds machine code: load only those that you trust."""
     handle = _LoadedBundle(decompressed(bundle if isinstance(bundle, bytes) else Path(bundle).read_bytes()))
-    return Executable._of(handle.description, handle)
+    return LoadedExecutable._of(handle.description, handle)
 
 
 class _LoadedBundle:
@@ -51,6 +72,10 @@ class _LoadedBundle:
             runner = self._runner
         with locked_run(self._lock):
             return runner.run(self.description, inputs.map(lambda _, tensor: np.asarray(tensor)), task)
+
+    def use_in(self, contexts: ContextService, use: Callable[[str], T]) -> T:
+        contexts.add_bundle(self.description.id, self._data)
+        return use(self.description.id)
 
     def bundle(self) -> bytes:
         return self._data

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict, Unpack
 
+from hlod._contexts import Context
 from hlod._error_mapping import as_client_errors
 from hlod._errors import NotFound
 from hlod._executable import Executable, Result
 from hlod._files import decompressed
 from hlod._inputs import Uploaded
-from hlod._service import PLANS_IN_A_PAGE, Progress, Service
+from hlod._models import upload_files
+from hlod._service import PLANS_IN_A_PAGE, ContextService, Progress, Service
 from hlod._stored import StoredExecutable, ensure_stored
 from hlod_schemas.base import JobOptions
 from hlod_schemas.executables import CompileOptions, LowerOptions, Stage, Target
@@ -59,14 +61,18 @@ class Client:
         with as_client_errors():
             timeout = JobOptions(timeout=timeout).timeout
         self._service: Service
+        self._contexts: ContextService
         if url := url or os.environ.get("HLOD_SERVER"):
             from hlod._remote import RemoteService
+            from hlod._remote_contexts import RemoteContexts
 
-            self._service = RemoteService(url, api_key, timeout, retries, progress)
+            self._service = remote = RemoteService(url, api_key, timeout, retries, progress)
+            self._contexts = RemoteContexts(remote, timeout)
         else:
             from hlod._local import LocalService
 
-            self._service = LocalService(progress)
+            self._service = local = LocalService(progress)
+            self._contexts = local.contexts
 
     @as_client_errors()
     def compile(self, source: Source, **options: Unpack[Options]) -> Executable:
@@ -104,6 +110,25 @@ class Client:
         tensor = Uploaded.of(array)
         ensure_stored(self._service, tensor)
         return tensor
+
+    def upload_model(self, *paths: str | os.PathLike[str], progress: bool = True) -> dict[str, Uploaded]:
+        """Uploads the tensors of safetensors files, or of folders of them, and returns them by name.
+
+        A terminal gets a progress bar. The files must not change while their tensors are in use.
+        """
+        return upload_files(self._service, paths, progress)
+
+    def context(
+        self,
+        target: Target = "auto",
+        *,
+        emulate: bool = False,
+        idle_seconds: float | None = None,
+        max_bytes: int | None = None,
+    ) -> Context:
+        """Opens a context, where results stay on the device between runs."""
+        options = {"target": target, "emulate": emulate, "idle_seconds": idle_seconds, "max_bytes": max_bytes}
+        return Context(self._contexts, options, self.compile)
 
     @as_client_errors()
     def plans(self, kind: KindFilter = "convolution", device: str = "") -> list[Plan]:

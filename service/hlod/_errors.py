@@ -9,6 +9,7 @@ Error
     ├── Unauthorized
     ├── NotFound
     ├── NoDevice
+    ├── ContextLost
     ├── Unavailable
     └── TimedOut
 """
@@ -74,6 +75,10 @@ class NoDevice(ServiceError):
     """Nothing at hand can run this target."""
 
 
+class ContextLost(ServiceError):
+    """The context was closed, was idle for too long, or its process has ended. Its arrays are gone."""
+
+
 class Unavailable(ServiceError):
     """The service was still too busy, or still lacked its store or its workers, after the retries."""
 
@@ -91,6 +96,7 @@ _BY_TYPE: dict[str, type[ServiceError]] = {
     "unauthorized": Unauthorized,
     "not-found": NotFound,
     "no-device": NoDevice,
+    "context-lost": ContextLost,
     "queue-full": Unavailable,
     "unavailable": Unavailable,
     "timed-out": TimedOut,

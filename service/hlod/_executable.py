@@ -3,17 +3,18 @@
 import io
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from pydantic import PrivateAttr
 
 from hlod._error_mapping import as_client_errors
 from hlod._errors import error_of
 from hlod._files import write_atomically
-from hlod._inputs import Uploaded, as_inputs
+from hlod._inputs import Uploaded, as_inputs, in_order
+from hlod._service import ContextService
 from hlod_schemas import executables
 from hlod_schemas.executables import LowerOptions, Stage
 from hlod_schemas.problems import ErrorCode
@@ -23,6 +24,7 @@ from hlod_schemas.tensors import Array
 
 SOURCE_NOTES = "source.json"  # in a saved bundle
 
+T = TypeVar("T")
 Inputs = TensorSet[Array | Uploaded]
 
 
@@ -31,6 +33,9 @@ class ExecutableHandle(Protocol):
 
     def run(self, inputs: Inputs, options: RunOptions) -> bytes:
         """Runs the executable, and returns its result as a safetensors file."""
+
+    def use_in(self, contexts: ContextService, use: Callable[[str], T]) -> T:
+        """Calls `use` with an id under which those contexts know the executable."""
 
     def bundle(self) -> bytes: ...
 
@@ -65,7 +70,7 @@ class Executable(executables.Executable):
 
     def run(
         self,
-        inputs: Sequence[Any] | Literal["random"] = (),
+        inputs: Sequence[Any] | Mapping[str, Any] | Literal["random"] = (),
         *,
         emulate: bool = False,
         repeat: int = 1,
@@ -77,6 +82,7 @@ class Executable(executables.Executable):
         with as_client_errors():
             options = RunOptions(emulate=emulate, repeat=repeat, profile=profile)
             options.check_target(self.target)
+        inputs = in_order(inputs, self) if isinstance(inputs, Mapping) else inputs
         return _result(self._handle.run(self._inputs(inputs, replica_inputs, infeed), options))
 
     def bundle(self) -> bytes:

@@ -1,14 +1,14 @@
 """Converts what a caller passes for a tensor to an array."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from hlod._errors import error_of
-from hlod_schemas.executables import TensorType
-from hlod_schemas.problems import ErrorCode
+from hlod_schemas.executables import Executable, TensorType
+from hlod_schemas.problems import Diagnostic, ErrorCode
 from hlod_schemas.tensors import DTYPE_NAMES, DTYPES, Array, Tensor, tensor_ref
 
 
@@ -37,6 +37,22 @@ class Uploaded:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.array, dtype, copy=copy)
+
+
+def in_order(inputs: Any, executable: Executable) -> Sequence[Any]:
+    """Returns a list of inputs as it is, and puts a mapping from the parameters' names in their order."""
+    if isinstance(inputs, list | tuple):
+        return inputs
+    if not isinstance(inputs, Mapping):
+        raise error_of(ErrorCode.INVALID_INPUTS.problem("the inputs must be a list, or a mapping from names"))
+    names = [getattr(parameter, "name", None) for parameter in executable.parameters]
+    if None in names or len(set(names)) < len(names):
+        raise error_of(ErrorCode.INVALID_INPUTS.problem("the parameters do not each have a name, so pass a list"))
+    faults = [f"there is no parameter {name!r}" for name in inputs.keys() - set(names)]
+    faults += [f"the parameter {name!r} has no input" for name in names if name not in inputs]
+    if faults:
+        raise error_of(ErrorCode.INVALID_INPUTS.problem(faults[0], [Diagnostic(message=each) for each in faults[:100]]))
+    return [inputs[name] for name in names]
 
 
 def as_inputs(values: Sequence[Any], types: Sequence[TensorType] = (), what: str = "input") -> list[Array | Uploaded]:

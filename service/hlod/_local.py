@@ -1,21 +1,21 @@
 """Does the service's work in this process. It shares its store with an `hlod serve` on the same machine."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hlod._error_mapping import as_client_errors
 from hlod._errors import NoDevice, error_of
+from hlod._inputs import Uploaded
+from hlod._local_contexts import LocalContexts, local_settings
 from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage, Target
 from hlod_schemas.jobs import CompileTask, LowerTask, RunTask, StageTask
 from hlod_schemas.plans import Plan, PlanFilter, PlanImport, PlanLookup, PlanPage, PlansImported
 from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions
-from hlod_schemas.settings import Settings
-from hlod_schemas.tensor_files import load_tensors
 from hlod_store import Store
 
 if TYPE_CHECKING:
@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 class LocalService:
     def __init__(self, progress: Progress | None) -> None:
         with as_client_errors():
-            self._settings = Settings.read()
+            self._settings = local_settings()
             self._store = Store(self._settings)
         self._progress = progress or (lambda _: None)
         self._lock = threading.Lock()
+        self.contexts = LocalContexts(self._store, lambda: self._handler.contexts)
 
     def compile(self, source: bytes, options: CompileOptions) -> Executable:
         with locked_job(self._lock):
@@ -62,9 +63,8 @@ class LocalService:
         return self._store.tensors.has(ref)
 
     @as_client_errors()
-    def upload(self, tensors: bytes) -> None:
-        for array in load_tensors(tensors).arrays.values():
-            self._store.tensors.add(array)
+    def upload(self, tensor: Uploaded, on_sent: Callable[[int], object]) -> None:
+        self._store.tensors.add(tensor.array)
 
     @as_client_errors()
     def plan_page(self, wanted: PlanFilter, cursor: str | None) -> PlanPage:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from hlod._errors import NotFound, Unreachable, error_of
+from hlod._errors import NotFound, ServiceError, Unreachable, error_of
+from hlod._inputs import Uploaded
 from hlod._retries import TryAgain, retrying
 from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas import problems, tensor_files
@@ -19,6 +20,7 @@ from hlod_schemas.jobs import Job, Workers
 from hlod_schemas.plans import Plan, PlanFilter, PlanImport, PlanLookup, PlanPage, PlansImported
 from hlod_schemas.problems import ErrorCode, Problem
 from hlod_schemas.runs import RunOptions
+from hlod_schemas.tensors import DTYPE_NAMES, PartialUpload, raw_bytes
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -26,6 +28,9 @@ _CONNECT_SECONDS = 10
 _READ_TIMEOUT_SECONDS = 3600  # where the caller sets no time limit. The server's own ends a job long before
 _YEAR_SECONDS = 365 * 86400  # a socket cannot wait for any number of seconds
 _MIN_COMPRESSED_BYTES = 2**16
+_PIECE_BYTES = 32 << 20
+_LEAST_PIECE_BYTES = 1 << 10
+_MOST_UPLOAD_ROUNDS = 3  # a piece may be evicted before the last one arrives
 _TRANSIENT_STATUSES = (429, 502, 503)  # a proxy says 502 when it loses its own connection
 _LOST_CONNECTION = (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout)
 _JSON = {"Content-Type": "application/json"}
@@ -41,7 +46,8 @@ class RemoteService:
             raise error_of(ErrorCode.INVALID_REQUEST.problem("the API key must be one line of ASCII"))
         base_url = _parsed(url)
         self._name = str(base_url.copy_with(userinfo=b"")).rstrip("/")
-        self._timeout, self._retries, self._progress = timeout, retries, progress
+        self._timeout, self.retries, self._progress = timeout, retries, progress
+        self._piece_bytes = _PIECE_BYTES
         self._http = httpx.Client(
             base_url=base_url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -49,16 +55,16 @@ class RemoteService:
         )
 
     def compile(self, source: bytes, options: CompileOptions) -> Executable:
-        return self._read(Executable, self._request_job("/v1/compile", options, *_compressed(source)))
+        return self.read(Executable, self._request_job("/v1/compile", options, *_compressed(source)))
 
     def lower(self, source: bytes, options: LowerOptions) -> str:
         return self._request_job("/v1/lower", options, *_compressed(source)).text
 
     def bundle(self, executable_id: str) -> bytes:
-        return self._request("GET", f"/v1/executables/{executable_id}/bundle").content
+        return self.request("GET", f"/v1/executables/{executable_id}/bundle").content
 
     def stage(self, executable_id: str, stage: Stage) -> str:
-        return self._request("GET", f"/v1/executables/{executable_id}/ir/{stage}").text
+        return self.request("GET", f"/v1/executables/{executable_id}/ir/{stage}").text
 
     def run(self, executable_id: str, payload: Payload, options: RunOptions) -> bytes:
         headers = (_JSON if payload.format == "json" else _TENSORS) | {"Accept": tensor_files.MEDIA_TYPE}
@@ -70,29 +76,70 @@ class RemoteService:
             return self._http.head(f"/v1/tensors/{ref}").is_success
         return False
 
-    def upload(self, tensors: bytes) -> None:
-        self._request("POST", "/v1/tensors", content=tensors, headers=_TENSORS)
+    def upload(self, tensor: Uploaded, on_sent: Callable[[int], object]) -> None:
+        while True:
+            try:
+                if tensor.array.nbytes > self._piece_bytes:
+                    return self._upload_pieces(tensor, on_sent)
+                file = tensor_files.dump_tensors({"0": tensor.array})
+                self.request("POST", "/v1/tensors", content=file, headers=_TENSORS)
+                return None
+            except ServiceError as error:
+                size = min(self._piece_bytes, tensor.array.nbytes)
+                if "HLOD_MAX_TENSOR_BYTES" not in error.problem.detail or size <= _LEAST_PIECE_BYTES:
+                    raise
+                self._piece_bytes = size // 2
+
+    def try_once(self, method: str, path: str, **request: Any) -> None:
+        """Sends a request that is not worth a wait, as when a context is closed and would otherwise expire."""
+        try:
+            self._send(method, path, **request)
+        except (httpx.HTTPError, RuntimeError, TryAgain) as fault:  # a client that is closed raises RuntimeError
+            raise Unreachable(f"cannot reach {self._name}: {fault}") from None
 
     def plan_page(self, wanted: PlanFilter, cursor: str | None) -> PlanPage:
         paging = {"limit": PLANS_IN_A_PAGE} | ({"cursor": cursor} if cursor else {})
         query = wanted.model_dump(exclude_defaults=True) | paging
-        return self._read(PlanPage, self._request("GET", "/v1/plans", params=query))
+        return self.read(PlanPage, self.request("GET", "/v1/plans", params=query))
 
     def look_up_plan(self, request: PlanLookup) -> Plan:
-        response = self._request("POST", "/v1/plans/lookup", content=request.model_dump_json(), headers=_JSON)
-        return self._read(Plan, response)
+        response = self.request("POST", "/v1/plans/lookup", content=request.model_dump_json(), headers=_JSON)
+        return self.read(Plan, response)
 
     def import_plans(self, request: PlanImport) -> PlansImported:
-        response = self._request("POST", "/v1/plans/import", content=request.model_dump_json(), headers=_JSON)
-        return self._read(PlansImported, response)
+        response = self.request("POST", "/v1/plans/import", content=request.model_dump_json(), headers=_JSON)
+        return self.read(PlansImported, response)
 
     def workers(self) -> Workers:
-        return self._read(Workers, self._request("GET", "/v1/workers"))
+        return self.read(Workers, self.request("GET", "/v1/workers"))
 
     def close(self) -> None:
         self._http.close()
 
-    def _request(self, method: str, path: str, **request: Any) -> httpx.Response:
+    def _upload_pieces(self, tensor: Uploaded, on_sent: Callable[[int], object]) -> None:
+        """Sends the pieces that the server lacks, so an upload that was cut short is resumed."""
+        data, shape = raw_bytes(tensor.array), ",".join(map(str, tensor.shape))
+
+        def put(span: str, piece: bytes) -> list[tuple[int, int]]:
+            query, headers = (
+                {"dtype": DTYPE_NAMES[tensor.dtype], "shape": shape},
+                {"Content-Range": f"bytes {span}/{data.size}"},
+            )
+            response = self.request("PUT", f"/v1/tensors/{tensor.ref}", params=query, headers=headers, content=piece)
+            return self.read(PartialUpload, response).missing if response.status_code == 202 else []
+
+        missing = put("*", b"")
+        for _ in range(_MOST_UPLOAD_ROUNDS):
+            for first, last in missing[:]:
+                for start in range(first, last + 1, self._piece_bytes):
+                    piece = data[start : min(start + self._piece_bytes, last + 1)].tobytes()
+                    missing = put(f"{start}-{start + len(piece) - 1}", piece)
+                    on_sent(len(piece))
+            if not missing:
+                return
+        raise error_of(ErrorCode.UNAVAILABLE.problem("the service keeps losing the pieces of an upload"))
+
+    def request(self, method: str, path: str, **request: Any) -> httpx.Response:
         return self._with_retries(partial(self._send, method, path, **request))
 
     def _request_job(self, path: str, options: BaseModel, body: bytes, headers: dict[str, str]) -> httpx.Response:
@@ -104,7 +151,7 @@ class RemoteService:
         return self._with_retries(lambda: self._follow(submit(headers=headers | {"Prefer": "respond-async"}), progress))
 
     def _follow(self, accepted: httpx.Response, progress: Progress) -> httpx.Response:
-        path = f"/v1/jobs/{self._read(Job, accepted).id}"
+        path = f"/v1/jobs/{self.read(Job, accepted).id}"
         try:
             job = self._watch(path, progress)
         except KeyboardInterrupt:
@@ -139,19 +186,20 @@ class RemoteService:
                 error = Unreachable(f"cannot reach {self._name}: {str(fault) or type(fault).__name__}")
                 raise TryAgain(error) if isinstance(fault, _LOST_CONNECTION) else error from None
 
-        return retrying(attempt, self._retries, lambda: self._progress("retry") if self._progress else None)
+        return retrying(attempt, self.retries, lambda: self._progress("retry") if self._progress else None)
 
-    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
-        response = self._http.request(method, path, **request)
+    def _send(self, method: str, path: str, *, stream: bool = False, **request: Any) -> httpx.Response:
+        response = self._http.send(self._http.build_request(method, path, **request), stream=stream)
         if response.is_success:
             return response
+        response.read()
         retry_after = response.headers.get("retry-after", "")
         if response.headers.get("content-type", "").startswith(problems.MEDIA_TYPE):
-            raise _exception_for(self._read(Problem, response), retry_after)
+            raise _exception_for(self.read(Problem, response), retry_after)
         error = self._unexpected_response(response)
         raise TryAgain(error, retry_after) if response.status_code in _TRANSIENT_STATUSES else error
 
-    def _read(self, model: type[Model], response: httpx.Response) -> Model:
+    def read(self, model: type[Model], response: httpx.Response) -> Model:
         try:
             return model.model_validate_json(response.content)
         except ValidationError:

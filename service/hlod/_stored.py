@@ -8,7 +8,7 @@ import numpy as np
 from hlod._errors import InvalidInputs, NotFound
 from hlod._executable import Inputs
 from hlod._inputs import Uploaded
-from hlod._service import Payload, Service
+from hlod._service import ContextService, Payload, Service
 from hlod_schemas.executables import CompileOptions, Stage
 from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions, RunTensors
@@ -44,6 +44,9 @@ class StoredExecutable:
     def stage(self, stage: Stage) -> str:
         return self._with_id(lambda id: self._service.stage(id, stage))
 
+    def use_in(self, contexts: ContextService, use: Callable[[str], T]) -> T:
+        return self._with_id(use)
+
     def _with_id(self, use: Callable[[str], T]) -> T:
         try:
             return use(self._id)
@@ -52,9 +55,9 @@ class StoredExecutable:
         return use(self._id)
 
 
-def ensure_stored(service: Service, tensor: Uploaded) -> None:
+def ensure_stored(service: Service, tensor: Uploaded, on_sent: Callable[[int], object] = lambda _: None) -> None:
     if not service.has_tensor(tensor.ref):
-        service.upload(dump_tensors({"0": tensor.array}))
+        service.upload(tensor, on_sent)
 
 
 def _payload(inputs: Inputs) -> Payload:

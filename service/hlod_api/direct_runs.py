@@ -8,15 +8,15 @@ from contextlib import suppress
 from fastapi import Request, Response
 
 from hlod_api import bodies
-from hlod_api.calls import compiled_by_worker, media_type_of
+from hlod_api.calls import media_type_of
 from hlod_api.context import context_of
 from hlod_api.endpoints import ConnectionLost
-from hlod_api.exchanges import EventStream, Exchange, ask_context, call_context, new_call
-from hlod_schemas.contexts import EVENT_STREAM, Context
+from hlod_api.exchanges import EventStream, Exchange, call_context, new_call
+from hlod_schemas.contexts import EVENT_STREAM
 from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Endpoint, RunTask
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.runs import RunFields, RunRequest
+from hlod_schemas.runs import RunFields
 from hlod_schemas.tensor_files import REFERENCE_PREFIX, peek_metadata
 from hlod_schemas.tensors import TensorRef
 
@@ -44,14 +44,6 @@ async def in_context(request: Request, task: RunTask, params: RunFields, body: b
     return EventStream(exchange, first) if stream else Response(first.data, media_type=media_type_of(task))
 
 
-async def compile_for_context(request: Request, params: RunRequest) -> str:
-    """Compiles a run's module, by default for its context's target, and returns the executable's id."""
-    assert params.context is not None
-    context = Context.model_validate_json(await ask_context(request, "describe", params.context))
-    options = params.resolved(context.target)
-    return (await compiled_by_worker(request, options, params.source.encode(), params.timeout)).id
-
-
 async def by_uploads(
     request: Request, executable: Executable, task: RunTask, params: RunFields, body: bytes
 ) -> Response | None:
@@ -69,7 +61,9 @@ async def by_uploads(
         return None
     try:
         with suppress(ConnectionLost):
-            exchange = await Exchange.start(request, endpoint, new_call(request, "run", params.timeout, task=task), body)
+            exchange = await Exchange.start(
+                request, endpoint, new_call(request, "run", params.timeout, task=task), body
+            )
             return Response((await exchange.next_frame()).data, media_type=media_type_of(task))
     except Failure as failure:
         if not any(map(failure.has_code, _FOR_THE_QUEUE)):

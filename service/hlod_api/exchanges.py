@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Any
 
 from fastapi import Request, Response
 from pydantic_core import from_json
@@ -91,7 +92,7 @@ async def call_context(request: Request, call: Call, body: bytes = b"") -> tuple
         raise _process_ended() from None
 
 
-async def ask_context(request: Request, verb: str, context_id: str, **fields: object) -> bytes:
+async def ask_context(request: Request, verb: str, context_id: str, **fields: Any) -> bytes:
     return (await call_context(request, new_call(request, verb, context=context_id, **fields)))[1].data
 
 

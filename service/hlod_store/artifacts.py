@@ -101,9 +101,7 @@ class Artifacts:
         try:
             self._write(name, size, stored(), until)
         except Failure as failure:
-            if not failure.has_code(ErrorCode.DISK_FULL) or not self._evict(
-                size + _HEADROOM_BYTES, except_for=name
-            ):
+            if not failure.has_code(ErrorCode.DISK_FULL) or not self._evict(size + _HEADROOM_BYTES, except_for=name):
                 raise
             self._write(name, size, stored(), until)
         total = self._index.total_bytes()

@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 
 from pydantic import ValidationError
@@ -52,10 +52,9 @@ class Contexts:
         store: Store,
         devices: Devices,
         endpoint_id: str = "0" * ENDPOINT_ID_DIGITS,
-        bundle_of: Callable[[str], bytes] | None = None,
     ) -> None:
         self._settings, self._store, self._devices, self._endpoint_id = settings, store, devices, endpoint_id
-        self._bundle_of = bundle_of or store.executables.bundle
+        self.bundles: dict[str, bytes] = {}  # by id, those that were loaded from files and are not in the store
         self._open: dict[str, OpenContext] = {}
         self._controls: dict[OpenContext, Control] = {}  # of the calls that hold a context's lock
         self._residents: dict[str, Residents] = {}  # by the device's name
@@ -130,11 +129,12 @@ class Contexts:
 
     @property
     def _sources(self) -> Sources:
-        return Sources(self._bundle_of, self._store.tensors)
+        return Sources(lambda id: self.bundles.get(id) or self._store.executables.bundle(id), self._store.tensors)
 
     def _open_context(self, options: ContextOptions, owner: str) -> OpenContext:
         gpu, settings = self._devices.gpu, self._settings
-        target = CompileOptions(target=options.target).resolved(gpu and gpu.target, needs_gpu=options.emulate).target
+        own = gpu.target if gpu else None
+        target = CompileOptions(target=options.target).resolved(own, needs_gpu=options.emulate).target
         RunOptions(emulate=options.emulate).check_target(target)
         residents = self._residents_for(target, options.emulate)
         device = residents.device

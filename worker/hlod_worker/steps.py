@@ -66,7 +66,12 @@ class Steps:
     """One request's steps. Between any two, `handles` name the kept results of the last that finished."""
 
     def __init__(
-        self, residents: Residents, context: OpenContext | None, options: RunOptions, plan: StepOptions, control: Control
+        self,
+        residents: Residents,
+        context: OpenContext | None,
+        options: RunOptions,
+        plan: StepOptions,
+        control: Control,
     ) -> None:
         self._residents, self._context, self._control = residents, context, control
         self._options, self._plan = options, plan

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hlod.cli import doctor, modules, plans, services
+from hlod.cli import doctor, modules, plans, services, uploads
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,6 +16,7 @@ app.command("compile")(modules.compile_module)
 app.command()(modules.lower)
 app.command()(modules.run)
 app.command()(modules.inspect)
+app.command()(uploads.upload)
 app.add_typer(plans.app, name="plans")
 app.command()(doctor.doctor)
 app.command(rich_help_panel="The service")(services.serve)

@@ -27,7 +27,7 @@ async def compile_module(request: Request) -> Response:
     """Compiles a module. With `Accept: application/zip` the answer is its bundle."""
     params, source = await read_module(request, CompileRequest)
     if not accepts(request, ZIP) or wants_job(request):
-        return await _compile(request, params, source)
+        return await compile_source(request, params, source)
     try:
         return await _compile_to_bundle(request, params, source)
     except Failure as failure:
@@ -51,7 +51,7 @@ async def lower_module(request: Request) -> Response:
     return await call_worker(request, task, fleet.queue_to_compile(options), source, params.timeout)
 
 
-async def _compile(request: Request, params: CompileRequest, source: bytes) -> Response:
+async def compile_source(request: Request, params: CompileRequest, source: bytes) -> Response:
     context = context_of(request)
     fleet = await context.fleet_cache.recent()
     task = CompileTask(options=params.resolved(fleet.gpu))
@@ -66,5 +66,5 @@ async def _compile(request: Request, params: CompileRequest, source: bytes) -> R
 
 
 async def _compile_to_bundle(request: Request, params: CompileRequest, source: bytes) -> Response:
-    executable = Executable.model_validate_json(bytes((await _compile(request, params, source)).body))
+    executable = Executable.model_validate_json(bytes((await compile_source(request, params, source)).body))
     return await bundle_response(context_of(request), executable)

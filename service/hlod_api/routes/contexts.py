@@ -62,7 +62,9 @@ async def close_context(request: Request, id: ContextId) -> None:
     await ask_context(request, "close", id)
 
 
-@router.get("/v1/contexts/{context}/tensors/{handle}", response_model=Tensor, responses=documented_response(SAFETENSORS))
+@router.get(
+    "/v1/contexts/{context}/tensors/{handle}", response_model=Tensor, responses=documented_response(SAFETENSORS)
+)
 async def fetch_tensor(request: Request, id: ContextId, handle: str, encoding: Encoding = "b64") -> Response:
     """Returns the tensor as JSON or, if `Accept` names it, as a safetensors file in which it has the name `0`."""
     as_file = bodies.accepts(request, SAFETENSORS)
@@ -77,7 +79,10 @@ async def release_tensor(request: Request, id: ContextId, handle: str) -> None:
 
 
 @router.post(
-    "/v1/contexts/{context}/release", status_code=204, response_class=Response, openapi_extra=documented_request(Release)
+    "/v1/contexts/{context}/release",
+    status_code=204,
+    response_class=Response,
+    openapi_extra=documented_request(Release),
 )
 async def release_tensors(request: Request, id: ContextId) -> None:
     """Releases many tensors, and ignores the handles that it does not know."""

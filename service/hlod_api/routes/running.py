@@ -5,11 +5,14 @@ from fastapi import APIRouter, Request, Response
 from hlod_api import bodies, direct_runs
 from hlod_api.calls import call_worker, wants_job
 from hlod_api.context import DigestInPath, context_of, owner_of
+from hlod_api.exchanges import ask_context
 from hlod_api.openapi import documented_request, documented_response
+from hlod_api.routes.compiling import compile_source
 from hlod_api.routes.executables import stored_executable
-from hlod_schemas.contexts import EVENT_STREAM
-from hlod_schemas.executables import CompileOptions
+from hlod_schemas.contexts import EVENT_STREAM, Context
+from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import RunTask, TensorFormat
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import RunFields, RunRequest, RunResult
 from hlod_schemas.tensor_files import MEDIA_TYPE as SAFETENSORS
 
@@ -25,7 +28,8 @@ async def compile_and_run(request: Request) -> Response:
     params = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
     bodies.text_limit(request).check(len(params.source), "the source")
     if params.context is not None:
-        task = _task(request, await direct_runs.compile_for_context(request, params), params, "json")
+        _refuse_job(request)
+        task = _task(request, await _compile_for_context(request, params, params.context), params, "json")
         return await direct_runs.in_context(request, task, params, body)
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
@@ -46,12 +50,27 @@ async def run_executable(request: Request, id: DigestInPath) -> Response:
     params = await bodies.read_fields(request, RunFields, body if sent == "json" else b"", _TENSORS_ADVICE)
     task = _task(request, id, params, sent)
     if params.context is not None:
+        _refuse_job(request)
         return await direct_runs.in_context(request, task, params, body)
     executable = await stored_executable(request, id)
     if not wants_job(request) and (answer := await direct_runs.by_uploads(request, executable, task, params, body)):
         return answer
     queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params)
     return await call_worker(request, task, queue, body, params.timeout)
+
+
+async def _compile_for_context(request: Request, params: RunRequest, context_id: str) -> str:
+    """Compiles a run's module, by default for its context's target, and returns the executable's id."""
+    context = Context.model_validate_json(await ask_context(request, "describe", context_id))
+    asked = params.model_copy(update={"target": context.target}) if params.target == "auto" else params
+    return Executable.model_validate_json(bytes((await compile_source(request, asked, params.source.encode())).body)).id
+
+
+def _refuse_job(request: Request) -> None:
+    if wants_job(request):
+        raise Failure.of(
+            ErrorCode.INVALID_REQUEST, "Prefer: a run in a context is not a job, so it cannot respond-async"
+        )
 
 
 def _task(request: Request, program: str | CompileOptions, params: RunFields, sent: TensorFormat) -> RunTask:
