@@ -1,6 +1,6 @@
 """Chats with SmolLM2. The weights and the cache stay on the device, and the tokens stream back.
 
-pip install jax huggingface_hub tokenizers
+pip install jax huggingface_hub 'tokenizers>=1'
 python examples/smollm/chat.py --server http://localhost:8470 "Why is the sky blue?"
 """
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from model import NAME, Llama, download, read_weights
+from model import NAME, Llama, download, read_tokenizer, read_weights
 
 import hlod
 
@@ -96,9 +96,6 @@ def _typed():
 
 
 def main():
-    from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("questions", nargs="*", help="with none, they are read from the keyboard")
     parser.add_argument("--server", help="HLOD_SERVER by default. With neither, it all runs in this process")
@@ -111,7 +108,7 @@ def main():
     arguments = parser.parse_args()
 
     folder = download(arguments.model)
-    model, tokenizer = Llama.read(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    model, tokenizer = Llama.read(folder), read_tokenizer(folder)
     end, history = tokenizer.token_to_id("<|im_end|>"), []
     with (
         hlod.Client(arguments.server) as client,
@@ -122,9 +119,9 @@ def main():
         for question in arguments.questions or _typed():
             prompt = tokenizer.encode(("" if history else SYSTEM) + TURN.format(question)).ids
             chat.read(prompt)
-            answer, text, times = [], DecodeStream(skip_special_tokens=True), []
+            answer, text, times = [], tokenizer.decode_stream(), []
             for token in itertools.takewhile(lambda token: token != end, chat.write(arguments.tokens)):
-                print(text.step(tokenizer, token) or "", end="", flush=True)
+                print(text.step(token) or "", end="", flush=True)
                 answer.append(token)
                 times.append(time.perf_counter())
             print()

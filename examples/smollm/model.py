@@ -20,6 +20,12 @@ def download(name):
     return Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"]))
 
 
+def read_tokenizer(folder):
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+
+
 def read_weights(folder, dtype=np.float32):
     from safetensors.numpy import load_file
 

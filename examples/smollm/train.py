@@ -1,6 +1,6 @@
 """Fine-tunes SmolLM2's last layers with Adam. The parameters and the optimiser's state stay on the device.
 
-pip install jax huggingface_hub tokenizers
+pip install jax huggingface_hub 'tokenizers>=1'
 python examples/smollm/train.py --server http://localhost:8470 --check
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from model import NAME, Llama, download, read_weights
+from model import NAME, Llama, download, read_tokenizer, read_weights
 
 import hlod
 
@@ -57,7 +57,6 @@ def split(model, weights, layers):
 
 def main():
     from safetensors.numpy import save_file
-    from tokenizers import Tokenizer
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--server", help="HLOD_SERVER by default. With neither, it all runs in this process")
@@ -72,7 +71,7 @@ def main():
     arguments = parser.parse_args()
 
     folder = download(arguments.model)
-    model, tokenizer = Llama.read(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    model, tokenizer = Llama.read(folder), read_tokenizer(folder)
     frozen, trained = split(model, read_weights(folder), arguments.layers)
     tokens = np.int32(tokenizer.encode(arguments.text.read_text()).ids)
     batches, losses = np.resize(tokens, (arguments.steps, arguments.length + 1)), []

@@ -68,6 +68,12 @@ class TensorType(ResponseModel):
     )
 
 
+class Parameter(TensorType):
+    name: str | None = Field(
+        default=None, exclude_if=is_absent, description="Where the source has one. Only a compile's answer has it"
+    )
+
+
 class Kernel(ResponseModel):
     name: str
     registers: int
@@ -103,7 +109,7 @@ class Executable(ResponseModel):
     name: str
     target: Target
     cached: bool = Field(description="Whether it was in the store already")
-    parameters: list[TensorType]
+    parameters: list[Parameter]
     results: list[TensorType]
     kernels: list[Kernel]
     launches: int
@@ -126,21 +132,27 @@ class Executable(ResponseModel):
 
     def source_notes(self) -> "SourceNotes":
         largest = self.peak.largest if self.peak else []
-        return SourceNotes(warnings=self.warnings, origins=[Origin(**each.model_dump()) for each in largest])
+        origins, names = [Origin(**each.model_dump()) for each in largest], [each.name for each in self.parameters]
+        return SourceNotes(warnings=self.warnings, origins=origins, names=names)
 
     def with_notes(self, notes: "SourceNotes") -> Self:
         peak = self.peak
         if peak and len(peak.largest) == len(notes.origins):
             pairs = zip(peak.largest, notes.origins, strict=True)
             peak = peak.model_copy(update={"largest": [each.model_copy(update=dict(origin)) for each, origin in pairs]})
-        return self.model_copy(update={"peak": peak, "warnings": notes.warnings})
+        parameters = self.parameters
+        if len(parameters) == len(notes.names):
+            named = zip(parameters, notes.names, strict=True)
+            parameters = [each.model_copy(update={"name": name}) for each, name in named]
+        return self.model_copy(update={"parameters": parameters, "peak": peak, "warnings": notes.warnings})
 
 
 class SourceNotes(ResponseModel):
-    """The warnings and source lines that a compile found in one caller's text.
+    """The warnings, names and source lines that a compile found in one caller's text.
 
     Other texts give the same executable id, so these are not stored under the id.
     """
 
     warnings: list[Diagnostic] = []
     origins: list[Origin] = []  # of the peak's largest buffers
+    names: list[str | None] = []  # of the parameters

@@ -65,7 +65,12 @@ class Executable(executables.Executable):
         executable._handle = handle
         return executable
 
-    def __call__(self, *arrays: Any, emulate: bool = False) -> tuple[Array, ...]:
+    def __call__(self, /, *arrays: Any, emulate: bool = False, **named: Any) -> tuple[Array, ...]:
+        if named:
+            first = {str(each.name): array for each, array in zip(self.parameters, arrays, strict=False)}
+            if len(arrays) + len(named) > len(self.parameters) or first.keys() & named.keys():
+                raise error_of(ErrorCode.INVALID_INPUTS.problem("there are too many inputs, or one is given twice"))
+            return self.run(first | named, emulate=emulate).outputs
         return self.run(arrays, emulate=emulate).outputs
 
     def run(
@@ -89,12 +94,12 @@ class Executable(executables.Executable):
         return self._handle.bundle()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the bundle, atomically, with this compile's warnings and source lines if it has any."""
+        """Writes the bundle, atomically, with this compile's warnings, names and source lines if it has any."""
         write_atomically(Path(path), self._bundle_with_notes())
 
     def _bundle_with_notes(self) -> bytes:
         notes, archive = self.source_notes(), io.BytesIO(self.bundle())
-        if notes.warnings or any(origin.line for origin in notes.origins):
+        if notes.warnings or any(notes.names) or any(origin.line for origin in notes.origins):
             with zipfile.ZipFile(archive, "a") as bundle:
                 if SOURCE_NOTES not in bundle.namelist():
                     entry = zipfile.ZipInfo(SOURCE_NOTES)  # with no date, so that one text gives the same bytes

@@ -45,7 +45,7 @@ def in_order(inputs: Any, executable: Executable) -> Sequence[Any]:
         return inputs
     if not isinstance(inputs, Mapping):
         raise error_of(ErrorCode.INVALID_INPUTS.problem("the inputs must be a list, or a mapping from names"))
-    names = [getattr(parameter, "name", None) for parameter in executable.parameters]
+    names = [parameter.name for parameter in executable.parameters]
     if None in names or len(set(names)) < len(names):
         raise error_of(ErrorCode.INVALID_INPUTS.problem("the parameters do not each have a name, so pass a list"))
     faults = [f"there is no parameter {name!r}" for name in inputs.keys() - set(names)]

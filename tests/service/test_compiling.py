@@ -27,6 +27,7 @@ STAGES = {
 def test_an_executable_describes_itself(api):
     executable = compiled(api, scale(7, "described", size=96), target="sm_90")
     assert (executable["name"], executable["target"], executable["cached"]) == ("described", "sm_90", False)
+    assert executable["parameters"][0].pop("name") == "x"  # which is the caller's, and is not stored under the id
     assert executable["parameters"] == executable["results"] == [{"dtype": "f32", "shape": [96]}]
     assert (executable["launches"], executable["library_calls"], executable["convolutions"]) == (1, 0, [])
     assert executable["kernels"][0]["registers"] > 0

@@ -146,6 +146,7 @@ def _notes(prepared: compiler.Prepared, executable: Executable) -> SourceNotes:
     return SourceNotes(
         warnings=[Diagnostic(**where._asdict(), message=message) for where, message in prepared.warnings],
         origins=[Origin(**prepared.locate(buffer.path)._asdict()) for buffer in largest],
+        names=prepared.source_map.parameter_names if prepared.source_map else [],
     )
 
 

@@ -4,12 +4,15 @@ Modules that differ only in names and metadata share one executable, so an execu
 holds paths. `(4,)` is the entry's fifth instruction, and `(4, 1, 7)` is the eighth of that one's second callee.
 """
 
+import re
 from collections.abc import Sequence
 
 from hlod_compiler.hlo.graph import Computation, Module
 from hlod_ir.diagnostics import Location
 
 _Listing = list[tuple[Location, list["_Listing"]]]  # each instruction's location, and the listings of its callees
+_NUMBERING = re.compile(r"\.\d+$")  # XLA makes names unique by adding a number
+_UNNAMED = re.compile(r"Arg_\d+")  # what XLA calls a parameter that had no name
 
 
 class SourceMap:
@@ -26,9 +29,23 @@ class SourceMap:
                 op.location = Location(*op.location[:-1], (number,))
                 listing.append((op.location, [listings[callee] for callee in op.callees]))
         self._entry = listings[module.entry]
+        self.parameter_names = _parameter_names(module)
 
     def locate(self, path: Sequence[int]) -> Location:
         listing = self._entry
         for number, callee in zip(path[:-1:2], path[1::2], strict=True):
             listing = listing[number][1][callee]
         return listing[path[-1]][0]
+
+
+def _parameter_names(module: Module) -> list[str | None]:
+    """Names each array that the entry takes. One in a tuple has its indices after the tuple's name: `state.1.0`."""
+    written = [op.location.instruction or "" for op in module.entry.parameters]
+    short = [_NUMBERING.sub("", name) for name in written]
+    is_unique = len(set(short)) == len(short)
+    return [
+        None if not bare or _UNNAMED.fullmatch(bare) else ".".join([bare if is_unique else name, *map(str, path)])
+        for op, name, bare in zip(module.entry.parameters, written, short, strict=True)
+        for path, leaf in zip(op.shape.paths(), op.shape.leaves(), strict=True)
+        if leaf.is_array
+    ]
