@@ -16,7 +16,7 @@ from hlod_compiler import backends
 
 
 def _service() -> Section:
-    from benchmarks import service_latency  # the only measurement that needs the service's dependencies
+    from benchmarks import service_latency  # it needs the service's dependencies
 
     p50 = service_latency.measure()
     figures = [
@@ -26,11 +26,18 @@ def _service() -> Section:
     return Section(figures, table(["Request", "p50 ms"], p50.items()))
 
 
+def _contexts() -> Section:
+    from benchmarks import contexts  # it needs the service's dependencies too
+
+    return contexts.on_the_host()
+
+
 MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "compile": compile_time.cold,
     "edit": compile_time.after_an_edit,
     "growth": growth.growth,
     "service": _service,
+    "contexts": _contexts,
     "host": run_time.on_the_host,
     "tuning": tuning.on_the_host,
     "loops": loops.on_the_host,

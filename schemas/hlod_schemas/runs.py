@@ -43,7 +43,7 @@ def _form_of(value: Any) -> str:
 
 
 def _list_in_query(value: Any) -> Any:
-    """Reads a list that a query holds as JSON, with or without its outer brackets."""
+    """Reads a list that a query holds as JSON. A list of numbers may leave out its brackets."""
     if not isinstance(value, str) or value == "all":
         return value
     try:

@@ -11,24 +11,35 @@ from contextlib import suppress
 import httpx
 
 from tests.service import programs
+from tests.service.counters import COUNTER, number
 from tests.service.processes import PATIENCE, until
 
-VICTIMS = ("child", "worker", "api", "redis")
+VICTIMS = ("child", "worker", "api", "redis", "contexts")
 
 
 def storm(site, requests, clients, kills_of_each, seed=0):
-    """Counts how the requests ended: `right`, `wrong`, `lost` or a problem's type."""
+    """Counts how the requests ended: `right`, `wrong`, `lost` or a problem's type.
+
+    One in twenty opens a context and counts in it. That ends rightly with the right count, or with a 410.
+    """
     chance, endings = random.Random(seed), []
     victims = chance.sample(VICTIMS * kills_of_each, len(VICTIMS) * kills_of_each)
     with ThreadPoolExecutor(clients) as pool:
         for turn, victim in enumerate(victims):  # a share of the requests each, so that every kill meets some in flight
-            endings += [pool.submit(_Caller(site, number).ending) for number in range(turn, requests, len(victims))]
+            endings += [pool.submit(_caller(site, each).ending) for each in range(turn, requests, len(victims))]
             time.sleep(chance.uniform(0.05, 0.4))
             _kill(site, victim, chance)
     return Counter(ending.result() for ending in endings)
 
 
+def _caller(site, seed):
+    return (_Counting if random.Random(-seed).random() < 0.05 else _Caller)(site, seed)
+
+
 def _kill(site, victim, chance):
+    if victim == "contexts":
+        os.kill(_Counting(site, 0).open_context()["pid"], signal.SIGKILL)
+        return
     if victim == "child":
         worker = chance.choice(site.workers)
         child = worker.ready().children()[0]
@@ -50,8 +61,9 @@ class _Caller:
         self._factor, self._name = number % 40 + 2, f"storm{number % 200}"
         self._kind = self._chance.choice(["compile", "lower", "run", "run", "mistake"])
         self._polls = self._chance.random() < 0.5
+        self._give_up_at = time.monotonic() + PATIENCE
 
-    def wait_for_end(self):
+    def ending(self):
         self._give_up_at = time.monotonic() + PATIENCE
         try:
             reply = self._send("POST", *self._request(), programs.ASYNC if self._polls else {})
@@ -98,3 +110,31 @@ class _Caller:
         if time.monotonic() > self._give_up_at:
             raise TimeoutError
         time.sleep(0.5)
+
+
+class _Counting(_Caller):
+    """A client that counts in a context, through any API, and repeats a step whose answer it did not get."""
+
+    def open_context(self):
+        return programs.ok(self._send("POST", "/v1/contexts"), 201)
+
+    def ending(self):
+        self._give_up_at = time.monotonic() + PATIENCE
+        try:
+            compiled = self._send("POST", "/v1/compile", {"source": COUNTER})
+            return self._count(compiled.json()["id"]) if compiled.is_success else compiled.json()["type"]
+        except TimeoutError:
+            return "lost"
+
+    def _count(self, executable_id):
+        fields, count = {"context": self.open_context()["id"], "keep": [0], "steps": 3, "feed": [[0, 0]]}, number(0)
+        for expected in range(3, 63, 3):
+            key, inputs = {"Idempotency-Key": str(expected)}, {"inputs": [count, number(1)]}
+            reply = self._send("POST", f"/v1/executables/{executable_id}/run", fields | inputs, key)
+            if not reply.is_success:
+                return "right" if reply.status_code == 410 else reply.json()["type"]
+            count, copy = reply.json()["outputs"]
+            if programs.outputs({"outputs": [copy]}) != [expected]:
+                return "wrong"
+            time.sleep(0.05)
+        return "right"

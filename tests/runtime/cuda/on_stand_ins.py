@@ -11,8 +11,17 @@ from cupy.cuda import driver, runtime
 from nvmath.bindings import cublas, cublasLt, cusolver, cusolverDn
 from nvmath.bindings._internal.utils import FunctionNotFoundError
 
-from hlod_runtime import BadInputs, DeviceFailure, DeviceUnavailable, Executable, open_device, tune_bundle
-from hlod_runtime.devices.cuda import batched_solver, cudnn
+from hlod_runtime import (
+    BadInputs,
+    DeviceFailure,
+    DeviceMemory,
+    DeviceUnavailable,
+    Executable,
+    ResidentExecutable,
+    open_device,
+    tune_bundle,
+)
+from hlod_runtime.devices.cuda import batched_solver, cudnn, staging
 from tests.runtime import programs, test_blas, test_plans, test_replicas, test_solver
 from tests.runtime.convolutions import Case
 from tests.runtime.cuda import libraries, machine
@@ -351,3 +360,27 @@ def test_dropping_an_executable_frees_what_it_held():
     before = set(machine.allocations), set(machine.objects)
     run(f"{scal(2)} {scal(3)}", x=ONE)
     assert (set(machine.allocations), set(machine.objects)) == before
+
+
+@pytest.mark.parametrize("is_pinned", [True, False])
+@pytest.mark.parametrize("size", [0, 1, 64, 65, 200])
+def test_transfers_go_through_pinned_memory_in_chunks_if_there_is_any(monkeypatch, size, is_pinned):
+    monkeypatch.setattr(staging, "CHUNK_BYTES", 64)
+    if not is_pinned:
+        fail(monkeypatch, runtime, "hostAlloc", runtime.CUDARuntimeError(2))
+    own, data = open_device("cuda:0"), np.arange(size, dtype=np.uint8)
+    copies = count_calls(monkeypatch, runtime, "memcpyAsync")
+    with own.in_use():
+        own.write(buffer := own.allocate(size), data)
+        assert own.read(buffer).tolist() == data.tolist()
+    assert len(copies) == 2 * (-(-size // 64) if is_pinned else min(size, 1))
+
+
+def test_a_donated_array_keeps_its_graph_from_step_to_step_and_the_first_step_runs_once(monkeypatch):
+    memory = DeviceMemory(device())
+    executable = ResidentExecutable(bundle(f"{scal(2)} {scal(3)}", {"x": ONE}), memory)
+    scals, graphs = count_calls(monkeypatch, cublas, "scal_ex"), count_calls(monkeypatch, runtime, "graphLaunch")
+    result = executable.run([ONE], keep=[0])
+    for _ in range(3):
+        result = executable.run([result.kept[0]], donate=[0], keep=[0], fetch=[0])
+    assert (result.fetched[0], len(scals), len(graphs)) == (6**4, 4, 3)  # two of the calls are the capture
