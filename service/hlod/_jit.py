@@ -14,6 +14,7 @@ from hlod._arguments import Chosen
 from hlod._client import Client, Options, with_emulation_target
 from hlod._contexts import Array, Context, Stream
 from hlod._executable import Executable
+from hlod._explicit_meshes import with_stated_shardings
 from hlod._inputs import Uploaded
 
 
@@ -91,7 +92,8 @@ class Jitted:
         inputs = [_concrete(leaf) for leaf in jax.tree.leaves(arguments)]
         if isinstance(self._client, Context):
             return _as_tree(traced.out_tree, self._client.run(self._compiled(traced), inputs))
-        return _as_tree(traced.out_tree, self._compiled(traced)(*inputs, emulate=self._emulate))
+        leaves = with_stated_shardings(self._compiled(traced)(*inputs, emulate=self._emulate), traced, arguments)
+        return _as_tree(traced.out_tree, leaves)
 
     def stream(self, *args: Any, steps: int, carry: int, **kwargs: Any) -> Stream:
         """Runs many steps in one request, as `jax.lax.scan` would. The function returns `(state, y)`.

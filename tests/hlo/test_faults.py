@@ -46,7 +46,7 @@ def faults(text, **limits):
         ("f32[3] constant({1, 2})", "do not have the shape"),
         ("s8[] constant(128)", "outside -128 to 127"),
         ("f32[64] constant({...})", "print_large_constants"),
-        ("f4e2m1fn[2,3] convert(x)", "element type f4e2m1fn"),
+        ("f5e2m2[2,3] convert(x)", "element type f5e2m2"),
         ("f32[?,3] negate(x)", "a bound such as <=8"),
         ("f32[2,3]{1,0:T(8,128)} negate(x)", "tiled layouts"),
         ("f32[4294967296,4294967296] broadcast(s)", "too large"),
@@ -72,6 +72,11 @@ def test_stablehlo_is_told_how_to_ask_for_hlo():
     assert 'as_text("hlo")' in faults(lowered(jnp.sin, 1.0).as_text())[0].message
 
 
+def test_a_lapack_call_that_no_gpu_has_is_not_told_to_lower_for_cuda():
+    (fault,) = faults(jax.jit(jax.scipy.linalg.schur).lower(np.eye(3, dtype=np.float32)).as_text("hlo"))
+    assert "only for a CPU" in fault.message
+
+
 def test_a_lapack_call_is_told_how_to_lower_for_cuda():
     text = lowered(jnp.linalg.cholesky, np.eye(3, dtype=np.float32)).as_text("hlo")
     assert 'lowering_platforms=("cuda",)' in faults(text)[0].message
@@ -82,20 +87,6 @@ def test_a_callback_is_traced_to_the_users_own_line():
     (fault,) = faults(text)
     assert "jax.debug.print" in fault.message
     assert "test_faults.py:" in fault.message
-
-
-@pytest.mark.parametrize(
-    "rest",
-    [
-        ", is_scheduled=true\nx = f32[] parameter(0)",
-        "\nx = u32[] partition-id()",
-        "\nx = f32[] parameter(0)\ny = f32[] collective-permute(x), channel_id=1, source_target_pairs={{0,1}}",
-    ],
-)
-def test_a_partition_is_refused(rest):
-    (fault,) = faults(f"HloModule m, num_partitions=2{rest}")
-    assert "without .compile()" in fault.message
-    assert fault.location.line == 1
 
 
 def test_deep_tuples_are_over_the_limit():

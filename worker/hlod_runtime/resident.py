@@ -64,8 +64,8 @@ class ResidentExecutable:
     def __init__(self, bundle: Bundle, memory: DeviceMemory, plans: PlanStore | None = None, owner: str = "") -> None:
         self.manifest = manifest = bundle.manifest
         memory.device.require(manifest)
-        if (manifest.replicas or 1) > 1:
-            raise DeviceUnavailable(f"a context is on one device, and this executable runs on {manifest.replicas}")
+        if manifest.devices > 1:
+            raise DeviceUnavailable(f"a context is on one device, and this executable runs on {manifest.devices}")
         self._bundle, self._module, self._memory, self._owner = bundle, program.parse(bundle), memory, owner
         self._plans = PlanCache(plans, [each for each in manifest.problems if each["kind"] != "kernel"])
         self._parameters = [

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
 import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
-from hlod_runtime import DeviceFailure, DeviceUnavailable, OutOfMemory
+from hlod_runtime import DeviceFailure, OutOfMemory
 from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import Capabilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
 from hlod_schemas.problems import ErrorCode, Failure
@@ -60,6 +59,7 @@ class JobHandler:
                 "plan_device": device.plan_device,
                 "gpu": gpu and gpu.target,
                 "gpu_targets": gpu.targets if gpu else [],
+                "gpu_count": device.peer_count(),
                 "compilers": {target: compiler_for(target) for target in TARGETS},
                 "cpu_features": host_features(),
             }
@@ -136,14 +136,13 @@ class JobHandler:
 
     def _execute(self, executable: Executable, given: TensorSet[Given], task: RunTask) -> bytes:
         """Runs an executable. Its uploaded tensors stay on the device, unless the run takes several devices."""
-        if given.by_replica is None and any(isinstance(each, TensorRef) for each in given.plain):
-            with suppress(DeviceUnavailable):  # the runner says why, if it cannot run it either
-                self._on_stage("run")
-                answer, has_bound = _making_room(
-                    lambda: self.contexts.run_once(executable, given, task, Control()), self._runner.unload
-                )
-                self._counts["loads/miss" if has_bound else "loads/hit"] += 1
-                return answer
+        if executable.devices == 1 and any(isinstance(each, TensorRef) for each in given.plain):
+            self._on_stage("run")
+            answer, has_bound = _making_room(
+                lambda: self.contexts.run_once(executable, given, task, Control()), self._runner.unload
+            )
+            self._counts["loads/miss" if has_bound else "loads/hit"] += 1
+            return answer
         inputs = self._inputs.arrays(given)
         return _making_room(lambda: self._runner.run(executable, inputs, task), self.contexts.unload)
 

@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response
 from hlod_api import bodies, direct_runs
 from hlod_api.calls import call_worker, wants_job
 from hlod_api.context import DigestInPath, context_of, owner_of
+from hlod_api.device_counts import may_need_several, replicas_given
 from hlod_api.exchanges import ask_context
 from hlod_api.openapi import documented_request, documented_response
 from hlod_api.routes.compiling import compile_source
@@ -34,7 +35,8 @@ async def compile_and_run(request: Request) -> Response:
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
     task = _task(request, options, params, "json")
-    return await call_worker(request, task, fleet.queue_to_run(options, params), body, params.timeout)
+    devices = None if not params.replica_inputs and may_need_several(params.source) else replicas_given(params)
+    return await call_worker(request, task, fleet.queue_to_run(options, params, devices), body, params.timeout)
 
 
 @router.post(
@@ -53,9 +55,14 @@ async def run_executable(request: Request, id: DigestInPath) -> Response:
         _refuse_job(request)
         return await direct_runs.in_context(request, task, params, body)
     executable = await stored_executable(request, id)
-    if not wants_job(request) and (answer := await direct_runs.by_uploads(request, executable, task, params, body)):
+    devices = max(executable.devices, replicas_given(params, body if sent == "safetensors" else b""))
+    if (
+        devices == 1
+        and not wants_job(request)
+        and (answer := await direct_runs.by_uploads(request, executable, task, params, body))
+    ):
         return answer
-    queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params)
+    queue = (await context_of(request).fleet_cache.recent()).queue_to_run(executable, params, devices)
     return await call_worker(request, task, queue, body, params.timeout)
 
 

@@ -2,7 +2,9 @@
 
 
 def why_unknown(target: str) -> str:
-    if target.startswith("lapack_"):
+    if target.startswith("lapack_") and target.endswith(("gees_ffi", "gehrd_ffi")):
+        advice = "JAX has schur and hessenberg only for a CPU. For a diagonalisable matrix, jnp.linalg.eig may serve"
+    elif target.startswith("lapack_"):
         advice = (
             "JAX calls LAPACK when it lowers for a CPU. Lower for cuda, which needs no GPU: "
             'jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text("hlo")'
@@ -26,8 +28,8 @@ def why_unknown(target: str) -> str:
             "it calls back into the Python process that made the module. "
             "Remove jax.debug.print, jax.debug.callback, jax.pure_callback and io_callback from the function"
         )
-    elif "SPMD" in target or target.startswith("xla.sdy."):
-        advice = "it comes from shard_map. Lower the function for one device, or with jax.pmap for replicas"
+    elif target == "CustomSPMDPartitioning":
+        advice = "it comes from custom_partitioning, which calls back into Python. Write that part with shard_map"
     else:
         advice = "hlod runs only the custom calls in its own table, which docs/ops.md lists"
     return f"the custom call {target!r} is not supported: {advice}"

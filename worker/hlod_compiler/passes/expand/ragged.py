@@ -122,9 +122,8 @@ def _dense(op: Instruction) -> Instruction:
 def _bounds(sizes: Instruction) -> tuple[Instruction, Instruction]:
     """Gives where each group starts and ends. A negative size counts as zero."""
     sizes = build.apply("maximum", build.convert(sizes, "s64"), 0)
-    (ends,) = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], sizes.shape.rank - 1, reverse=False).of(
-        [sizes]
-    )
+    sums = Cumulation(combiner("add", "s64"), [build.constant("s64", 0)], sizes.shape.rank - 1, reverse=False)
+    (ends,) = sums.of([sizes])
     return build.op("subtract", ends, sizes), ends
 
 
@@ -135,4 +134,5 @@ def _between(x: Instruction, first: Instruction, end: Instruction) -> Instructio
 def _dot(op: Instruction, lhs: Instruction, rhs: Instruction, numbers: DotDimensions, dtype: str) -> Instruction:
     shape = Shape(dtype, dot_result(lhs.dims, rhs.dims, numbers))
     named = {f"{name}_dims": value for name, value in numbers._asdict().items()}
-    return build.op("dot", lhs, rhs, shape=shape, operand_precision=op.attrs["operand_precision"], **named)
+    precision = {name: op.attrs[name] for name in ("operand_precision", "algorithm")}
+    return build.op("dot", lhs, rhs, shape=shape, **precision, **named)
