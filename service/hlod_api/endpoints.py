@@ -33,6 +33,10 @@ class Connection(asyncio.Protocol):
         self._frames: deque[Frame] = deque()
         self._changed = asyncio.Event()
 
+    @property
+    def is_open(self) -> bool:
+        return not (self.failure or self._transport.is_closing())
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.write(self.endpoint.secret.encode())
@@ -56,13 +60,15 @@ class Connection(asyncio.Protocol):
 
     def send(self, call: Call, body: bytes) -> None:
         text = call.model_dump_json(exclude_none=True).encode()
-        self._transport.writelines([CALL_HEADER.pack(len(text), len(body)), text, body])
+        if self.is_open:  # or `receive` says that it is lost
+            self._transport.writelines([CALL_HEADER.pack(len(text), len(body)), text, body])
 
     async def receive(self) -> Frame:
         while not self._frames:
             if self.failure:
                 raise self.failure
-            self._transport.resume_reading()
+            if self.is_open:
+                self._transport.resume_reading()
             self._changed.clear()
             await self._changed.wait()
         return self._frames.popleft()
@@ -94,7 +100,7 @@ class Endpoints:
     async def borrow(self, endpoint: Endpoint) -> Connection:
         self._known[endpoint.id] = endpoint
         idle = self._idle.get(endpoint.id, [])
-        while idle and idle[-1].failure:
+        while idle and not idle[-1].is_open:
             idle.pop()
         connection = idle.pop() if idle else await self._connect(endpoint)
         self.busy[endpoint.id] += 1
@@ -105,7 +111,7 @@ class Endpoints:
         self.busy[endpoint_id] -= 1
         if not self.busy[endpoint_id]:
             del self.busy[endpoint_id]
-        if is_reusable and not connection.failure and len(self._idle[endpoint_id]) < _MOST_IDLE:
+        if is_reusable and connection.is_open and len(self._idle[endpoint_id]) < _MOST_IDLE:
             self._idle[endpoint_id].append(connection)
         else:
             connection.abort()

@@ -117,3 +117,16 @@ def test_scal_steps_by_its_increment(dtype):
     body = f"""%0 = tfrt_gpu.blas.scal %blas, %stream, i32(4), {scale(0.3, real)}, {CUDA_TYPES[real]},
         %x, {CUDA_TYPES[dtype]}, i32(2), {CUDA_TYPES[compute]}, %ch"""
     assert_close(run(body, x=x)["x"], exact(x) * [0.3, 1, 0.3, 1, 0.3, 1, 0.3, 1, 1], dtype)
+
+
+@pytest.mark.parametrize("beta", [0, -2])
+@pytest.mark.parametrize("trans", ["NN", "NT", "TN", "CC"])
+@pytest.mark.parametrize(("m", "n"), [(M, 1), (1, N), (1, 1)])
+def test_a_product_with_a_vector_keeps_to_its_strides_and_does_not_read_an_unscaled_c(m, n, trans, beta):
+    a, b, c = random("f32", 40, 41), random("f32", 9, 10), random("f32", N, 43)
+    expected = exact(c).T
+    product = OPS[trans[0]](exact(a).T)[:m, :K] @ OPS[trans[1]](exact(b).T)[:K, :n]
+    expected[:m, :n] = 0.5 * product + beta * expected[:m, :n]
+    c[:n, :m] += 0 if beta else np.nan
+    result = run(gemm("f32", (41, 10, 43), trans, (m, n, K), alpha=0.5, beta=beta), a=a, b=b, c=c)["c"]
+    assert_close(result.T, expected, "f32")

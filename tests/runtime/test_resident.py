@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from hlod_runtime import BadInputs, DeviceMemory, OutOfMemory, ResidentExecutable
+from hlod_runtime import BadInputs, DeviceMemory, OutOfMemory, ResidentExecutable, Stopped
 from hlod_runtime.bundle import Argument, TensorSpec
-from tests.runtime.programs import BUFFER, bundle, device, scal
+from hlod_runtime.rendezvous import Rendezvous
+from tests.runtime.programs import BUFFER, bundle, counted_loop, device, scal
 
 LARGE = np.arange(8192, dtype=np.float32)
 SPEC = TensorSpec.parse("f32[8192]")
@@ -108,3 +109,14 @@ def test_a_run_past_the_limit_consumes_nothing():
     with pytest.raises(OutOfMemory):
         loaded(memory, copy("y", "x"), (0, 0), (None, None)).run([array], donate=[0], keep=[0])
     np.testing.assert_array_equal(read(memory, array), LARGE)
+
+
+def test_stopping_a_run_that_has_ended_does_not_cut_short_the_next_ones_loop(memory, monkeypatch):
+    body, loop = counted_loop("body", 5, scal(2))
+    executable, one = ResidentExecutable(bundle(loop, {"x": LARGE[1:2]}, body), memory), LARGE[1:2]
+    executable.run([one], rendezvous=(earlier := Rendezvous(1)))
+    time_ms = memory.device.time_ms
+    monkeypatch.setattr(memory.device, "time_ms", lambda action: earlier.fail(Stopped()) or time_ms(action))
+    assert executable.run([one], fetch=[0]).fetched[0] == 32
+    with pytest.raises(Stopped):
+        executable.run([one], rendezvous=earlier)

@@ -55,6 +55,11 @@ class Rendezvous:
             if self.failure:
                 listener()
 
+    def remove_listener(self, listener: Callable[[], object]) -> None:
+        """Once this returns, the listener is not running and will not be called."""
+        with self._changed:
+            self._listeners.remove(listener)
+
     def check(self) -> None:
         if self.failure:
             raise Abandoned

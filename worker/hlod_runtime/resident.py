@@ -12,6 +12,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -285,11 +286,9 @@ class ResidentExecutable:
     ) -> list[float]:
         device, state, timings = self._memory.device, binding.state, []
         state.rendezvous = rendezvous
-        if flag := state.stop_flag:
-            word = ctypes.c_uint32.from_address(flag.address)
-            word.value = 0
-            # The listener holds the buffer, since the binding may be gone by the time that it is called.
-            rendezvous.on_failure(lambda _=flag: setattr(word, "value", 1))  # type: ignore[misc]
+        flag = ctypes.c_uint32.from_address(state.stop_flag.address) if state.stop_flag else ctypes.c_uint32()
+        flag.value = 0
+        rendezvous.on_failure(stop := partial(setattr, flag, "value", 1))
         try:
             for number in range(repeat + profile):
                 rendezvous.check()
@@ -306,6 +305,8 @@ class ResidentExecutable:
             if isinstance(failure, Abandoned) and rendezvous.failure:
                 raise rendezvous.failure from None
             raise
+        finally:
+            rendezvous.remove_listener(stop)  # or a late failure would cut short the loops of the binding's next run
         return timings[:repeat]
 
     def _read(self, spec: TensorSpec, place: Allocation) -> Array:

@@ -236,6 +236,8 @@ class Contexts:
                             events.append(frame)
                         yield frame
             assert last
+            if steps.done < plan.steps and not call.stream:
+                steps.abandon()
             ending = self._final_frame(steps, last, context, call)
             return [*self._counts(steps.has_bound), ending]
         except GeneratorExit:
@@ -263,7 +265,7 @@ class Contexts:
     def _fetch(self, context: OpenContext, call: Call, control: Control) -> bytes:
         _require_handles(context, call)
         residents = context.residents
-        with residents.turn(control.deadline), residents.device.in_use():
+        with residents.turn(control.deadline):
             array = residents.memory.read(context.handles[call.handles[0]])
         if call.format == "safetensors":
             return tensor_files.dump_tensors({"0": array})

@@ -88,8 +88,9 @@ class Residents:
         if not self._lock.acquire(deadline):
             raise Failure.of(ErrorCode.TIMED_OUT, "the device was busy with other runs until the time limit")
         try:
-            self._do_chores()
-            yield
+            with self.device.in_use():
+                self._do_chores()
+                yield
         finally:
             self._lock.release()
             self._do_chores_if_idle()
@@ -114,8 +115,7 @@ class Residents:
         if (resident := self._used((ref, spec))) is None and (array := fetch(ref)) is not None:
             if fault := mismatch(spec, array):
                 raise BadInputs(f"{what} {fault}")
-            with self.device.in_use():
-                resident = self._add((ref, spec), self.memory.put(spec, array))
+            resident = self._add((ref, spec), self.memory.put(spec, array))
         return resident
 
     def trim(self, spared: Iterable[Resident] = (), *, always: bool = False) -> None:
@@ -167,6 +167,7 @@ class Residents:
     def _do_chores_if_idle(self) -> None:
         while self._chores and self._lock.acquire(deadline=0):
             try:
-                self._do_chores()
+                with self.device.in_use():
+                    self._do_chores()
             finally:
                 self._lock.release()

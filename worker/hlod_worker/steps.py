@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from hlod_runtime import BadInputs, DeviceArray, ResidentExecutable, StepResult, random_inputs
+from hlod_runtime import BadInputs, DeviceArray, DeviceFailure, ResidentExecutable, StepResult, random_inputs
 from hlod_runtime.bundle import TensorSpec
 from hlod_runtime.rendezvous import Rendezvous
 from hlod_runtime.resident import Input
@@ -119,8 +119,11 @@ class Steps:
                     profile=self._options.profile,
                     rendezvous=self._control.rendezvous,
                 )
-            except BaseException:
+            except BaseException as fault:
                 self._drop_overwritten()
+                if isinstance(fault, DeviceFailure) and self._residents.device.name == "emulator":
+                    # It stops a kernel before any harm is done, so the process and its contexts can go on.
+                    raise Failure.of(ErrorCode.DEVICE_FAILED, str(fault)) from fault
                 raise
             self._advance(result)
             self.has_bound |= executable.times_bound != times_bound
@@ -194,10 +197,7 @@ class Steps:
         return resident.value
 
     def _on_host(self, array: Input) -> Array:
-        if not isinstance(array, DeviceArray):
-            return array
-        with self._residents.device.in_use():
-            return self._residents.memory.read(array)
+        return self._residents.memory.read(array) if isinstance(array, DeviceArray) else array
 
     def _check_room(self) -> None:
         if context := self._context:

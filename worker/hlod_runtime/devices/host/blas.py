@@ -131,9 +131,8 @@ def _multiply(
         cuts = map(_cuts, (*out.shape[1:], k), (split.tile_m, split.tile_n, split.tile_k))
         for rows, columns, terms in itertools.product(*cuts):
             x, y, z = left[:, rows, terms], right[:, terms, columns], out[:, rows, columns]
-            operands = complex(alpha), x, a.ld, y, b.ld, complex(1 if terms.start else beta), z, c.ld
-            sizes = z.shape[1], z.shape[2], x.shape[2]
-            calls.append(fortran.call("gemm", DTYPE_NAMES[z.dtype], len(z), a.trans, b.trans, *sizes, *operands))
+            tile = a._replace(stack=x), b._replace(stack=y), c._replace(stack=z)
+            calls.append(_product(*tile, complex(alpha), complex(1 if terms.start else beta)))
         return in_order(calls)
 
     parts = []
@@ -141,6 +140,20 @@ def _multiply(
         batch, rows, columns = (share if each == split.axis else whole for each in range(3))
         parts.append(tiles(a.stack[batch, rows], b.stack[batch, :, columns], c.stack[batch, rows, columns]))
     return threads.together(parts)
+
+
+def _product(a: _Operand, b: _Operand, c: _Operand, alpha: complex, beta: complex) -> Action:
+    """Binds one call of BLAS. With a vector it is `gemv`, which reads the matrix once, where `gemm` would copy it."""
+    (count, m, n), k, dtype = c.stack.shape, a.stack.shape[2], DTYPE_NAMES[c.stack.dtype]
+    if 1 not in (m, n) or dtype.startswith("c"):
+        operands = alpha, a.stack, a.ld, b.stack, b.ld, beta, c.stack, c.ld
+        return fortran.call("gemm", dtype, count, a.trans, b.trans, m, n, k, *operands)
+    # A row times a matrix is that matrix, transposed, times a column.
+    matrix, vector, length = (a, b, m) if n == 1 else (b, a, n)
+    is_plain, is_dense = ((each.trans == "N") == (n == 1) for each in (matrix, vector))
+    form = ("N", length, k) if is_plain else ("T", k, length)
+    source, target = (vector.stack, 1 if is_dense else vector.ld), (c.stack, 1 if n == 1 else c.ld)
+    return fortran.call("gemv", dtype, count, *form, alpha, matrix.stack, matrix.ld, *source, beta, *target)
 
 
 def _cuts(size: int, tile: int) -> list[slice]:
