@@ -13,6 +13,7 @@ from hlod_schemas.jobs import Capabilities, CompileTask, Counts, JobRecord, Lowe
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import TensorSet
 from hlod_schemas.settings import Settings
+from hlod_schemas.sources import source_of
 from hlod_schemas.tensors import TensorRef
 from hlod_schemas.text import decode_object
 from hlod_store import Store
@@ -109,7 +110,7 @@ class JobHandler:
             case CompileTask(options=options) | LowerTask(options=options):
                 source = payload
             case RunTask(program=CompileOptions() as options):
-                source = decode_object(payload)["source"].encode()
+                source = source_of(decode_object(payload))
             case _:
                 return None
         return self._compiler.compile(source, options.model_copy(update={"autotune": False}))
@@ -126,7 +127,7 @@ class JobHandler:
         inputs = from_json(fields) if task.payload_format == "json" else from_file(payload)
         if isinstance(task.program, str):
             return self._execute(self._store.executables.describe(task.program), inputs, task)
-        source, options = fields["source"].encode(), task.program
+        source, options = source_of(fields), task.program
         try:
             return self._execute(self._compile(source, options, compiled), inputs, task)
         except Failure as failure:

@@ -27,7 +27,7 @@ router = APIRouter(tags=["running"], responses=documented_response(SAFETENSORS, 
 async def compile_and_run(request: Request) -> Response:
     body = await bodies.read_body(request, bodies.tensor_limit(request))
     params = await bodies.read_fields(request, RunRequest, body, _SOURCE_ADVICE)
-    bodies.text_limit(request).check(len(params.source), "the source")
+    bodies.text_limit(request).check(len(params.source) or len(params.source_b64 or "") * 3 // 4, "the source")
     if params.context is not None:
         _refuse_job(request)
         task = _task(request, await _compile_for_context(request, params, params.context), params, "json")
@@ -35,7 +35,7 @@ async def compile_and_run(request: Request) -> Response:
     fleet = await context_of(request).fleet_cache.recent()
     options = params.resolved(fleet.gpu, needs_gpu=params.emulate)
     task = _task(request, options, params, "json")
-    devices = None if not params.replica_inputs and may_need_several(params.source) else replicas_given(params)
+    devices = None if not params.replica_inputs and may_need_several(params) else replicas_given(params)
     return await call_worker(request, task, fleet.queue_to_run(options, params, devices), body, params.timeout)
 
 
@@ -70,7 +70,7 @@ async def _compile_for_context(request: Request, params: RunRequest, context_id:
     """Compiles a run's module, by default for its context's target, and returns the executable's id."""
     context = Context.model_validate_json(await ask_context(request, "describe", context_id))
     asked = params.model_copy(update={"target": context.target}) if params.target == "auto" else params
-    return Executable.model_validate_json(bytes((await compile_source(request, asked, params.source.encode())).body)).id
+    return Executable.model_validate_json(bytes((await compile_source(request, asked, params.source_bytes())).body)).id
 
 
 def _refuse_job(request: Request) -> None:
