@@ -13,7 +13,7 @@ import hlod
 from tests.front.helpers import tool
 from tests.service.processes import ROOT, Process, free_port
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-hlo", "cli", "client", "build-systems"))]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-hlo", "cli", "client", "contexts", "build-systems"))]
 
 
 def blocks(page, language, port=8470):
@@ -67,8 +67,9 @@ def test_the_readme_does_what_it_says(checkout, tmp_path):
     assert "pytest" in output_of("make", "--dry-run", "test")
 
 
-def test_the_clients_manual_runs(checkout, service):
-    exec("\n".join(blocks("docs/client.md", "python", service.port)), {})
+@pytest.mark.parametrize("page", ["client", "contexts"])
+def test_the_clients_manual_runs(checkout, service, page):
+    exec("\n".join(blocks(f"docs/{page}.md", "python", service.port)), {})
 
 
 def test_the_way_out_of_jax_gives_the_parameters_that_it_says(service):
