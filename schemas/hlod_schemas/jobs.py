@@ -171,7 +171,7 @@ class Announcement(ResponseModel):
     workers: list[Worker]
     expires_at: float
     refusal: str | None = None  # why it takes no job, if it takes none
-    endpoint: Endpoint | None = None
+    endpoint: Endpoint | None = Field(default=None, exclude_if=is_absent)
 
     @property
     def is_live(self) -> bool:
