@@ -10,7 +10,9 @@ import pytest
 
 from hlod_schemas.plans import Plan, PlanFilter
 from hlod_schemas.problems import Failure
+from hlod_schemas.tensors import tensor_ref
 from hlod_store import Store
+from hlod_store.uploads import Upload
 from tests.service import programs
 
 every_form = pytest.mark.parametrize("form", ["embedded", "cluster", "s3"])
@@ -208,3 +210,17 @@ def test_one_worker_at_a_time_tunes_a_key(settings):
 
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(tune, range(3)))
+
+
+@pytest.mark.parametrize("form", ["embedded", "cluster", "s3"])
+def test_pieces_are_joined_and_one_that_was_lost_is_asked_for_again(settings_for, form):
+    array = np.arange(100, dtype=np.float32)
+    upload, data = Upload("owner", tensor_ref(array), "f32", [100]), array.tobytes()
+    with closing(Store(settings_for(form))) as store:
+        assert store.uploads.add(upload, 0, data[:150]) == [(150, 400)]
+        store.artifacts.delete(upload.name((0, 150)))
+        assert store.uploads.add(upload, 150, data[150:]) == [(0, 150)]
+        assert store.uploads.add(upload, 0, data[:150]) == []
+        np.testing.assert_array_equal(store.tensors.array(upload.ref), array)
+        assert [store.tensors.withdraw(upload.ref, owner) for owner in ("other", "owner")] == [False, True]
+        assert (store.artifacts.total_bytes(), store.artifacts.labels(upload.name())) == (0, set())

@@ -136,6 +136,7 @@ class Device(ABC):
         """Overwrites what the buffer holds, so that its next user cannot read it."""
         if buffer.size:
             self.clear(buffer)()
+            self.synchronize()  # since the buffer may be freed next
 
     def has_nan(self, buffer: Buffer, dtype: str) -> bool:
         """Says whether any of the buffer's floats is a NaN, after the work that is on the stream."""
