@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
 
+from obstore import open_writer
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
@@ -16,6 +17,7 @@ from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.backends import store_errors
 
 _ABANDONED_SECONDS = 3600
+_PART_BYTES = 32 << 20  # of one request to S3, whose time limit covers its body
 
 Chunks = Iterable[bytes | memoryview]  # of a blob that need not fit in memory
 
@@ -90,7 +92,11 @@ class S3Blobs:
 
     def read(self, name: str) -> bytes | None:
         with _s3_errors(), suppress(FileNotFoundError):
-            return bytes(self._bucket.get(name).bytes())
+            found = self._bucket.get(name)
+            if (size := found.meta["size"]) <= _PART_BYTES:
+                return bytes(found.bytes())
+            spans = ((start, min(start + _PART_BYTES, size)) for start in range(0, size, _PART_BYTES))
+            return b"".join(self._bucket.get_range(name, start=start, end=end) for start, end in spans)
         return None
 
     def size(self, name: str) -> int | None:
@@ -100,7 +106,14 @@ class S3Blobs:
 
     def write(self, name: str, data: bytes | Chunks) -> None:
         with _s3_errors():
-            self._bucket.put(name, data if isinstance(data, bytes) else map(bytes, data))
+            if isinstance(data, bytes):
+                self._bucket.put(name, data)
+                return
+            # `put` would draw the chunks inside obstore's own loop, where they cannot be read from the bucket.
+            writer = open_writer(self._bucket, name, buffer_size=_PART_BYTES, max_concurrency=2)
+            for chunk in data:
+                writer.write(bytes(chunk))
+            writer.close()  # only now does the object appear
 
     def delete(self, name: str) -> None:
         with _s3_errors(), suppress(FileNotFoundError):

@@ -1,8 +1,11 @@
 """One child owns the GPU, and the others compile. The defaults for memory fit the GPU."""
 
+import numpy as np
 import pytest
 
 from hlod_schemas.jobs import Announcement, Capabilities, Worker
+from hlod_schemas.tensor_files import dump_tensors
+from tests.service.counters import Counter
 from tests.service.gpus import PretendGpu
 from tests.service.processes import temporary_site, until
 from tests.service.programs import (
@@ -211,3 +214,16 @@ def test_a_peer_is_idle_only_for_the_queues_of_its_idle_children(busy, idle_for)
     workers = [Worker(id="", device="", target=each, busy=busy[each], pid=1, plan_device="") for each in busy]
     peer = Announcement(name="peer", capabilities=capabilities, workers=workers, expires_at=0)
     assert [queue for queue in ("any", "sm_80", "sm_90") if peer.has_idle_child(queue)] == idle_for
+
+
+def test_a_context_is_on_the_gpu_outlives_its_owner_and_evicts_uploads_when_the_card_is_full(service):
+    counter = Counter(service)
+    assert (counter.context["device"], counter.step()) == ("cuda:0", 1)
+    cancel(service, executing(service, submit(service, endless())))
+    path = f"/v1/executables/{compiled(service, filling(5, 'weights')['source'])['id']}/run"
+    for value in (1, 2, 3, 4, 1):
+        file = dump_tensors({"0": np.full(5 * MiB // 4, value, np.float32)})
+        (stored,) = ok(service.http.post("/v1/tensors", content=file))["items"]
+        fields = {"inputs": [{"ref": stored["ref"]}], "context": counter.context["id"]}
+        assert outputs(ok(service.http.post(path, json=fields))) == [[value]]
+    assert counter.step() == 2
