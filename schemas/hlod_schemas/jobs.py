@@ -80,6 +80,7 @@ class RunTask(ResponseModel):
     options: RunOptions
     payload_format: TensorFormat = "json"
     result_format: TensorFormat = "json"
+    owner: str = ""  # a hash of the caller's key
 
 
 Task = Annotated[CompileTask | LowerTask | StageTask | RunTask, Field(discriminator="kind")]
@@ -150,6 +151,15 @@ class Capabilities(ResponseModel):
         return [ANY_WORKER, self.cpu_queue, *self.gpu_queues]
 
 
+class Endpoint(ResponseModel):
+    """Where an API reaches a worker's contexts. The secret goes first on each connection."""
+
+    id: str  # it starts the id of each context there
+    host: str
+    port: int
+    secret: str
+
+
 class Announcement(ResponseModel):
     """A worker's heartbeat, which says what it can do and how busy it is. It counts until `expires_at`."""
 
@@ -161,6 +171,7 @@ class Announcement(ResponseModel):
     workers: list[Worker]
     expires_at: float
     refusal: str | None = None  # why it takes no job, if it takes none
+    endpoint: Endpoint | None = Field(default=None, exclude_if=is_absent)
 
     @property
     def is_live(self) -> bool:

@@ -36,6 +36,19 @@ curl "$HLOD/v1/jobs/$JOB\"""",
   -d '{_TENSOR}' | jq -r '.items[0].ref')""",
     "HEAD /v1/tensors/{ref}": 'curl -I "$HLOD/v1/tensors/$REF"',
     "GET /v1/tensors/{ref}": 'curl "$HLOD/v1/tensors/$REF" -o tensor.safetensors',
+    "DELETE /v1/tensors/{ref}": 'curl -X DELETE "$HLOD/v1/tensors/$REF"',
+    "PUT /v1/tensors/{ref}": """REF=$(printf 'u8[4]abcd' | sha256sum | cut -c -64)
+curl -X PUT "$HLOD/v1/tensors/$REF?dtype=u8&shape=4" -H 'Content-Range: bytes 0-1/4' --data-binary ab
+curl -X PUT "$HLOD/v1/tensors/$REF?dtype=u8&shape=4" -H 'Content-Range: bytes 2-3/4' --data-binary cd""",
+    "POST /v1/contexts": """CONTEXT=$(curl -d '{"idle_seconds": 60}' "$HLOD/v1/contexts" | jq -r .id)
+HANDLE=$(curl -d '{"inputs": "random"}' "$HLOD/v1/executables/$ID/run?context=$CONTEXT&keep=all" |
+  jq -r '.outputs[0].handle')""",
+    "GET /v1/contexts/{context}": 'curl "$HLOD/v1/contexts/$CONTEXT"',
+    "GET /v1/contexts/{context}/tensors/{handle}": 'curl "$HLOD/v1/contexts/$CONTEXT/tensors/$HANDLE?encoding=values"',
+    "DELETE /v1/contexts/{context}/tensors/{handle}": 'curl -X DELETE "$HLOD/v1/contexts/$CONTEXT/tensors/$HANDLE"',
+    "POST /v1/contexts/{context}/release": """jq -n --arg handle "$HANDLE" '{handles: [$handle]}' |
+  curl -d @- "$HLOD/v1/contexts/$CONTEXT/release\"""",
+    "DELETE /v1/contexts/{context}": 'curl -X DELETE "$HLOD/v1/contexts/$CONTEXT"',
     "POST /v1/plans/import": f"""PROBLEM='{_PROBLEM}'
 jq -n "{{items: [{{problem: $PROBLEM, device: \\"example\\", engine: 0, knobs: {{}},
   workspace_bytes: 0, time_ms: 0.01, tuned_at: now | todate}}]}}" | curl -d @- "$HLOD/v1/plans/import\"""",
@@ -50,6 +63,8 @@ jq -n "{{items: [{{problem: $PROBLEM, device: \\"example\\", engine: 0, knobs: {
 }
 
 PATH_PARAMETERS = {
+    "contexts/{context}": "The context's `id`",
+    "tensors/{handle}": "The `handle` of a result that a run has kept",
     "executables/{id}": "The executable's `id`, from the answer of a compile",
     "ir/{stage}": "The stage to print",
     "jobs/{id}": "The job's `id`, from the answer to a request with `Prefer: respond-async`",
