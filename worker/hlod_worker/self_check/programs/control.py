@@ -183,6 +183,13 @@ PROGRAMS = [
         header="input_output_alias={ {0}: (0, {}, may-alias) }",
     ),
     Program(
+        "control: a transfer of three pinned chunks",
+        """
+        x = f32[2200001] parameter(0)
+        out = f32[2200001] copy(x)""",
+        lambda x: x,
+    ),
+    Program(
         "control: a dynamic size",
         """
         x = f32[300] parameter(0)
