@@ -162,7 +162,10 @@ class RemoteService:
             raise TryAgain(Unreachable(f"lost {self._name} before the job ended"))
         if job.error is None:
             with suppress(NotFound):
-                return self._send("GET", f"{path}/result")
+                result = self._send("GET", f"{path}/result")
+                with suppress(httpx.HTTPError):  # it frees the result's bytes, which would expire anyway
+                    self._http.delete(path, timeout=_CONNECT_SECONDS)
+                return result
             raise TryAgain(Unreachable(f"{self._name} has forgotten the job"))
         raise _exception_for(job.error)
 

@@ -16,6 +16,7 @@ from hlod_schemas.jobs import Caller, Job, JobRecord, RunTask, Task
 from hlod_schemas.logs import request_id
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.text import decode_object
+from hlod_store.results import DELETED
 from hlod_store.shutdown import wait_or_cancel
 
 TEXT = "text/plain"
@@ -32,7 +33,11 @@ async def call_worker(request: Request, task: Task, queue: str, payload: bytes, 
         return _accepted(await describe_job(context, job))
     job = await _wait(request, job)
     # Nobody else knows of a job that had one caller, so its result need not take room.
-    return await result_response(context, job, is_last_reader=job.waiting == 1 and not job.polling)
+    is_only_reader = job.waiting == 1 and not job.polling
+    response = await result_response(context, job, is_last_reader=is_only_reader)
+    if not is_only_reader:
+        await release_result(context, job, uuid.uuid4().hex)
+    return response
 
 
 async def respond_from_store(request: Request, task: Task, result: bytes) -> Response:
@@ -41,8 +46,7 @@ async def respond_from_store(request: Request, task: Task, result: bytes) -> Res
         return Response(result, media_type=media_type_of(task))
     context = context_of(request)
     job = JobRecord(id=uuid.uuid4().hex, task=task, digest="", queue="", deadline=time.time(), state="succeeded")
-    retention = context.settings.job_retention_seconds
-    await asyncio.to_thread(context.store.artifacts.put, job.result_name, result, retention)
+    await asyncio.to_thread(context.store.results.add, job.result_name, result)
     await context.broker.jobs.add_ended(job)
     return _accepted(await describe_job(context, job))
 
@@ -54,12 +58,20 @@ async def leave(context: AppContext, job_id: str, caller: Caller) -> JobRecord |
     return job
 
 
+async def release_result(context: AppContext, job: JobRecord, reader: str) -> None:
+    """Frees a job's result if `reader` is the last of its callers to have done with it. A repeat counts once."""
+    if job.state == "succeeded":
+        await asyncio.to_thread(context.store.results.release, job.result_name, reader, job.waiting + job.polling)
+
+
 async def describe_job(context: AppContext, job: JobRecord) -> Job:
     media_type = media_type_of(job.task)
     if job.state != "succeeded" or media_type == tensor_files.MEDIA_TYPE:
         return job.summary()
     if (result := await asyncio.to_thread(context.store.artifacts.get, job.result_name)) is None:
         return job.replace(state="failed", error=_result_lost().problem).summary()
+    if result == DELETED:
+        return job.summary()
     return job.summary(decode_object(result) if media_type == JSON else result.decode())
 
 
@@ -77,6 +89,8 @@ async def result_response(context: AppContext, job: JobRecord, *, is_last_reader
 
     if (result := await asyncio.to_thread(fetch)) is None:
         raise _result_lost()
+    if result == DELETED:
+        raise Failure.of(ErrorCode.NO_RESULT, "the job's result was deleted")
     return Response(result, media_type=media_type_of(job.task))
 
 

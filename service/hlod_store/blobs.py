@@ -1,6 +1,8 @@
 """Keeps the bytes of artifacts in a folder, or in S3."""
 
 import os
+import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator
@@ -33,6 +35,12 @@ class Blobs(Protocol):
         """Writes the blob atomically: a reader sees all of it or none."""
 
     def delete(self, name: str) -> None: ...
+
+    def free_bytes(self) -> int | None:
+        """Returns the disk's free space, or None if there is no telling."""
+
+    def probe(self, size: int) -> None:
+        """Raises if the disk cannot take this many bytes just now. It leaves nothing behind."""
 
 
 class FolderBlobs:
@@ -69,6 +77,19 @@ class FolderBlobs:
     def delete(self, name: str) -> None:
         with store_errors(), suppress(FileNotFoundError):
             os.unlink(self._path(name))
+
+    def free_bytes(self) -> int | None:
+        with suppress(OSError):
+            usage = shutil.disk_usage(self._root)
+            return usage.free if usage.total else None  # some network file systems report no size
+        return None
+
+    def probe(self, size: int) -> None:
+        # A real write, since the free space shows neither a quota nor a lack of inodes.
+        with store_errors():
+            self._unfinished.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._unfinished) as file:
+                file.write(os.urandom(size))  # zeros take no room where the file system compresses
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"  # pathlib would take longer than the read itself
@@ -118,6 +139,12 @@ class S3Blobs:
     def delete(self, name: str) -> None:
         with _s3_errors(), suppress(FileNotFoundError):
             self._bucket.delete(name)
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def probe(self, size: int) -> None:
+        """Does nothing, since a bucket does not fill."""
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from hlod_schemas.problems import Failure
 from hlod_schemas.settings import Settings
 from hlod_store import capacity
 from hlod_store.artifacts import Artifacts
@@ -17,12 +18,13 @@ from hlod_store.jobs import JobQueue
 from hlod_store.local_jobs import LocalJobQueue
 from hlod_store.plans import Plans, RedisPlans, SqlitePlans
 from hlod_store.registry import LocalWorkerRegistry, RedisWorkerRegistry, WorkerRegistry
+from hlod_store.results import Results
 from hlod_store.tensors import Tensors
 from hlod_store.uploads import Uploads
 
 
 class Store:
-    """Holds artifacts, executables, tensors and plans. Its calls block, and any thread may make them.
+    """Holds artifacts, executables, tensors, results and plans. Its calls block, and any thread may make them.
 
     In a cluster a call waits for up to `retry_seconds` seconds while Redis is away, and then fails.
     """
@@ -40,10 +42,21 @@ class Store:
             database = Database(folder / "index.sqlite", SqliteArtifactIndex.SCHEMA + SqlitePlans.SCHEMA)
             index, self.plans = SqliteArtifactIndex(database), SqlitePlans(database, folder / "locks")
             self._disconnect = database.close
-        self.artifacts = Artifacts(blobs, index, _capacity(settings), settings.hold_seconds)
+        self.artifacts = Artifacts(
+            blobs, index, _capacity(settings), settings.hold_seconds, settings.job_retention_seconds
+        )
+        self.results = Results(self.artifacts, settings.hold_seconds)
         self.executables = Executables(self.artifacts)
         self.tensors = Tensors(self.artifacts)
         self.uploads = Uploads(self.artifacts, self.tensors)
+
+    def why_not_writable(self) -> str | None:
+        """Says why a job could not store its result, such as a full disk, or returns None if it could."""
+        try:
+            self.artifacts.check_writable()
+        except Failure as failure:
+            return str(failure)
+        return None
 
     def close(self) -> None:
         self._disconnect()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.tensor_files import dump_tensors, view_tensors
 from hlod_schemas.tensors import Array, tensor_ref
 from hlod_store.artifacts import Artifacts
@@ -12,10 +13,25 @@ class Tensors:
         self._artifacts = artifacts
 
     def add(self, array: Array, owner: str = "") -> str:
-        ref = tensor_ref(array)
-        self._artifacts.put(f"tensors/{ref}", dump_tensors({"0": array}))
-        self.claim(ref, owner)
-        return ref
+        return self.add_all([array], owner)[0]
+
+    def check_fits(self, size: int, on_disk: int | None = None) -> None:
+        """Refuses an upload that the store cannot hold, before anything is evicted for it."""
+        if size > (capacity := self._artifacts.capacity()):
+            detail = f"the upload has {size} bytes, and the store holds {capacity} (HLOD_STORE_BYTES)"
+            raise Failure.of(ErrorCode.TOO_LARGE, detail)
+        self._artifacts.check_room(size if on_disk is None else on_disk)
+
+    def add_all(self, arrays: Sequence[Array], owner: str) -> list[str]:
+        """Stores the tensors of one upload, or none of them if they cannot fit together."""
+        refs = [tensor_ref(array) for array in arrays]
+        new = {ref: array for ref, array in zip(refs, arrays, strict=True) if not self.has(ref)}
+        self.check_fits(sum(array.nbytes for array in new.values()))
+        for ref, array in zip(refs, arrays, strict=True):
+            # One that is stored is written again all the same, which mends a damaged copy.
+            self._artifacts.put(f"tensors/{ref}", dump_tensors({"0": array}))
+            self.claim(ref, owner)
+        return refs
 
     def claim(self, ref: str, owner: str) -> None:
         """Counts a stored tensor as one of this owner's uploads."""

@@ -50,9 +50,9 @@ class Uploads:
         if self._tensors.has(upload.ref):
             self._tensors.claim(upload.ref, upload.owner)
             return []
-        if upload.nbytes > (capacity := self._artifacts.capacity()):
-            detail = f"the tensor has {upload.nbytes} bytes, and the store holds {capacity} (HLOD_STORE_BYTES)"
-            raise Failure.of(ErrorCode.TOO_LARGE, detail)
+        # The pieces and the joined tensor lie on the disk together.
+        unsent = sum(end - first for first, end in _gaps(self._spans(upload), upload.nbytes))
+        self._tensors.check_fits(upload.nbytes, on_disk=upload.nbytes + unsent)
         if data:
             self._store_piece(upload, (start, start + len(data)), data)
         spans = self._spans(upload)

@@ -210,8 +210,11 @@ def test_the_disk_is_full(api, whose):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, (0, hard))
         refusal(api.http.post("/v1/compile", content=fresh()), 507, "disk-full")
         assert compiled(api, scale(2))["id"] == known["id"]
+        if whose == "api":
+            assert "HLOD_DATA" in refusal(api.http.get("/readyz"), 503, "unavailable")["detail"]
     finally:
         for pid, limit in zip(pids, limits, strict=True):
             resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
     assert not compiled(api, fresh())["cached"]
+    ok(api.http.get("/readyz"))
     assert not list((api.data / "unfinished").iterdir())

@@ -29,6 +29,7 @@ def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket, gpu):
     first, second = (site.start_api(environment=bucket, data=site.folder / name) for name in ("first", "second"))
     first.wait_for(lambda: first.http.get("/healthz"))
     refusal(first.http.get("/readyz"), 503, "unavailable")
+    ok(first.http.get("/readyz?need_worker=false"))
     assert "no worker" in refusal(first.http.post("/v1/run", json=scaling()), 503, "unavailable")["detail"]
 
     site.start_worker(environment=bucket).ready()

@@ -58,6 +58,15 @@ def test_a_job_holds_what_the_call_would_have_answered(api):
     assert outputs(ended(api, submit(api, scaling(3)))["result"]) == [[3, 6, 9, 12]]
 
 
+def test_deleting_a_job_that_has_succeeded_frees_its_result(api):
+    job_id = submit(api, scaling(9))
+    assert ended(api, job_id)["state"] == "succeeded"
+    size, before = len(api.http.get(f"/v1/jobs/{job_id}/result").content), api.metric("hlod_store_bytes")
+    assert cancel(api, job_id) == "succeeded"
+    assert api.metric("hlod_store_bytes") <= before - size
+    assert "deleted" in refusal(api.http.get(f"/v1/jobs/{job_id}/result"), 409, "no-result")["detail"]
+
+
 def test_a_failed_job_holds_its_problem(api):
     failed = ended(api, submit(api, {"source": scale(2).replace("multiply", "mulitply")}))
     assert (failed["state"], failed["result"], failed["error"]["diagnostics"][0]["line"]) == ("failed", None, 7)

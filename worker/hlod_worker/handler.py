@@ -40,7 +40,6 @@ class _NotStored(Exception):
 
 class JobHandler:
     def __init__(self, settings: Settings, on_stage: Callable[[str], None]) -> None:
-        self._retention = settings.job_retention_seconds
         self._on_stage, self._may_compile = on_stage, True
         self._counts: Counts = defaultdict(float)
         self._store = store = Store(settings, retry_seconds=OUTAGE_SECONDS)
@@ -102,7 +101,7 @@ class JobHandler:
             raise Failure.of(ErrorCode.UNAVAILABLE, detail)
         if part == "compiling":
             return Outcome(None, {}, compiled=self._compile_untuned(job.task, payload))
-        self._store.artifacts.put(job.result_name, self.respond(job.task, payload, compiled), self._retention)
+        self._store.results.add(job.result_name, self.respond(job.task, payload, compiled))
         return Outcome(None, {})
 
     def _compile_untuned(self, task: Task, payload: bytes) -> Executable | None:

@@ -56,6 +56,8 @@ async def _serve(settings: "Settings") -> None:
 
 
 async def _work(settings: "Settings") -> None:
+    import asyncio
+
     from hlod_store import Store, open_broker
     from hlod_store.shutdown import Shutdown
     from hlod_worker.consumer import run_worker
@@ -68,8 +70,12 @@ async def _work(settings: "Settings") -> None:
         store = stack.enter_context(closing(Store(settings)))
         broker = await stack.enter_async_context(open_broker(settings, listen=False))
         heartbeat = await stack.enter_async_context(run_worker(settings, store, broker, shutdown))
+
+        async def why_not_ready() -> str | None:
+            return heartbeat.why_not_ready() or await asyncio.to_thread(store.why_not_writable)
+
         if settings.probe_port:
-            await answer_probes(settings.host, settings.probe_port, heartbeat.why_not_ready)
+            await answer_probes(settings.host, settings.probe_port, why_not_ready)
         await shutdown.begun.wait()
 
 

@@ -8,8 +8,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
-from hlod_api.calls import describe_job, leave, result_response
-from hlod_api.context import AppContext, context_of
+from hlod_api.calls import describe_job, leave, release_result, result_response
+from hlod_api.context import AppContext, context_of, owner_of
 from hlod_api.openapi import documented_response
 from hlod_schemas.jobs import JOB_ID_PATTERN, Job, JobRecord
 from hlod_schemas.problems import ErrorCode, Failure
@@ -33,7 +33,10 @@ async def get_job(request: Request, id: JobId) -> Job:
 async def cancel_job(request: Request, id: JobId) -> Job:
     """Withdraws one request. The job is cancelled unless an equal request, which shares it, still stands."""
     context = context_of(request)
-    return await describe_job(context, _or_not_found(await leave(context, id, "polling")))
+    job = _or_not_found(await leave(context, id, "polling"))
+    described = await describe_job(context, job)
+    await release_result(context, job, f"{owner_of(request)} {id}")
+    return described
 
 
 @router.get("/v1/jobs/{id}/result", response_class=Response)

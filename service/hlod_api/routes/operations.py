@@ -2,8 +2,9 @@
 
 import asyncio
 from contextlib import suppress
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from hlod_api.calls import TEXT
@@ -25,13 +26,18 @@ async def is_alive() -> dict[str, str]:
 
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
-async def is_ready(request: Request) -> dict[str, str]:
-    """Says whether a job would be done: the store answers, a worker is warm, and this server is not draining."""
+async def is_ready(
+    request: Request,
+    need_worker: Annotated[bool, Query(description="Without one, an API can still serve what is cached")] = True,
+) -> dict[str, str]:
+    """Says whether a job would be done: the store has room, a worker is warm, and this server is not draining."""
     context = context_of(request)
     if context.shutdown.begun.is_set():
         raise Failure.of(ErrorCode.UNAVAILABLE, "this server is shutting down")
     await asyncio.to_thread(context.store.artifacts.total_bytes)
-    if not (fleet := await context.fleet_cache.current()).workers:
+    if reason := await asyncio.to_thread(context.store.why_not_writable):
+        raise Failure.of(ErrorCode.UNAVAILABLE, reason)
+    if need_worker and not (fleet := await context.fleet_cache.current()).workers:
         raise Failure.of(ErrorCode.UNAVAILABLE, fleet.why_no_worker() if fleet.unavailable else "no worker is running")
     return {"status": "ready"}
 

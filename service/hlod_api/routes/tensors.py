@@ -96,12 +96,11 @@ def _first_byte(content_range: str | None, size: int, total: int) -> int:
 
 def _store(tensors: Tensors, body: bytes, is_json: bool, owner: str) -> StoredTensors:
     arrays: Mapping[str, Array] = {"": _from_json(body)} if is_json else _from_file(body)
+    refs = tensors.add_all(list(arrays.values()), owner)
     return StoredTensors(
         items=[
-            StoredTensor(
-                name=name or None, ref=tensors.add(array, owner), dtype=DTYPE_NAMES[array.dtype], shape=[*array.shape]
-            )
-            for name, array in arrays.items()
+            StoredTensor(name=name or None, ref=ref, dtype=DTYPE_NAMES[array.dtype], shape=[*array.shape])
+            for (name, array), ref in zip(arrays.items(), refs, strict=True)
         ]
     )
 
