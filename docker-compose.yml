@@ -4,7 +4,6 @@
 name: hlod
 
 x-hlod: &hlod
-  image: hlod:cpu
   build: {context: ., dockerfile: deploy/Dockerfile, target: cpu}
   init: true
   restart: unless-stopped
@@ -33,6 +32,7 @@ services:
 
   api:
     <<: *hlod
+    image: hlod:cpu
     command: [serve, --host, 0.0.0.0, --port, "8470", --redis, "redis://redis:6379", --data, /data]
     environment:
       HLOD_API_KEYS: ${HLOD_API_KEYS:?set HLOD_API_KEYS to one or more secrets, with commas between them}
@@ -43,6 +43,7 @@ services:
 
   worker:
     <<: *worker
+    image: hlod:cpu-worker # the API's layers, but Bake can refuse two builds of one tag
     command: [worker, --redis, "redis://redis:6379", --data, /data, --device, host]
 
   gpu-worker:

@@ -10,8 +10,8 @@ spec:
       labels: {app: hlod, role: api}
     spec:
       enableServiceLinks: false # a Service named hlod would set HLOD_PORT
-      terminationGracePeriodSeconds: 35
-      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      terminationGracePeriodSeconds: 40
+      securityContext: {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       volumes:
         - name: artifacts
           persistentVolumeClaim: {claimName: hlod-artifacts}
@@ -31,9 +31,12 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 10
-          readinessProbe:
-            httpGet: {path: /readyz, port: http}
+          readinessProbe: # with no worker, an API still serves what is cached
+            httpGet: {path: "/readyz?need_worker=false", port: http}
             timeoutSeconds: 5
+          lifecycle:
+            preStop: # requests still arrive until every node has learnt that the pod is leaving
+              exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 8Gi}

@@ -11,7 +11,7 @@ spec:
     spec:
       enableServiceLinks: false # a Service named hlod would set HLOD_PORT
       terminationGracePeriodSeconds: 35
-      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      securityContext: {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       volumes:
         - name: artifacts
           persistentVolumeClaim: {claimName: hlod-artifacts}
@@ -42,6 +42,8 @@ kind: Deployment
 metadata: {name: hlod-gpu-worker}
 spec:
   replicas: 1
+  strategy: # the old pod goes first, since there may be no spare GPU for the new one
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: hlod, role: gpu-worker}
   template:
@@ -50,7 +52,7 @@ spec:
     spec:
       enableServiceLinks: false # a Service named hlod would set HLOD_PORT
       terminationGracePeriodSeconds: 35
-      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      securityContext: {runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       volumes:
         - name: artifacts
           persistentVolumeClaim: {claimName: hlod-artifacts}

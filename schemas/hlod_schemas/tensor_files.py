@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import safetensors
 
+from hlod_schemas.file_kinds import mistaken_for_tensors
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.tensors import DTYPE_NAMES, DTYPES, Array, from_raw_bytes, raw_bytes
 
@@ -58,7 +59,7 @@ def load_tensors(data: bytes) -> TensorFile:
         metadata = header.get("__metadata__") or {}
         arrays = {name: _array(name, metadata.get(f"dtype.{name}"), **tensors[name]) for name in sorted(tensors)}
     except (safetensors.SafetensorError, ValueError) as error:
-        raise Failure.of(ErrorCode.INVALID_REQUEST, f"this is not a valid safetensors file: {error}") from None
+        raise _invalid(data, error) from None
     return TensorFile(arrays, metadata)
 
 
@@ -74,7 +75,7 @@ def view_tensors(data: memoryview) -> dict[str, Array]:
             part = data[start + first : start + end]
             arrays[name] = _array(name, metadata.get(f"dtype.{name}"), entry["dtype"], entry["shape"], part)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise Failure.of(ErrorCode.INVALID_REQUEST, f"this is not a valid safetensors file: {error}") from None
+        raise _invalid(data, error) from None
     return arrays
 
 
@@ -93,6 +94,11 @@ def file_header(dtype: str, shape: Sequence[int]) -> bytes:
     text = json.dumps({"0": entry} | ({"__metadata__": {"dtype.0": dtype}} if dtype in _STORED_AS else {})).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+def _invalid(data: bytes | memoryview, error: Exception) -> Failure:
+    reason = f"it is {kind}" if (kind := mistaken_for_tensors(data)) else error
+    return Failure.of(ErrorCode.INVALID_REQUEST, f"this is not a valid safetensors file: {reason}")
 
 
 def _header(data: memoryview) -> tuple[Any, int]:

@@ -1,6 +1,7 @@
 """Decodes a request's body as text or as JSON, with errors that say how to mend it."""
 
 import codecs
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -8,12 +9,20 @@ from pydantic_core import from_json
 from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
 
 _GZIP_MAGIC = b"\x1f\x8b"
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _GZIP = "this is gzip data: send it with the header `Content-Encoding: gzip`"
 _NOT_TEXT = (
     "this is not UTF-8 text. Save a text file as UTF-8. "
     "Of binary files, hlod reads StableHLO bytecode, jax.export files and HloModuleProtos, if they are whole. "
     "A bundle is not a module"
 )
+
+
+def with_line_feeds(data: bytes) -> bytes:
+    """Gives line feeds to a text whose lines end in CR alone. In any other text, a stray CR stays what it is."""
+    if b"\r" not in data or data.count(b"\r") - data.count(b"\r\n") <= data.count(b"\n") or _BINARY.search(data):
+        return data
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def decode_text(data: bytes) -> str:

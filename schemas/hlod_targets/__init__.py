@@ -113,3 +113,7 @@ TARGETS = {target.name: target for target in (
 def gpu_targets() -> list[Target]:
     """Returns the GPU targets, oldest first."""
     return sorted((target for target in TARGETS.values() if not target.is_host), key=lambda target: target.capability)
+
+
+class UnsupportedCpu(Exception):
+    """This machine's CPU is not one that the target `host` has code for."""

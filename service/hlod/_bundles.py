@@ -19,6 +19,7 @@ from hlod._service import ContextService
 from hlod_runtime.bundle import BadBundle, Bundle, Manifest
 from hlod_schemas import executables
 from hlod_schemas.executables import Stage
+from hlod_schemas.file_kinds import mistaken_for_program
 from hlod_schemas.jobs import RunTask
 from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions
@@ -55,6 +56,8 @@ class _LoadedBundle:
     """The handle of an executable that was loaded from a bundle."""
 
     def __init__(self, data: bytes) -> None:
+        if kind := mistaken_for_program(data):
+            raise error_of(ErrorCode.INVALID_MODULE.problem(f"this is not a bundle: it is {kind}"))
         try:
             bundle = Bundle.from_bytes(data)
             notes = executables.SourceNotes.model_validate_json(bundle.files.get(SOURCE_NOTES, "{}"))

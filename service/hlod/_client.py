@@ -104,7 +104,7 @@ class Client:
         return tensor
 
     def upload_model(self, *paths: str | os.PathLike[str], progress: bool = True) -> dict[str, Uploaded]:
-        """Uploads the tensors of safetensors files, or of folders of them, and returns them by name.
+        """Uploads the tensors of safetensors or NumPy files, or of folders of them, and returns them by name.
 
         A terminal gets a progress bar. The files must not change while their tensors are in use.
         """

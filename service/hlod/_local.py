@@ -32,11 +32,13 @@ class LocalService:
         self.contexts = LocalContexts(self._store, lambda: self._handler.contexts)
 
     def compile(self, source: bytes, options: CompileOptions) -> Executable:
+        self._check_size(source)
         with locked_job(self._lock):
             task = CompileTask(options=options.resolved(self._gpu))
             return Executable.model_validate_json(self._handler.respond(task, source))
 
     def lower(self, source: bytes, options: LowerOptions) -> str:
+        self._check_size(source)
         with locked_job(self._lock):
             resolved = options.resolved(self._gpu, needs_gpu=options.needs_gpu)
             task = LowerTask(options=resolved, stage=options.stage, verify=options.verify, after=options.after)
@@ -80,6 +82,11 @@ class LocalService:
 
     def close(self) -> None:
         self._store.close()
+
+    def _check_size(self, source: bytes) -> None:
+        if len(source) > (limit := self._settings.max_text_bytes):
+            detail = f"the module is over the limit of {limit} bytes (HLOD_MAX_TEXT_BYTES)"
+            raise error_of(ErrorCode.TOO_LARGE.problem(detail))
 
     @cached_property
     def _handler(self) -> "JobHandler":

@@ -1,4 +1,4 @@
-"""Uploads a model from its safetensors files, which are mapped and never read into memory whole."""
+"""Uploads a model from its files. Safetensors and .npy files are mapped, and never read into memory whole."""
 
 import mmap
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from hlod._error_mapping import as_client_errors
 from hlod._errors import error_of
 from hlod._inputs import Uploaded
+from hlod._numpy_files import is_numpy, load_arrays, typed
 from hlod._service import Service
 from hlod._stored import ensure_stored
 from hlod_schemas.problems import ErrorCode, Failure
@@ -37,7 +38,10 @@ def _arrays_in(paths: Iterable[str | os.PathLike[str]]) -> dict[str, Array]:
         with path.open("rb") as file, as_client_errors():
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
             try:
-                found = view_tensors(memoryview(data))
+                if is_numpy(view := memoryview(data)):
+                    found = {name: typed(name, array) for name, array in load_arrays(path, path.stem).items()}
+                else:
+                    found = view_tensors(view)
             except Failure as failure:
                 raise Failure.of(ErrorCode.INVALID_REQUEST, f"{path}: {failure}") from None
         if repeated := arrays.keys() & found.keys():
@@ -48,7 +52,7 @@ def _arrays_in(paths: Iterable[str | os.PathLike[str]]) -> dict[str, Array]:
 
 def _files(paths: Iterable[str | os.PathLike[str]]) -> Iterator[Path]:
     for path in map(Path, paths):
-        files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        files = sorted(path.glob("*.safetensors")) or sorted(path.glob("*.np[yz]")) if path.is_dir() else [path]
         if not files:
-            raise error_of(ErrorCode.INVALID_REQUEST.problem(f"{path}: this folder has no .safetensors file"))
+            raise error_of(ErrorCode.INVALID_REQUEST.problem(f"{path}: this folder has no .safetensors or NumPy file"))
         yield from files

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import time
 import uuid
 from contextlib import suppress
@@ -20,6 +21,8 @@ from hlod_store.results import DELETED
 from hlod_store.shutdown import wait_or_cancel
 
 TEXT = "text/plain"
+
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 
 
 async def call_worker(request: Request, task: Task, queue: str, payload: bytes, timeout: float | None) -> Response:
@@ -95,7 +98,9 @@ async def result_response(context: AppContext, job: JobRecord, *, is_last_reader
 
 
 def wants_job(request: Request) -> bool:
-    return "respond-async" in request.headers.get("prefer", "").lower()
+    """Says whether `respond-async` is among the preferences, in any of the `Prefer` headers (RFC 7240)."""
+    listed = (each for header in request.headers.getlist("prefer") for each in _QUOTED.sub("", header).split(","))
+    return any(re.split("[=;]", each)[0].strip().lower() == "respond-async" for each in listed)
 
 
 def media_type_of(task: Task) -> str:

@@ -45,6 +45,8 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 added = [(b"x-request-id", id_bytes), (b"x-content-type-options", b"nosniff")]
+                if scope["path"].startswith("/v1/"):  # RFC 7240 asks for it even where the request had no `Prefer`
+                    added.append((b"vary", b"Prefer"))
                 message["headers"] = [*message["headers"], *added]
             await send(message)
 

@@ -41,6 +41,12 @@ def store_errors() -> Iterator[None]:
         is_full = error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
         code = ErrorCode.DISK_FULL if is_full else ErrorCode.UNAVAILABLE
         raise Failure.of(code, f"the store's index cannot be used: {error}") from error
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise
+        detail = f"the store's index, {VERSION_FOLDER}/index.sqlite in HLOD_DATA, is damaged: {error}"
+        advice = f"Move the folder {VERSION_FOLDER} away to start with an empty store"
+        raise Failure.of(ErrorCode.UNAVAILABLE, f"{detail}. {advice}") from error
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from obstore import open_writer
 from obstore.exceptions import BaseError
@@ -18,8 +18,14 @@ from obstore.store import S3Store
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.backends import store_errors
 
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig, RetryConfig
+
 _ABANDONED_SECONDS = 3600
-_PART_BYTES = 32 << 20  # of one request to S3, whose time limit covers its body
+_PART_BYTES = 32 << 20  # of one request that writes to S3
+_STALL = timedelta(seconds=30)  # a read from S3 may take any time, so long as bytes keep coming
+_WRITE_TIMEOUT = timedelta(minutes=3)  # of one part. obstore cannot tell a slow write from a stalled one
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 Chunks = Iterable[bytes | memoryview]  # of a blob that need not fit in memory
 
@@ -106,18 +112,12 @@ class S3Blobs:
     """Keeps blobs in a bucket. The endpoint, the region and the keys come from the usual AWS_* variables."""
 
     def __init__(self, url: str) -> None:
-        with _s3_errors():
-            self._bucket = S3Store.from_url(
-                url, retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
-            )
+        self._bucket = _open_bucket(url, {"read_timeout": _STALL, "timeout": timedelta(days=1)})
+        self._writable_bucket = _open_bucket(url, {"timeout": _WRITE_TIMEOUT})
 
     def read(self, name: str) -> bytes | None:
         with _s3_errors(), suppress(FileNotFoundError):
-            found = self._bucket.get(name)
-            if (size := found.meta["size"]) <= _PART_BYTES:
-                return bytes(found.bytes())
-            spans = ((start, min(start + _PART_BYTES, size)) for start in range(0, size, _PART_BYTES))
-            return b"".join(self._bucket.get_range(name, start=start, end=end) for start, end in spans)
+            return bytes(self._bucket.get(name).bytes())
         return None
 
     def size(self, name: str) -> int | None:
@@ -128,10 +128,10 @@ class S3Blobs:
     def write(self, name: str, data: bytes | Chunks) -> None:
         with _s3_errors():
             if isinstance(data, bytes):
-                self._bucket.put(name, data)
+                self._writable_bucket.put(name, data)
                 return
             # `put` would draw the chunks inside obstore's own loop, where they cannot be read from the bucket.
-            writer = open_writer(self._bucket, name, buffer_size=_PART_BYTES, max_concurrency=2)
+            writer = open_writer(self._writable_bucket, name, buffer_size=_PART_BYTES, max_concurrency=2)
             for chunk in data:
                 writer.write(bytes(chunk))
             writer.close()  # only now does the object appear
@@ -145,6 +145,18 @@ class S3Blobs:
 
     def probe(self, size: int) -> None:
         """Does nothing, since a bucket does not fill."""
+
+
+def _open_bucket(url: str, options: "ClientConfig") -> S3Store:
+    endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), "")
+    if endpoint.lower().startswith("http://"):  # which obstore refuses by default, saying only "builder error"
+        if os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("0", "false", "off", "no", "n"):
+            raise Failure.of(ErrorCode.UNAVAILABLE, "S3's endpoint starts with http://, which AWS_ALLOW_HTTP forbids")
+        options["allow_http"] = True
+    with _s3_errors():
+        # A read that breaks off is resumed only within `retry_timeout` of its start, which obstore wants under 5 min.
+        retries: RetryConfig = {"max_retries": 3, "retry_timeout": timedelta(minutes=4)}
+        return S3Store.from_url(url, client_options=options, retry_config=retries)
 
 
 @contextmanager

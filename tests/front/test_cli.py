@@ -124,7 +124,7 @@ def test_a_failure_leaves_the_old_output_and_nothing_else(monkeypatch):
 )
 def test_exit_codes_tell_faults_apart(code, arguments, complaint):
     save_file({"0": X.T.copy()}, "wrong.safetensors")
-    save_file({"x": X}, "named.safetensors")
+    save_file({"unknown": X}, "named.safetensors")
     Path("binary.pb").write_bytes(b"\x08\xff\xfe")
     Path("cut.gz").write_bytes(gzip.compress(SOFTMAX.read_bytes())[:40])
     Path("loop").symlink_to("loop")

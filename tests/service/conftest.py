@@ -60,7 +60,6 @@ def bucket(_s3):
     return {
         "HLOD_S3": f"s3://{name}/hlod",
         "AWS_ENDPOINT": _s3,
-        "AWS_ALLOW_HTTP": "true",
         "AWS_REGION": "us-east-1",
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",

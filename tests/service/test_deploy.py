@@ -26,6 +26,11 @@ def test_docker_compose_accepts_the_file_and_insists_on_keys():
     assert "set HLOD_API_KEYS" in config().stderr
 
 
+def test_no_two_services_build_one_tag():
+    tags = [service["image"] for service in SERVICES.values() if "build" in service]
+    assert len(set(tags)) == len(tags) == 3
+
+
 def test_the_compose_files_commands_make_a_cluster(site):
     redis = site.start_redis(command=SERVICES["redis"]["command"])
     del site.settings["redis"], site.settings["data"]  # the commands must say these themselves
@@ -49,9 +54,17 @@ def test_the_kubernetes_manifests_are_valid_and_name_real_settings():
     (variables,) = (each["data"] for each in objects if each["kind"] == "ConfigMap")
     fields = {name.removeprefix("HLOD_").lower(): value for name, value in variables.items()}
     settings = Settings.model_validate(fields)
-    for pod in (each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment"):
+    for deployment in (each["spec"] for each in objects if each["kind"] == "Deployment"):
+        pod = deployment["template"]["spec"]
         (container,) = pod["containers"]
         port = settings.port if container["args"][0] == "serve" else settings.probe_port
         assert container["ports"][0]["containerPort"] == port
         assert ("cuda:0" in container["args"]) == ("nvidia.com/gpu" in container["resources"]["limits"])
-        assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds
+        assert pod["securityContext"]["fsGroupChangePolicy"] == "OnRootMismatch"
+        pause = 0
+        if container["args"][0] == "serve":
+            assert container["readinessProbe"]["httpGet"]["path"] == "/readyz?need_worker=false"
+            pause = int(container["lifecycle"]["preStop"]["exec"]["command"][-1])
+        if "cuda:0" in container["args"]:
+            assert deployment["strategy"]["rollingUpdate"]["maxSurge"] == 0
+        assert pod["terminationGracePeriodSeconds"] > pause + settings.drain_seconds

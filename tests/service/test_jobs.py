@@ -67,6 +67,19 @@ def test_deleting_a_job_that_has_succeeded_frees_its_result(api):
     assert "deleted" in refusal(api.http.get(f"/v1/jobs/{job_id}/result"), 409, "no-result")["detail"]
 
 
+def test_every_prefer_header_is_read_as_a_list_of_preferences(api):
+    for status, *headers in [
+        (202, "wait=10", "respond-async"),
+        (202, 'note="a,b", Respond-Async; x=1'),
+        (200, 'note="a, respond-async"', "no-respond-async"),
+        (200,),
+    ]:
+        reply = api.http.post("/v1/compile", content=scale(2), headers=[("Prefer", each) for each in headers])
+        assert (reply.status_code, reply.headers["vary"]) == (status, "Prefer")
+        if status == 202:
+            ended(api, reply.json()["id"])
+
+
 def test_a_failed_job_holds_its_problem(api):
     failed = ended(api, submit(api, {"source": scale(2).replace("multiply", "mulitply")}))
     assert (failed["state"], failed["result"], failed["error"]["diagnostics"][0]["line"]) == ("failed", None, 7)

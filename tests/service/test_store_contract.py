@@ -213,7 +213,7 @@ def test_one_worker_at_a_time_tunes_a_key(settings):
 
 
 @pytest.mark.parametrize("form", ["embedded", "cluster", "s3"])
-def test_pieces_are_joined_and_one_that_was_lost_is_asked_for_again(settings_for, form, monkeypatch):
+def test_pieces_are_joined_and_one_that_was_lost_is_asked_for_again(settings_for, form):
     array = np.arange(100, dtype=np.float32)
     upload, data = Upload("owner", tensor_ref(array), "f32", [100]), array.tobytes()
     with closing(Store(settings_for(form))) as store:
@@ -221,7 +221,6 @@ def test_pieces_are_joined_and_one_that_was_lost_is_asked_for_again(settings_for
         store.artifacts.delete(upload.name((0, 150)))
         assert store.uploads.add(upload, 150, data[150:]) == [(0, 150)]
         assert store.uploads.add(upload, 0, data[:150]) == []
-        monkeypatch.setattr("hlod_store.blobs._PART_BYTES", 200)
         np.testing.assert_array_equal(store.tensors.array(upload.ref), array)
         assert [store.tensors.withdraw(upload.ref, owner) for owner in ("other", "owner")] == [False, True]
         assert (store.artifacts.total_bytes(), store.artifacts.labels(upload.name())) == (0, set())

@@ -5,6 +5,7 @@ import logging
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import BadInputs, DeviceFailure, DeviceUnavailable, OutOfMemory
 from hlod_schemas.problems import Diagnostic, ErrorCode, Failure, Problem
+from hlod_targets import UnsupportedCpu
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def problem_of(error: Exception) -> Problem:
             return Failure.from_diagnostics(
                 ErrorCode.INVALID_INPUTS, [Diagnostic(message=text) for text in error.faults]
             ).problem
-        case DeviceUnavailable():
+        case DeviceUnavailable() | UnsupportedCpu():
             return ErrorCode.NO_DEVICE.problem(str(error))
         case MemoryError():
             return ErrorCode.OUT_OF_MEMORY.problem(str(error) or "the worker ran out of memory")

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 from hlod_compiler import Limits, frontends
 from hlod_schemas.executables import CompileOptions
+from hlod_schemas.file_kinds import mistaken_for_program
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.sources import parse_sizes
-from hlod_schemas.text import decode_text
+from hlod_schemas.text import decode_text, with_line_feeds
 
 
 class Source(NamedTuple):
@@ -20,6 +22,9 @@ class Source(NamedTuple):
 
 
 def read_source(data: bytes, options: CompileOptions, limits: Limits) -> Source:
+    if kind := mistaken_for_program(data):
+        raise Failure.of(ErrorCode.INVALID_MODULE, f"this is not a module: it is {kind}")
+    data = with_line_feeds(data)
     language = frontends.language_of(data) if options.language == "auto" else options.language
     sizes = parse_sizes(options.sizes)
     if language not in frontends.FRONT_ENDS:

@@ -88,7 +88,8 @@ def run(
     context: typer.Context,
     file: Annotated[str, typer.Argument(metavar="FILE|BUNDLE", help="A module, or a bundle, which always runs here")],
     inputs: Annotated[
-        str | None, typer.Option(metavar="PATH|random", help="Safetensors, named by position: 0, 1, ...")
+        list[str] | None,
+        typer.Option(metavar="PATH|random", help="Safetensors, .npz, or .npy. Repeat it for several files"),
     ] = None,
     output: Annotated[str | None, _output("Write the results here, as safetensors")] = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run a GPU target's kernels on the CPU")] = False,
@@ -114,10 +115,12 @@ def run(
 
         output = output and _binary_output(output, as_json)
         _refuse_to_overwrite(file, output)
-        if file == inputs == STANDARD_STREAM:
+        is_random = inputs == ["random"]
+        files = [] if is_random else inputs or []
+        if [file, *files].count(STANDARD_STREAM) > 1:
             raise UsageError("standard input cannot hold both the module and its inputs")
         source, options = session.read(file), _options(context)
-        given = tensor_files.run_fields(inputs)
+        arrays = tensor_files.read_inputs(files)
         if source.startswith(_ZIP_MAGIC):
             executable = _bundle_to_run(session, source, context)
         else:
@@ -125,8 +128,11 @@ def run(
                 source, **(with_emulation_target(options) if emulate else options)
             )
             session.warn(() if as_json else executable.warnings)
-        if inputs is None and executable.parameters:
+        if not inputs and executable.parameters:
             raise UsageError(f"the program takes {reports.types(executable.parameters)}: pass --inputs FILE or random")
+        given = tensor_files.run_fields(files, arrays, executable.parameters)
+        if is_random:
+            given["inputs"] = "random"
         result = executable.run(**given, emulate=emulate, repeat=repeat, profile=profile)
         if output:
             session.write(output, tensor_files.of_result(result))

@@ -159,7 +159,9 @@ def _error_lines(error: Exception, session: Session) -> Iterator[str]:
     if not isinstance(error, hlod.ServiceError) or not error.diagnostics:
         yield _heading(whose, _message(error))
         return
-    lines = session.file_data.decode("utf-8-sig", errors="replace").split("\n")
+    from hlod_schemas.text import with_line_feeds
+
+    lines = with_line_feeds(session.file_data).decode("utf-8-sig", errors="replace").split("\n")
     for fault in error.diagnostics:
         yield _heading(_place(session.file_name, fault) if fault.line else whose, fault.message)
         if fault.line and fault.line <= len(lines):

@@ -10,7 +10,7 @@ from hlod.cli.session import open_session
 
 
 def upload(
-    files: Annotated[list[str], typer.Argument(help="Safetensors files, or folders of them", show_default=False)],
+    files: Annotated[list[str], typer.Argument(help="Safetensors or NumPy files, or folders", show_default=False)],
     server: flags.Server = None,
     retries: flags.Retries = 6,
 ) -> None:

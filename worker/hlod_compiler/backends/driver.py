@@ -10,12 +10,14 @@ from hlod_compiler.backends.compiled import CompiledKernel
 from hlod_ir import core
 from hlod_ir.core import Op, Region
 from hlod_runtime.bundle import KernelInfo
-from hlod_targets import DEFAULT_GPU, HOST, TARGETS, Target
+from hlod_targets import DEFAULT_GPU, HOST, TARGETS, Target, UnsupportedCpu
 
 _MOST_ASSEMBLERS = 4  # LLVM, which runs on one thread, cannot feed more
 
 
 def llvm_ir(kernel: Op, target: Target) -> str:
+    if target.is_host and not (cpu := x86.this_cpu()).is_x86:
+        raise UnsupportedCpu(f"the target `host` needs an x86-64 CPU, and this one is {cpu.level}")
     return (x86.X86Translator(kernel, x86.this_cpu()) if target.is_host else nvptx.NvptxTranslator(kernel)).module()
 
 
@@ -57,7 +59,7 @@ def warm_up() -> None:
     empty = core.function("warm_up", Region(), op_name="gpu.func")
     empty.attrs |= {"blocks": 1, "threads": 1}
     libdevice.prepare_common_functions()
-    for target in (HOST, DEFAULT_GPU):
+    for target in (HOST, DEFAULT_GPU) if x86.this_cpu().is_x86 else (DEFAULT_GPU,):
         compile_kernel(empty, TARGETS[target])
 
 

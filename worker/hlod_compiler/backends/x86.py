@@ -1,6 +1,7 @@
 """Compiles a kernel for the host, to an x86-64 `void NAME(void** arguments, int64 first_block, int64 end_block)`."""
 
 import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -34,6 +35,10 @@ class Cpu(NamedTuple):
     features: tuple[str, ...]  # LLVM's names, and `libmvec`
 
     @property
+    def is_x86(self) -> bool:
+        return self.level in _LEVELS
+
+    @property
     def vector_bits(self) -> int:
         return 512 if "avx512f" in self.features else 256 if "avx2" in self.features else 128
 
@@ -44,6 +49,8 @@ def cpu_of_level(level: str) -> Cpu:
 
 @cache
 def this_cpu() -> Cpu:
+    if (architecture := platform.machine()) != "x86_64":
+        return Cpu(architecture, ())
     present = llvm.get_host_cpu_features()
     cpu = next(cpu for cpu in map(cpu_of_level, reversed(_LEVELS)) if all(map(present.get, cpu.features)))
     return Cpu(cpu.level, (*cpu.features, "libmvec")) if _has_vector_maths() else cpu

@@ -1,6 +1,7 @@
 """The host device."""
 
 import copy
+import platform
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,6 +53,8 @@ class HostDevice(Device):
         return bind_launch(kernel, launch)
 
     def refusal(self, manifest: Manifest) -> str | None:
+        if manifest.target == "host" and (architecture := platform.machine()) != "x86_64":
+            return f"the executable was compiled for an x86-64 CPU, and this one is {architecture}"
         if missing := sorted(set(manifest.host_features) - native.features()):
             return f"the executable was compiled for a machine with {', '.join(missing)}, which this one lacks"
         return super().refusal(manifest)
