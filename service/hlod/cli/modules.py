@@ -56,7 +56,7 @@ def compile_module(
 def lower(
     context: typer.Context,
     file: flags.ModuleFile,
-    stage: Annotated[str, typer.Option(metavar="NAME", help="hlo, lmhlo, gpu, llvm, ptx or tfrt_gpu")],
+    stage: Annotated[str, typer.Option(metavar="NAME", help="hlo, graph, lmhlo, gpu, llvm, ptx or tfrt_gpu")],
     output: Annotated[str, _output("Where the text goes", "standard output")] = STANDARD_STREAM,
     after: Annotated[str | None, typer.Option(metavar="PASS", help="With --stage hlo, the last pass to run")] = None,
     verify: Annotated[bool, typer.Option(help="Check the shapes")] = True,
