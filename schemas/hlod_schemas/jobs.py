@@ -10,7 +10,7 @@ from hlod_schemas.executables import CompileOptions, Stage, Target
 from hlod_schemas.problems import Problem
 from hlod_schemas.runs import RunOptions
 
-JOB_ID_PATTERN = "^[0-9a-f]{32}$"
+JOB_ID_PATTERN = "^[0-9a-f]{32}(-[0-9a-f]{12})?$"  # a request that joined a job has the longer form
 ANY_WORKER = "any"  # the queue that every worker takes from
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -20,7 +20,9 @@ Counts = dict[str, float]  # additions to the counters of /metrics, each named `
 
 
 class Job(ResponseModel):
-    id: str = Field(description="Its name under `/v1/jobs`")
+    id: str = Field(
+        description="Its name under `/v1/jobs`. Each request that shares a job has a name of its own for it"
+    )
     state: State = Field(description="The last three are final")
     stages: list[str] = Field(description="The stages that have started, in order")
     result: Any = Field(default=None, description="What the call would have answered, where that is JSON or text")
@@ -86,8 +88,25 @@ class RunTask(ResponseModel):
 Task = Annotated[CompileTask | LowerTask | StageTask | RunTask, Field(discriminator="kind")]
 
 
+class Share(ResponseModel):
+    """One request's part in a job."""
+
+    owner: str  # a hash of the caller's key
+    caller: Caller
+    expires_at: float | None = None  # of a waiting caller's lease, which its API renews
+    is_withdrawn: bool = False
+
+
+def job_id_of(share_id: str) -> str:
+    return share_id.partition("-")[0]
+
+
 class JobRecord(ResponseModel):
-    """A job as the queue stores it. `waiting` and `polling` count its callers of each kind."""
+    """A job as the queue stores it.
+
+    `waiting` and `polling` count the callers of each kind that have not withdrawn. They include the callers of older
+    releases, which have no share.
+    """
 
     id: str
     task: Task
@@ -95,6 +114,8 @@ class JobRecord(ResponseModel):
     queue: str
     deadline: float  # in seconds since the epoch
     request_id: str | None = None
+    owner: str | None = None  # of the request that opened it. None if an older release wrote the record
+    shares: dict[str, Share] = {}  # by the id that each request knows the job by
     state: State = "queued"
     waiting: int = 0
     polling: int = 0
@@ -111,6 +132,39 @@ class JobRecord(ResponseModel):
         return self.deadline - time.time()
 
     @property
+    def is_wanted(self) -> bool:
+        """Says whether any caller has neither withdrawn nor let its lease lapse."""
+        now = time.time()
+        lapsed = sum(share.expires_at is not None and share.expires_at < now for share in self.shares.values())
+        return self.waiting + self.polling > lapsed
+
+    def share_id(self, job_id: str) -> str:
+        """Returns the id of the share that this record's request has in a job, which is this one or an equal one."""
+        return job_id if job_id == self.id else f"{job_id}-{self.id[:12]}"
+
+    def is_visible(self, share_id: str, owner: str) -> bool:
+        """Says whether this owner was given the job under this id. Older releases kept no note of that."""
+        share = self.shares.get(share_id)
+        return share.owner == owner if share else self.owner is None
+
+    def with_share(self, share_id: str, share: Share) -> "JobRecord":
+        if share_id in self.shares:
+            return self
+        return self.replace(shares=self.shares | {share_id: share}, **{share.caller: getattr(self, share.caller) + 1})
+
+    def without_share(self, share_id: str, caller: Caller) -> "JobRecord":
+        """Withdraws one request, once. A caller that was given the job can still read it afterwards."""
+        shares = dict(self.shares)
+        if share := shares.pop(share_id, None):
+            if share.is_withdrawn or share.caller != caller:
+                return self
+            if caller == "polling":
+                shares[share_id] = share.model_copy(update={"is_withdrawn": True})
+        elif getattr(self, caller) <= sum(each.caller == caller and not each.is_withdrawn for each in shares.values()):
+            return self  # no caller of an older release is left
+        return self.replace(shares=shares, **{caller: getattr(self, caller) - 1})
+
+    @property
     def payload_name(self) -> str:
         return f"payloads/{self.id}"
 
@@ -121,8 +175,8 @@ class JobRecord(ResponseModel):
     def replace(self, **changes: Any) -> "JobRecord":
         return self.model_copy(update=changes)
 
-    def summary(self, result: Any = None) -> Job:
-        return Job(id=self.id, state=self.state, stages=self.stages, result=result, error=self.error)
+    def summary(self, share_id: str, result: Any = None) -> Job:
+        return Job(id=share_id, state=self.state, stages=self.stages, result=result, error=self.error)
 
 
 class Capabilities(ResponseModel):

@@ -10,9 +10,9 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from hlod_api.bodies import JSON
-from hlod_api.context import AppContext, context_of
+from hlod_api.context import AppContext, context_of, owner_of
 from hlod_schemas import tensor_files
-from hlod_schemas.jobs import Caller, Job, JobRecord, RunTask, Task
+from hlod_schemas.jobs import Caller, Job, JobRecord, RunTask, Share, Task
 from hlod_schemas.logs import request_id
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.text import decode_object
@@ -26,11 +26,17 @@ async def call_worker(request: Request, task: Task, queue: str, payload: bytes, 
     if context.shutdown.begun.is_set():
         raise stopping()
     caller: Caller = "polling" if wants_job(request) else "waiting"
-    job = await asyncio.to_thread(_prepare, context, task, queue, payload, timeout)
-    job = await _submit(context, job, caller)
-    if caller == "polling":
-        return _accepted(await describe_job(context, job))
-    job = await _wait(request, job)
+    most = context.settings.max_job_seconds
+    seconds = min(timeout or most, most)
+    deadline = time.time() + seconds
+    while True:
+        asked = await asyncio.to_thread(_prepare, context, task, queue, payload, seconds)
+        job = await _submit(context, asked.replace(owner=owner_of(request), deadline=deadline), caller)
+        if caller == "polling":
+            return _accepted(await describe_job(context, job, asked.share_id(job.id)))
+        job = await _wait(request, asked.share_id(job.id))
+        if job.state != "cancelled":  # if it is, this caller's lease lapsed while Redis was away
+            break
     # Nobody else knows of a job that had one caller, so its result need not take room.
     return await result_response(context, job, is_last_reader=job.waiting == 1 and not job.polling)
 
@@ -41,26 +47,27 @@ async def respond_from_store(request: Request, task: Task, result: bytes) -> Res
         return Response(result, media_type=media_type_of(task))
     context = context_of(request)
     job = JobRecord(id=uuid.uuid4().hex, task=task, digest="", queue="", deadline=time.time(), state="succeeded")
+    job = job.replace(owner=owner_of(request)).with_share(job.id, Share(owner=owner_of(request), caller="polling"))
     retention = context.settings.job_retention_seconds
     await asyncio.to_thread(context.store.artifacts.put, job.result_name, result, retention)
     await context.broker.jobs.add_ended(job)
-    return _accepted(await describe_job(context, job))
+    return _accepted(await describe_job(context, job, job.id))
 
 
-async def leave(context: AppContext, job_id: str, caller: Caller) -> JobRecord | None:
-    job = await context.broker.jobs.leave(job_id, caller)
+async def leave(context: AppContext, share_id: str, caller: Caller) -> JobRecord | None:
+    job = await context.broker.jobs.leave(share_id, caller)
     if job and job.state == "cancelled":
         await asyncio.to_thread(context.store.artifacts.discard, job.payload_name)
     return job
 
 
-async def describe_job(context: AppContext, job: JobRecord) -> Job:
+async def describe_job(context: AppContext, job: JobRecord, share_id: str) -> Job:
     media_type = media_type_of(job.task)
     if job.state != "succeeded" or media_type == tensor_files.MEDIA_TYPE:
-        return job.summary()
+        return job.summary(share_id)
     if (result := await asyncio.to_thread(context.store.artifacts.get, job.result_name)) is None:
-        return job.replace(state="failed", error=_result_lost().problem).summary()
-    return job.summary(decode_object(result) if media_type == JSON else result.decode())
+        return job.replace(state="failed", error=_result_lost().problem).summary(share_id)
+    return job.summary(share_id, decode_object(result) if media_type == JSON else result.decode())
 
 
 async def result_response(context: AppContext, job: JobRecord, *, is_last_reader: bool = False) -> Response:
@@ -90,10 +97,8 @@ def media_type_of(task: Task) -> str:
     return JSON if task.kind == "compile" else TEXT
 
 
-def _prepare(context: AppContext, task: Task, queue: str, payload: bytes, timeout: float | None) -> JobRecord:
+def _prepare(context: AppContext, task: Task, queue: str, payload: bytes, seconds: float) -> JobRecord:
     """Makes the job's record and stores its payload, so that the queue carries only a reference to that."""
-    most = context.settings.max_job_seconds
-    seconds = min(timeout or most, most)
     digest = hashlib.sha256(f"{task.model_dump_json()}{seconds}\n".encode())
     digest.update(payload)
     job = JobRecord(
@@ -122,15 +127,15 @@ async def _submit(context: AppContext, job: JobRecord, caller: Caller) -> JobRec
     return accepted
 
 
-async def _wait(request: Request, job: JobRecord) -> JobRecord:
+async def _wait(request: Request, share_id: str) -> JobRecord:
     context = context_of(request)
     overdue = context.shutdown.overdue
-    if ended := await wait_or_cancel(context.broker.jobs.wait_for_end(job.id), disconnection(request), overdue.wait()):
+    if ended := await wait_or_cancel(context.broker.jobs.wait(share_id), disconnection(request), overdue.wait()):
         return ended
-    if overdue.is_set():  # the job goes on, and the caller's retry joins it through another API
+    if overdue.is_set():  # the job goes on for a lease, so that the caller's retry can join it through another API
         raise stopping()
     with suppress(Failure):
-        await leave(context, job.id, "waiting")
+        await leave(context, share_id, "waiting")
     raise ClientDisconnect
 
 

@@ -70,7 +70,7 @@ async def open_broker(settings: Settings, *, listen: bool = True) -> AsyncIterat
 
     Without `listen`, this process does not subscribe to changes, and learns of them by polling its own jobs.
     """
-    bounds = settings.max_queued_jobs, settings.job_retention_seconds
+    bounds = settings.max_queued_jobs, settings.job_retention_seconds, settings.lease_seconds
     if not settings.redis:
         yield Broker(LocalJobQueue(*bounds), LocalWorkerRegistry())
         return

@@ -3,6 +3,7 @@
     queued ──begin──> running ──finish──> succeeded | failed
        ^────release──────┘                any open job: failed at its deadline, cancelled when its last caller leaves
 
+A caller leaves by withdrawing or, if it waits on an API that has died, when its lease lapses.
 Delivery is at least once. The first ending counts, and nothing changes a job after it.
 """
 
@@ -14,10 +15,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from hlod_schemas.jobs import Caller, JobRecord
+from hlod_schemas.jobs import Caller, JobRecord, Share, job_id_of
 from hlod_schemas.problems import ErrorCode, Failure, Problem
 
 MAX_ATTEMPTS = 3
+MAX_SHARES = 1000  # requests in one job, each of which makes its record longer
 OUTAGE_SECONDS = 30.0  # how long work that is under way waits for Redis to come back
 
 _POLL_SECONDS = 1.0  # notices of changes can be lost, so whoever watches a job also reads it this often
@@ -27,37 +29,50 @@ Handler = Callable[[str], Awaitable[bool]]  # takes a job's id; False hands the 
 
 
 class JobQueue(ABC):
-    def __init__(self, max_queued: int, retention: float) -> None:
-        self._max_queued, self._retention = max_queued, retention
+    def __init__(self, max_queued: int, retention: float, lease: float) -> None:
+        self._max_queued, self._retention, self._lease = max_queued, retention, lease
+        self._waiting: set[str] = set()  # the shares of the callers that wait in this process
         self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
 
     # What an API does.
 
     async def submit(self, job: JobRecord, caller: Caller) -> JobRecord:
-        """Queues the job, or joins the equal one that is under way, which is then the one returned."""
+        """Queues the job, or joins the equal one that is under way, which is then the one returned.
+
+        The caller's share has the id `job.share_id(returned.id)`. A waiting caller keeps it by calling `wait`.
+        """
+        expires_at = time.time() + self._lease if caller == "waiting" else None
+        share = Share(owner=job.owner or "", caller=caller, expires_at=expires_at)
+        opened = job.replace(owner=share.owner).with_share(job.id, share)
+
+        def joined(held: JobRecord) -> JobRecord:
+            if len(held.shares) >= MAX_SHARES:
+                raise Failure.of(ErrorCode.QUEUE_FULL, f"{MAX_SHARES} equal requests are under way; try again shortly")
+            return held.with_share(job.share_id(held.id), share)
+
         while True:
-            holder = await self._create_or_find(job.replace(**{caller: 1}))
+            holder = await self._create_or_find(opened)
             if holder is None:
                 raise Failure.of(
                     ErrorCode.QUEUE_FULL, f"{self._max_queued} jobs are waiting already; try again shortly"
                 )
-            if holder == job.id:
-                accepted: JobRecord | None = job.replace(**{caller: 1})
-            else:
-                accepted = await self._update(holder, lambda held: held.replace(**{caller: getattr(held, caller) + 1}))
+            accepted = opened if holder == job.id else await self._update(holder, joined)
             if accepted and not accepted.has_ended:
                 if accepted.state == "queued":  # a joiner sends it too, in case the opener was killed before it could
                     await self._send(accepted)
                 return accepted
 
-    async def leave(self, job_id: str, caller: Caller) -> JobRecord | None:
-        """Withdraws one caller from the job, and cancels the job if that was its last."""
+    async def wait(self, share_id: str) -> JobRecord:
+        """Waits for the end of a waiting caller's job, and renews the caller's lease meanwhile."""
+        self._waiting.add(share_id)
+        try:
+            return await self.wait_for_end(job_id_of(share_id))
+        finally:
+            self._waiting.discard(share_id)
 
-        def without_caller(job: JobRecord) -> JobRecord:
-            job = job.replace(**{caller: max(0, getattr(job, caller) - 1)})
-            return job if job.waiting or job.polling else job.replace(state="cancelled")
-
-        job = await self._update(job_id, without_caller)
+    async def leave(self, share_id: str, caller: Caller) -> JobRecord | None:
+        """Withdraws one request from its job, and cancels the job if that was its last."""
+        job = await self._update(job_id_of(share_id), lambda job: job.without_share(share_id, caller))
         if job and job.state == "cancelled":
             await self._cancel_delivery(job)
         return job
@@ -75,7 +90,7 @@ class JobQueue(ABC):
                 if job.has_ended:
                     return
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(min(_POLL_SECONDS, job.seconds_left)):
+                    async with asyncio.timeout(min(_POLL_SECONDS, self._lease / 4, job.seconds_left)):
                         await changed.wait()
                 changed.clear()
             raise Failure.of(ErrorCode.UNAVAILABLE, "the job was lost with Redis's data; send the request again")
@@ -137,16 +152,27 @@ class JobQueue(ABC):
     async def _update(self, job_id: str, change: Callable[[JobRecord], JobRecord]) -> JobRecord | None:
         """Applies a change to a job atomically, unless the job has ended.
 
-        Whoever first sees a job past its deadline ends it, so that this needs no worker to be alive.
+        Whoever first sees a job past its deadline, or with no caller left, ends it, so that needs no worker.
         """
         while stored := await self._read(job_id):
             job = JobRecord.model_validate_json(stored)
             if job.has_ended:
                 return job
-            changed = change(job) if job.seconds_left > 0 else _timed_out(job)
+            changed = self._renewed(change(job)) if job.seconds_left > 0 else _timed_out(job)
+            if not (changed.has_ended or changed.is_wanted):
+                changed = changed.replace(state="cancelled")
             if changed == job or await self._compare_and_swap(stored, changed):
                 return changed
         return None
+
+    def _renewed(self, job: JobRecord) -> JobRecord:
+        """Renews the leases of all who wait here for the job, in one write, once a third of any has passed."""
+        now = time.time()
+        here = {name: share for name, share in job.shares.items() if name in self._waiting}
+        if all((share.expires_at or 0) - now > self._lease * 2 / 3 for share in here.values()):
+            return job
+        renewed = {name: share.model_copy(update={"expires_at": now + self._lease}) for name, share in here.items()}
+        return job.replace(shares=job.shares | renewed)
 
     def _notify(self, job_id: str) -> None:
         for changed in self._watchers.get(job_id, ()):

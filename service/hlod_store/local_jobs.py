@@ -9,8 +9,8 @@ from hlod_store.jobs import Handler, JobQueue
 
 
 class LocalJobQueue(JobQueue):
-    def __init__(self, max_queued: int, retention: float) -> None:
-        super().__init__(max_queued, retention)
+    def __init__(self, max_queued: int, retention: float, lease: float) -> None:
+        super().__init__(max_queued, retention, lease)
         self._records: dict[str, str] = {}
         self._open_jobs: dict[str, JobRecord] = {}  # by digest
         self._undelivered: defaultdict[str, asyncio.Queue[str]] = defaultdict(asyncio.Queue)  # by queue

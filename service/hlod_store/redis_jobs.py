@@ -49,8 +49,10 @@ _SWAP = """
 
 
 class RedisJobQueue(JobQueue):
-    def __init__(self, client: redis.asyncio.Redis, delivery: Delivery, max_queued: int, retention: float) -> None:
-        super().__init__(max_queued, retention)
+    def __init__(
+        self, client: redis.asyncio.Redis, delivery: Delivery, max_queued: int, retention: float, lease: float
+    ) -> None:
+        super().__init__(max_queued, retention, lease)
         self._client, self._delivery = client, delivery
         self._retention_ms = _milliseconds(retention)
         self._open_script = client.register_script(_NAMES + _OPEN)

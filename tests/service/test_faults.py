@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from hlod_schemas.jobs import job_id_of
 from hlod_store.jobs import MAX_ATTEMPTS
 from tests.service.processes import temporary_site, until
 from tests.service.programs import (
@@ -114,9 +115,37 @@ def test_an_api_is_killed_and_another_answers_for_its_job(cluster):
     first, second = cluster.apis
     job_id, child = held_job(first, 5)
     first.kill()
-    assert submit(second, scaling(5)) == job_id
+    assert job_id_of(submit(second, scaling(5))) == job_id
     os.kill(child, signal.SIGCONT)
     assert_succeeds(second, job_id, 5)
+
+
+def test_a_caller_whose_api_was_killed_does_not_keep_its_job_alive(cluster):
+    (first, second), request = cluster.apis, endless()
+    with ThreadPoolExecutor(1) as callers:
+        callers.submit(first.http.post, "/v1/run", json=request)
+        until(lambda: second.metric("hlod_queue_depth", state="running") == 1)
+        job_id = submit(second, request)
+        first.kill()
+    ok(second.http.delete(f"/v1/jobs/{job_id}"))
+    assert ended(second, job_id)["state"] == "cancelled"
+
+
+def test_a_live_caller_whose_lease_lapsed_still_gets_its_answer(cluster):
+    first, second = cluster.apis
+    _, child = held_job(first, 20)
+    with ThreadPoolExecutor(1) as callers:
+        waiting = callers.submit(first.http.post, "/v1/run", json=scaling(21))
+        until(lambda: second.metric("hlod_queue_depth", state="queued") == 1)
+        job_id = submit(second, scaling(21))
+        os.kill(first.pid, signal.SIGSTOP)
+        try:
+            ok(second.http.delete(f"/v1/jobs/{job_id}"))
+            assert ended(second, job_id)["state"] == "cancelled"
+        finally:
+            os.kill(first.pid, signal.SIGCONT)
+            os.kill(child, signal.SIGCONT)
+        assert outputs(ok(waiting.result())) == [[21, 42, 63, 84]]
 
 
 def test_redis_is_killed_under_load(cluster):

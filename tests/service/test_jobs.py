@@ -5,9 +5,11 @@ import socket
 
 import pytest
 
+from hlod_schemas.jobs import job_id_of
 from tests.service.processes import LOOPBACK, temporary_site, until
 from tests.service.programs import (
     ASYNC,
+    COUNT,
     assert_works,
     compiled,
     ended,
@@ -23,11 +25,15 @@ from tests.service.programs import (
     submit,
 )
 
+OTHER_KEY = {"Authorization": "Bearer other"}
+
 
 @pytest.fixture(scope="module", params=["embedded", "cluster"])
 def api(request):
-    with temporary_site(max_queued_jobs=2) as site:
-        yield site.start_cluster().apis[0] if request.param == "cluster" else site.start_api().ready()
+    with temporary_site(max_queued_jobs=2, api_keys="own,other") as site:
+        api = site.start_cluster().apis[0] if request.param == "cluster" else site.start_api().ready()
+        api.http.headers["Authorization"] = "Bearer own"
+        yield api
 
 
 def cancel(api, job_id):
@@ -37,9 +43,8 @@ def cancel(api, job_id):
 def waiting_caller(api, request):
     body = api.http.build_request("POST", "/v1/run", json=request).content.decode()
     connection = socket.create_connection((LOOPBACK, api.port))
-    connection.sendall(
-        f"POST /v1/run HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
+    headers = f"Host: localhost\r\nAuthorization: Bearer own\r\nContent-Length: {len(body)}"
+    connection.sendall(f"POST /v1/run HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
     return connection
 
 
@@ -91,11 +96,35 @@ def test_equal_requests_share_a_job_and_the_queue_is_bounded(api):
         full = api.http.post("/v1/run", json=scaling(6))
         refusal(full, 429, "queue-full")
         assert int(full.headers["retry-after"]) > 0
-        assert submit(api, scaling(5)) == queued[1]
+        assert job_id_of(submit(api, scaling(5))) == queued[1]
         assert api.metric("hlod_queue_depth", state="queued") == 2
         assert [cancel(api, job_id) for job_id in queued] == ["cancelled", "queued"]
     assert ended(api, shared)["state"] == "cancelled"  # now that it has hung up
     assert outputs(ended(api, queued[1])["result"]) == [[5, 10, 15, 20]]
+
+
+def test_a_job_belongs_to_the_key_that_asked(api):
+    running, source = executing(api, submit(api, endless())), fresh()
+    own = ok(api.http.post("/v1/compile", content=source, headers=ASYNC), 202)["id"]
+    joined = ok(api.http.post("/v1/compile", content=source, headers=ASYNC | OTHER_KEY), 202)["id"]
+    cached = ok(api.http.post("/v1/compile", content=COUNT, headers=ASYNC), 202)["id"]
+    assert job_id_of(joined) == own
+    for job_id, key in [(running, OTHER_KEY), (own, OTHER_KEY), (cached, OTHER_KEY), (joined, {})]:
+        for method, part in [("GET", ""), ("GET", "/result"), ("GET", "/events"), ("DELETE", "")]:
+            refusal(api.http.request(method, f"/v1/jobs/{job_id}{part}", headers=key), 404, "not-found")
+    assert [job(api, each)["state"] for each in (running, own, cached)] == ["running", "queued", "succeeded"]
+    cancel(api, running)
+    result = ended(api, own)["result"]
+    assert ok(api.http.get(f"/v1/jobs/{joined}/result", headers=OTHER_KEY)) == result
+
+
+def test_a_request_withdraws_only_itself(api):
+    request = endless()
+    first, second, third = (submit(api, request) for _ in range(3))
+    executing(api, first)
+    assert [cancel(api, each) for each in (first, first, third, third, first)] == ["running"] * 5
+    assert job(api, second)["id"] == second
+    assert cancel(api, second) == "cancelled"
 
 
 def test_a_program_that_loops_for_ever_is_stopped_at_its_deadline(api):

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import time
 import uuid
+from unittest import mock
 
 import pytest
 
@@ -15,11 +16,13 @@ from hlod_store.jobs import MAX_ATTEMPTS
 from tests.service.processes import PATIENCE
 
 
-def on_both_queues(test):
+def on_both_queues(test, **fields):
     @pytest.mark.parametrize("form", ["embedded", "cluster"])
     def run(form, settings_for):
+        settings = settings_for(form, max_queued_jobs=2, **fields)
+
         async def main():
-            async with asyncio.timeout(PATIENCE), open_broker(settings_for(form, max_queued_jobs=2)) as broker:
+            async with asyncio.timeout(PATIENCE), open_broker(settings) as broker:
                 await test(broker.jobs, broker.registry)
 
         asyncio.run(main())
@@ -44,11 +47,28 @@ async def test_equal_requests_are_one_job_until_it_ends(jobs, _):
 @on_both_queues
 async def test_a_job_is_cancelled_when_its_last_caller_leaves(jobs, _):
     job_id = (await jobs.submit(job(), "waiting")).id
-    await jobs.submit(job(), "polling")
+    await jobs.submit(joiner := job(), "polling")
     for _ in range(2):  # a repeated DELETE cannot speak for the caller that waits
-        assert (await jobs.leave(job_id, "polling")).state == "queued"
+        assert (await jobs.leave(joiner.share_id(job_id), "polling")).state == "queued"
     assert (await jobs.leave(job_id, "waiting")).state == "cancelled"
     assert await jobs.begin(job_id) is None
+
+
+@functools.partial(on_both_queues, lease_seconds=1)
+async def test_a_waiting_caller_lapses_unless_its_api_renews_its_lease(jobs, _):
+    live, dead = [(await jobs.submit(job(digest), "waiting")).id for digest in "ab"]
+    waiting = asyncio.create_task(jobs.wait(live))
+    assert (await jobs.wait_for_end(dead)).state == "cancelled"
+    assert (await jobs.get(live)).shares[live].expires_at > (await jobs.get(dead)).shares[dead].expires_at
+    await jobs.finish(live, [], None)
+    assert (await waiting).state == "succeeded"
+
+
+@on_both_queues
+async def test_a_job_takes_only_so_many_requests(jobs, _):
+    with mock.patch("hlod_store.jobs.MAX_SHARES", 2), pytest.raises(Failure, match="2 equal requests"):
+        for _ in range(3):
+            await jobs.submit(job(), "polling")
 
 
 @on_both_queues
