@@ -115,6 +115,7 @@ class JobRecord(ResponseModel):
     deadline: float  # in seconds since the epoch
     request_id: str | None = None
     owner: str | None = None  # of the request that opened it. None if an older release wrote the record
+    queued_at: float = 0  # in seconds since the epoch
     shares: dict[str, Share] = {}  # by the id that each request knows the job by
     state: State = "queued"
     waiting: int = 0

@@ -1,9 +1,9 @@
-"""Delivers job ids to workers, and again if a worker dies. This is the only module that uses pydocket."""
+"""Delivers tickets to workers, and again if a worker dies. This is the only module that uses pydocket."""
 
 import asyncio
 import logging
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from datetime import timedelta
 
@@ -12,9 +12,11 @@ from docket.dependencies import AdmissionBlocked
 
 from hlod_schemas.problems import Failure
 from hlod_store.backends import REDIS_PREFIX, REDIS_TIMEOUT, store_errors
-from hlod_store.jobs import Handler
 
 _AT_ONCE = timedelta(microseconds=1)  # pydocket reads a delay of zero as its default
+_DOCKET_PREFIX = f"{REDIS_PREFIX}queue:"
+
+TicketHandler = Callable[[str, str], Awaitable[bool]]  # takes the queue and the ticket; False hands the ticket back
 
 log = logging.getLogger(__name__)
 
@@ -26,20 +28,15 @@ class Delivery:
         self._dockets: dict[str, Docket] = {}
         self._opening = asyncio.Lock()
         self._stack = AsyncExitStack()
-        self._handle: Handler | None = None
+        self._handle: TicketHandler | None = None
 
-    async def send(self, queue: str, job_id: str) -> None:
-        """Queues the job. Its id is the task's key, so sending one that is queued or running already does nothing."""
+    async def send(self, queue: str, ticket: str, job_id: str) -> None:
+        """Queues the ticket, unless it is queued or in hand already. Workers of older releases go by the job's id."""
         with store_errors():
             async with asyncio.timeout(REDIS_TIMEOUT):  # pydocket's own reads have no limit
-                await (await self._docket(queue)).add(self._do_job, key=job_id)(job_id)
+                await (await self._docket(queue)).add(self._do_job, key=ticket)(job_id)
 
-    async def cancel(self, queue: str, job_id: str) -> None:
-        with store_errors():
-            async with asyncio.timeout(REDIS_TIMEOUT):
-                await (await self._docket(queue)).cancel(job_id)
-
-    async def receive(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
+    async def receive(self, queues: Sequence[str], concurrency: int, handle: TicketHandler) -> None:
         self._handle = handle
         # Cancelling this cancels each of pydocket's workers: the first time they drain, the second they hand back.
         receivers = [asyncio.create_task(self._receive_from(queue, concurrency)) for queue in queues]
@@ -75,7 +72,7 @@ class Delivery:
         async with self._opening:
             if queue not in self._dockets:
                 # Jobs have records of their own, so pydocket need keep nothing of a task that has ended.
-                docket = Docket(name=f"{REDIS_PREFIX}queue:{queue}", url=self._url, execution_ttl=timedelta(0))
+                docket = Docket(name=_DOCKET_PREFIX + queue, url=self._url, execution_ttl=timedelta(0))
                 docket.register(self._do_job)
                 self._dockets[queue] = await self._stack.enter_async_context(docket)
             return self._dockets[queue]
@@ -83,7 +80,7 @@ class Delivery:
     async def _do_job(self, job_id: str, execution: Execution = CurrentExecution()) -> None:  # noqa: B008
         assert self._handle is not None
         try:
-            is_done = await self._handle(job_id)
+            is_done = await self._handle(execution.docket.name.removeprefix(_DOCKET_PREFIX), execution.key)
         except Failure as failure:
             log.warning("handing a job back", extra={"job": job_id, "reason": str(failure)})
             is_done = False

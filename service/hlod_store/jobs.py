@@ -43,7 +43,7 @@ class JobQueue(ABC):
         """
         expires_at = time.time() + self._lease if caller == "waiting" else None
         share = Share(owner=job.owner or "", caller=caller, expires_at=expires_at)
-        opened = job.replace(owner=share.owner).with_share(job.id, share)
+        opened = job.replace(owner=share.owner, queued_at=time.time()).with_share(job.id, share)
 
         def joined(held: JobRecord) -> JobRecord:
             if len(held.shares) >= MAX_SHARES:
@@ -72,10 +72,7 @@ class JobQueue(ABC):
 
     async def leave(self, share_id: str, caller: Caller) -> JobRecord | None:
         """Withdraws one request from its job, and cancels the job if that was its last."""
-        job = await self._update(job_id_of(share_id), lambda job: job.without_share(share_id, caller))
-        if job and job.state == "cancelled":
-            await self._cancel_delivery(job)
-        return job
+        return await self._update(job_id_of(share_id), lambda job: job.without_share(share_id, caller))
 
     async def get(self, job_id: str) -> JobRecord | None:
         return await self._update(job_id, lambda job: job)
@@ -116,7 +113,7 @@ class JobQueue(ABC):
 
     @abstractmethod
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
-        """Passes the jobs of these queues to `handle`.
+        """Passes the jobs of these queues to `handle`. In each queue, the owners of the jobs take turns.
 
         It runs until it is cancelled, and then lets its handlers finish. Cancelled again, it cancels them.
 
@@ -192,15 +189,26 @@ class JobQueue(ABC):
 
     @abstractmethod
     async def _compare_and_swap(self, stored: str, job: JobRecord) -> bool:
-        """Replaces the record if it is still `stored`, and notifies watchers. An ended job frees its digest."""
+        """Replaces the record if it is still `stored`, and notifies watchers.
+
+        An ended job frees its digest, and leaves its queue.
+        """
 
     @abstractmethod
     async def _send(self, job: JobRecord) -> None:
         """Has the job delivered to a worker of its queue, unless it is on its way already."""
 
-    @abstractmethod
-    async def _cancel_delivery(self, job: JobRecord) -> None:
-        """Takes back the delivery of a cancelled job."""
+
+def entry_of(job: JobRecord) -> str:
+    """Returns the job's entry in its queue. Entries sort by owner, and then by age.
+
+    A queue is served round-robin: the next entry is the first past `OWNER;` of the last one, or else the very first.
+    """
+    return f"{job.owner or ''}:{job.queued_at:020.7f}:{job.id}"
+
+
+def job_id_in(entry: str) -> str:
+    return entry.rpartition(":")[2]
 
 
 async def retry_while_unavailable(attempt: Callable[[], Awaitable[T]]) -> T:

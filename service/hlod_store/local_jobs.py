@@ -1,11 +1,38 @@
 """The embedded job queue, for an API and its workers on one event loop. Its jobs end with the process."""
 
 import asyncio
+import bisect
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from hlod_schemas.jobs import JobRecord
-from hlod_store.jobs import Handler, JobQueue
+from hlod_store.jobs import Handler, JobQueue, entry_of, job_id_in
+
+
+class _RoundRobin:
+    """Holds the entries of one queue, and gives out each owner's oldest in turn."""
+
+    def __init__(self) -> None:
+        self._entries: list[str] = []
+        self._cursor = ""
+        self._added = asyncio.Event()
+
+    def add(self, entry: str) -> None:
+        bisect.insort(self._entries, entry)
+        self._added.set()
+
+    def discard(self, entry: str) -> None:
+        with suppress(ValueError):
+            self._entries.remove(entry)
+
+    async def take(self) -> str:
+        while not self._entries:
+            self._added.clear()
+            await self._added.wait()
+        entry = self._entries.pop(bisect.bisect(self._entries, self._cursor) % len(self._entries))
+        self._cursor = entry.partition(":")[0] + ";"
+        return entry
 
 
 class LocalJobQueue(JobQueue):
@@ -13,8 +40,7 @@ class LocalJobQueue(JobQueue):
         super().__init__(max_queued, retention, lease)
         self._records: dict[str, str] = {}
         self._open_jobs: dict[str, JobRecord] = {}  # by digest
-        self._undelivered: defaultdict[str, asyncio.Queue[str]] = defaultdict(asyncio.Queue)  # by queue
-        self._in_delivery: set[str] = set()
+        self._undelivered: defaultdict[str, _RoundRobin] = defaultdict(_RoundRobin)  # by queue
 
     async def add_ended(self, job: JobRecord) -> None:
         self._records[job.id] = job.model_dump_json()
@@ -27,10 +53,10 @@ class LocalJobQueue(JobQueue):
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
         handlers: set[asyncio.Task[None]] = set()
 
-        async def take_from(undelivered: asyncio.Queue[str]) -> None:
+        async def take_from(undelivered: _RoundRobin) -> None:
             room = asyncio.Semaphore(concurrency)
             while await room.acquire():
-                handler = asyncio.create_task(self._deliver(await undelivered.get(), handle))
+                handler = asyncio.create_task(self._deliver(job_id_in(await undelivered.take()), handle))
                 handlers.add(handler)
                 handler.add_done_callback(handlers.discard)
                 handler.add_done_callback(lambda _: room.release())
@@ -41,11 +67,8 @@ class LocalJobQueue(JobQueue):
             await asyncio.gather(*handlers, return_exceptions=True)
 
     async def _deliver(self, job_id: str, handle: Handler) -> None:
-        try:
-            while not await handle(job_id):
-                pass
-        finally:
-            self._in_delivery.discard(job_id)
+        while not await handle(job_id):
+            pass
 
     async def _create_or_find(self, job: JobRecord) -> str | None:
         if job.digest not in self._open_jobs:
@@ -53,6 +76,7 @@ class LocalJobQueue(JobQueue):
                 return None
             self._records[job.id] = job.model_dump_json()
             self._open_jobs[job.digest] = job
+            self._undelivered[job.queue].add(entry_of(job))
         return self._open_jobs[job.digest].id
 
     async def _read(self, job_id: str) -> str | None:
@@ -62,6 +86,7 @@ class LocalJobQueue(JobQueue):
         # Nothing ran between the read and this, since neither waits.
         if job.has_ended:
             del self._open_jobs[job.digest]
+            self._undelivered[job.queue].discard(entry_of(job))
             await self.add_ended(job)
         else:
             self._open_jobs[job.digest] = job
@@ -70,9 +95,4 @@ class LocalJobQueue(JobQueue):
         return True
 
     async def _send(self, job: JobRecord) -> None:
-        if job.id not in self._in_delivery:
-            self._in_delivery.add(job.id)
-            self._undelivered[job.queue].put_nowait(job.id)
-
-    async def _cancel_delivery(self, job: JobRecord) -> None:
-        """Does nothing, since a worker that gets the job finds at once that it has ended."""
+        """Does nothing, since a job is in its queue from the moment that it is created."""

@@ -118,6 +118,15 @@ def test_a_job_belongs_to_the_key_that_asked(api):
     assert ok(api.http.get(f"/v1/jobs/{joined}/result", headers=OTHER_KEY)) == result
 
 
+def test_a_key_does_not_wait_for_all_the_jobs_of_another(api):
+    first = executing(api, submit(api, endless()))
+    second = submit(api, endless())
+    other = ok(api.http.post("/v1/run", json=scaling(3), headers=ASYNC | OTHER_KEY), 202)["id"]
+    cancel(api, first)
+    until(lambda: api.http.get(f"/v1/jobs/{other}/result", headers=OTHER_KEY).status_code == 200)
+    assert cancel(api, second) == "cancelled"
+
+
 def test_a_request_withdraws_only_itself(api):
     request = endless()
     first, second, third = (submit(api, request) for _ in range(3))

@@ -4,9 +4,11 @@ import asyncio
 import functools
 import time
 import uuid
+from contextlib import asynccontextmanager
 from unittest import mock
 
 import pytest
+from docket import Docket
 
 from hlod_schemas.executables import CompileOptions
 from hlod_schemas.jobs import Announcement, Capabilities, CompileTask, JobRecord
@@ -19,7 +21,7 @@ from tests.service.processes import PATIENCE
 def on_both_queues(test, **fields):
     @pytest.mark.parametrize("form", ["embedded", "cluster"])
     def run(form, settings_for):
-        settings = settings_for(form, max_queued_jobs=2, **fields)
+        settings = settings_for(form, **{"max_queued_jobs": 2} | fields)
 
         async def main():
             async with asyncio.timeout(PATIENCE), open_broker(settings) as broker:
@@ -33,6 +35,16 @@ def on_both_queues(test, **fields):
 def job(digest="same", seconds=1000):
     task = CompileTask(options=CompileOptions())
     return JobRecord(id=uuid.uuid4().hex, task=task, digest=digest, queue="any", deadline=time.time() + seconds)
+
+
+@asynccontextmanager
+async def consuming(jobs, handle):
+    task = asyncio.create_task(jobs.consume(["any"], 1, handle))
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 @on_both_queues
@@ -124,11 +136,60 @@ async def test_a_job_that_is_handed_back_comes_again(jobs, _):
         return len(deliveries) == 2
 
     job_id = (await jobs.submit(job(), "waiting")).id
-    consuming = asyncio.create_task(jobs.consume(["any"], 1, handle))
-    assert (await jobs.wait_for_end(job_id)).state == "succeeded"
-    consuming.cancel()
-    await asyncio.wait([consuming])
+    async with consuming(jobs, handle):
+        assert (await jobs.wait_for_end(job_id)).state == "succeeded"
     assert deliveries == [job_id, job_id]
+
+
+@functools.partial(on_both_queues, max_queued_jobs=100)
+async def test_keys_take_turns(jobs, _):
+    names, order = {}, []
+
+    async def submit(owner, count):
+        for name in (f"{owner}{number}" for number in range(count)):
+            names[(await jobs.submit(job(name).replace(owner=owner), "polling")).id] = name
+
+    async def handle(job_id):
+        order.append(names[job_id])
+        if names[job_id] == "b1":
+            await submit("a", 1)
+            await submit("c", 2)
+        await jobs.finish(job_id, [], None)
+        return True
+
+    await submit("b", 30)
+    await jobs.leave(list(names)[3], "polling")
+    last = list(names)[-1]
+    async with consuming(jobs, handle):
+        await jobs.wait_for_end(last)
+    assert order == ["b0", "b1", "c0", "a0", "b2", "c1", *(f"b{number}" for number in range(4, 30))]
+
+
+def test_a_job_that_an_older_release_left_in_redis_is_done(settings_for, empty_redis):
+    settings, old = settings_for("cluster"), job().replace(polling=2)
+    empty_redis.client.set(f"hlod:v1:job:{old.id}", old.model_dump_json(exclude={"owner", "queued_at", "shares"}))
+
+    async def _do_job(job_id):
+        raise NotImplementedError
+
+    async def main():
+        async with Docket(name="hlod:v1:queue:any", url=empty_redis.url) as docket:
+            await docket.add(_do_job, key=old.id)(old.id)
+        async with asyncio.timeout(PATIENCE), open_broker(settings) as broker:
+            jobs = broker.jobs
+
+            async def handle(job_id):
+                await jobs.finish(job_id, [], None)
+                return True
+
+            left = await jobs.leave(old.id, "polling")
+            assert (left.state, left.polling, left.is_visible(old.id, "any key")) == ("queued", 1, True)
+            new = await jobs.submit(job("new"), "polling")
+            async with consuming(jobs, handle):
+                assert [(await jobs.wait_for_end(each.id)).state for each in (old, new)] == ["succeeded"] * 2
+
+    asyncio.run(main())
+    assert not empty_redis.client.exists("hlod:v1:turns:any:entries", "hlod:v1:turns:any:taken")
 
 
 @on_both_queues
