@@ -164,7 +164,7 @@ def test_a_time_limit_ends_the_run_and_no_context(api):
     endless = programs.endless() | {"timeout": 0.2}
     compiled(api, endless["source"])
     refusal(api.http.post("/v1/run", json=endless | {"context": looping.context["id"]}), 504, "timed-out")
-    refusal(api.http.post("/v1/run", json=endless), 504, "timed-out")  # a job, whose process is killed
+    refusal(api.http.post("/v1/run", json=endless), 504, "timed-out")  # a job
     assert (counter.step(), looping.step()) == (2, 2)
 
 

@@ -65,11 +65,16 @@ def service(_service):
 
 
 def cancel(api, *job_ids):
-    """Cancels the jobs, and waits for the replacement of the child that was running the last of them."""
-    before = {each["pid"] for each in api.workers()}
     for job_id in job_ids:
         ok(api.http.delete(f"/v1/jobs/{job_id}"))
-    until(lambda: {each["pid"] for each in api.workers()} - before)
+
+
+def cancel_a_stubborn_run(api):
+    """Cancels a run that does not stop, and waits for the replacement of the GPU's owner."""
+    request = endless()
+    request["source"] = request["source"].replace("HloModule count", "HloModule stubborn").replace("(1)", "(2)")
+    cancel(api, executing(api, submit(api, request)))
+    until(lambda: {each["pid"] for each in api.workers()} - set(api.pids.values()))
 
 
 def filling(mebibytes, name, replicas=1):
@@ -144,8 +149,14 @@ def test_a_job_that_is_cancelled_between_its_children_costs_neither(service):
     assert_works(service)
 
 
-def test_a_loop_on_the_gpu_is_stopped_before_its_process_ends(service):
+def test_a_loop_on_the_gpu_is_stopped_and_its_owner_lives(service):
     cancel(service, executing(service, submit(service, endless())))
+    assert_works(service)
+    assert {each["pid"] for each in service.workers()} == set(service.pids.values())
+
+
+def test_an_owner_that_does_not_stop_is_interrupted_before_its_process_ends(service):
+    cancel_a_stubborn_run(service)
     until(lambda: service.pids["cuda:0"] in service.gpu.pids("interrupted"))
     assert_works(service)
 
@@ -219,7 +230,7 @@ def test_a_peer_is_idle_only_for_the_queues_of_its_idle_children(busy, idle_for)
 def test_a_context_is_on_the_gpu_outlives_its_owner_and_evicts_uploads_when_the_card_is_full(service):
     counter = Counter(service)
     assert (counter.context["device"], counter.step()) == ("cuda:0", 1)
-    cancel(service, executing(service, submit(service, endless())))
+    cancel_a_stubborn_run(service)
     path = f"/v1/executables/{compiled(service, filling(5, 'weights')['source'])['id']}/run"
     for value in (1, 2, 3, 4, 1):
         file = dump_tensors({"0": np.full(5 * MiB // 4, value, np.float32)})

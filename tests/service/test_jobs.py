@@ -6,10 +6,12 @@ import socket
 import pytest
 
 from hlod_schemas.jobs import job_id_of
+from hlod_schemas.tensor_files import dump_tensors
 from tests.service.processes import LOOPBACK, temporary_site, until
 from tests.service.programs import (
     ASYNC,
     COUNT,
+    arrays,
     assert_works,
     compiled,
     ended,
@@ -23,6 +25,7 @@ from tests.service.programs import (
     scale,
     scaling,
     submit,
+    tensor,
 )
 
 OTHER_KEY = {"Authorization": "Bearer other"}
@@ -136,6 +139,30 @@ def test_a_request_withdraws_only_itself(api):
     assert cancel(api, second) == "cancelled"
 
 
+def children(api):
+    return [each["pid"] for each in api.workers()]
+
+
+@pytest.mark.parametrize("how", ["inline", "uploaded", "emulated"])
+def test_hanging_up_stops_a_loop_and_the_child_lives(api, how):
+    assert_works(api)
+    request, before = endless(), children(api)
+    if how == "uploaded":
+        file = dump_tensors({"0": arrays(request["inputs"])[0]})
+        request["inputs"] = [{"ref": ok(api.http.post("/v1/tensors", content=file))["items"][0]["ref"]}]
+    elif how == "emulated":
+        request |= {"emulate": True, "target": "sm_80"}
+    with waiting_caller(api, request):
+        until(lambda: api.metric("hlod_queue_depth", state="running") == 1)
+        job_id = executing(api, submit(api, request))
+        assert cancel(api, job_id) == "running"
+    assert ended(api, job_id)["state"] == "cancelled"
+    assert outputs(ok(api.http.post("/v1/run", json=request | {"inputs": [tensor(3)]}))) == [3]
+    assert children(api) == before
+
+
 def test_a_program_that_loops_for_ever_is_stopped_at_its_deadline(api):
+    before = children(api)
     refusal(api.http.post("/v1/run", json=endless() | {"timeout": 1}), 504, "timed-out")
     assert_works(api)
+    assert children(api) == before

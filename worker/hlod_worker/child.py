@@ -20,6 +20,7 @@ from hlod_worker.self_check import Environment
 
 T = TypeVar("T")
 _GPU_GRACE_SECONDS = 1.0  # for the GPU's owner to end a loop that runs on the card, before it is killed
+_STOP_PAUSE = 0.05
 
 
 class ChildDied(Exception):
@@ -34,7 +35,8 @@ class Child:
         self.needs_replacing = asyncio.Event()
         self._on_stage: Callable[[str], None] = lambda _: None  # of the job in hand
         self._in_job = asyncio.Lock()
-        self._progress, self._childs_end = multiprocessing.Pipe(duplex=False)
+        self._job_number = 0  # so that a late request to stop cannot end the next job
+        self._progress, self._childs_end = multiprocessing.Pipe()  # stages come up it, and requests to stop go down
         self._pool = pebble.ProcessPool(
             1,
             initializer=child_main.initialize,
@@ -57,7 +59,15 @@ class Child:
         self, job: JobRecord, part: Part, compiled: Executable | None, on_stage: Callable[[str], None]
     ) -> Outcome:
         self._on_stage = on_stage
-        return await self._call(child_main.perform, job, part, compiled)
+        self._job_number += 1
+        return await self._call(child_main.perform, self._job_number, job, part, compiled)
+
+    async def keep_stopping_job(self) -> None:
+        """Asks the child to stop its job, again and again, since a request is lost if the run has not begun yet."""
+        with suppress(OSError):  # it has died
+            while True:
+                self._progress.send(self._job_number)
+                await asyncio.sleep(_STOP_PAUSE)
 
     async def environment(self) -> Environment:
         """Returns the device and the software that a self-check of this child would cover."""

@@ -3,20 +3,23 @@
 import ctypes
 import os
 import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Capabilities, JobRecord
 from hlod_schemas.logs import request_id, start_logging
+from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings
 from hlod_worker.outcome import Outcome, Part
 from hlod_worker.self_check import Environment
 
 if TYPE_CHECKING:
     from hlod_worker.handler import JobHandler
+    from hlod_worker.steps import Control
 
 _PR_SET_PDEATHSIG = 1
 
@@ -24,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 _progress: Connection
 _handler: "JobHandler"
 _owns_gpu: bool
+_controls: dict[int, "Control"] = {}  # of the job in hand, by its number
 
 
 def initialize(parent: int, progress: Connection) -> None:
@@ -48,17 +52,32 @@ def warm_up(settings: Settings) -> tuple[int, Capabilities]:
     start_logging(settings.log_level)
     _handler = JobHandler(settings, on_stage=_progress.send)
     _owns_gpu = _handler.capabilities.gpu is not None
+    threading.Thread(target=_stop_jobs, daemon=True).start()
     return os.getpid(), _handler.capabilities
+
+
+def _stop_jobs() -> None:
+    """Stops each job whose number the parent sends."""
+    with suppress(EOFError, OSError):
+        while True:
+            if control := _controls.get(_progress.recv()):
+                control.stop(Failure.of(ErrorCode.NO_RESULT, "the job was stopped"))
 
 
 def environment() -> Environment:
     return _handler.environment()
 
 
-def perform(job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
+def perform(number: int, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
+    from hlod_worker.steps import Control
+
     request_id.set(job.request_id)
-    with _ending_gently() if _owns_gpu else nullcontext():
-        return _handler.perform(job, part, compiled)
+    _controls[number] = Control()
+    try:
+        with _ending_gently() if _owns_gpu else nullcontext():
+            return _handler.perform(job, part, compiled, _controls[number])
+    finally:
+        del _controls[number]
 
 
 @contextmanager

@@ -118,7 +118,10 @@ class Consumer:
         """Runs the job. Returns None if it was cancelled, reached its deadline, or was done elsewhere meanwhile."""
         try:
             reporting = self._report_progress(job, attempt)
-            return await wait_or_cancel(attempt.perform(job), self._jobs.wait_for_end(job.id), reporting)
+            outcome = await wait_or_cancel(attempt.perform(job), self._jobs.wait_for_end(job.id), reporting)
+            if outcome is None:
+                await attempt.stop()
+            return outcome
         except ChildDied as death:
             if job.attempts < MAX_ATTEMPTS:
                 raise

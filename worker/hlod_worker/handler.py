@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
-from hlod_runtime import DeviceFailure, OutOfMemory
+from hlod_runtime import DeviceFailure, OutOfMemory, Stopped
 from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import Capabilities, CompileTask, Counts, JobRecord, LowerTask, RunTask, StageTask, Task
 from hlod_schemas.problems import ErrorCode, Failure
@@ -42,6 +42,7 @@ class JobHandler:
     def __init__(self, settings: Settings, on_stage: Callable[[str], None]) -> None:
         self._retention = settings.job_retention_seconds
         self._on_stage, self._may_compile = on_stage, True
+        self._control: Control | None = None  # of the job in hand
         self._counts: Counts = defaultdict(float)
         self._store = store = Store(settings, retry_seconds=OUTAGE_SECONDS)
         self._devices = devices = Devices(settings.device, store.plans)
@@ -69,8 +70,9 @@ class JobHandler:
     def environment(self) -> Environment:
         return environment_of(self._devices.gpu or self._devices.host)
 
-    def perform(self, job: JobRecord, part: Part, compiled: Executable | None) -> Outcome:
+    def perform(self, job: JobRecord, part: Part, compiled: Executable | None, control: Control) -> Outcome:
         """Does a job, or a part of it. The payload is read from the store, and the result is left there."""
+        self._control = control
         self._counts.clear()
         self._may_compile = part != "all but compiling"
         try:
@@ -140,12 +142,19 @@ class JobHandler:
         if executable.devices == 1 and any(isinstance(each, TensorRef) for each in given.plain):
             self._on_stage("run")
             answer, has_bound = _making_room(
-                lambda: self.contexts.run_once(executable, given, task, Control()), self._runner.unload
+                lambda: self.contexts.run_once(executable, given, task, self._control_of_run()), self._runner.unload
             )
             self._counts["loads/miss" if has_bound else "loads/hit"] += 1
             return answer
         inputs = self._inputs.arrays(given)
-        return _making_room(lambda: self._runner.run(executable, inputs, task), self.contexts.unload)
+        return _making_room(lambda: self._runner.run(executable, inputs, task, self._control), self.contexts.unload)
+
+    def _control_of_run(self) -> Control:
+        """Returns a control that stops with the job's. A failed run uses its own up, and may be tried again."""
+        control = Control()
+        if job := self._control:
+            job.rendezvous.on_failure(lambda: control.rendezvous.fail(job.rendezvous.failure or Stopped()))
+        return control
 
     def _before_compiler_stage(self, stage: str) -> None:
         """Reports a stage, or stops a job that this child must not compile.

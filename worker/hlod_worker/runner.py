@@ -1,7 +1,8 @@
 """Runs a stored executable. Those that ran lately stay loaded."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from cachetools import LRUCache
 
@@ -15,6 +16,7 @@ from hlod_schemas.tensor_files import REPORT, dump_tensors
 from hlod_schemas.tensors import Array, Tensor
 from hlod_worker import memory
 from hlod_worker.devices import Devices
+from hlod_worker.steps import Control
 
 _MAX_HOT = 256  # each holds code and Python objects too, however little memory its buffers take
 _CACHE_UNITS = 1 << 32  # the cache counts in shares of this, since the room in bytes depends on an executable's device
@@ -38,15 +40,20 @@ class ExecutableRunner:
         self._hot: LRUCache[_Key, runtime.Executable] = LRUCache(_CACHE_UNITS, self._cache_units)
         devices.when_plans_change(self._hot.clear)
 
-    def run(self, executable: Executable, inputs: TensorSet[Array], task: RunTask) -> bytes:
+    def run(
+        self, executable: Executable, inputs: TensorSet[Array], task: RunTask, control: Control | None = None
+    ) -> bytes:
         device = self._devices.for_target(executable.target, emulate=task.options.emulate)
         if executable.convolutions or any(problem.kind != "kernel" for problem in executable.problems):
             self._devices.refresh_plans()
         key = executable.id, device.name, len(inputs.by_replica or ()), task.owner
         loaded = self._loaded(key, device)
         self._on_stage("run")
-        results = self._run_making_room(key, loaded, inputs, task.options)
-        self._hot[key] = loaded  # only now is it known how much memory it holds
+        try:
+            with _stopped_by(control or Control(), loaded):
+                results = self._run_making_room(key, loaded, inputs, task.options)
+        finally:
+            self._hot[key] = loaded  # only now is it known how much memory it holds
         report = RunReport(
             executable=executable,
             device=device.name,
@@ -105,6 +112,20 @@ def encode_result(report: RunReport, outputs: TensorSet[Array], task: RunTask) -
     if task.result_format == "safetensors":
         return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
     return _as_json(report, outputs.map(lambda _, array: task.options.encode(array)))
+
+
+@contextmanager
+def _stopped_by(control: Control, loaded: runtime.Executable) -> Iterator[None]:
+    """Lets `control.stop` end the executable's run. The block then raises the reason that was given."""
+    control.check()
+    control.rendezvous.on_failure(loaded.stop)
+    try:
+        yield
+    except runtime.Stopped:
+        control.check()
+        raise
+    finally:
+        control.rendezvous.remove_listener(loaded.stop)
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:

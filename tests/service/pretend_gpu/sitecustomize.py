@@ -1,4 +1,5 @@
 """With this folder on PYTHONPATH, `cuda:0` is the emulator, and a module named `faulty` breaks it.
+One named `stubborn` ignores `stop`, as one long kernel would.
 
 tests/service/gpus.py sets its memory, its driver and its faults. Its self-check has only a few programs, to save time.
 """
@@ -63,10 +64,15 @@ def install_device():
             note("interrupted")
             raise
 
+    def stop_unless_stubborn(executable):
+        if executable.manifest.name != "stubborn":
+            stop(executable)
+
     def gpu_of(device):
         return description.Gpu("Pretend", 90, state()["memory_bytes"]) if device.name == "cuda:0" else None
 
     hlod_runtime.open_device, hlod_runtime.Executable.run_replicas = open_device, run_or_fail
+    stop, hlod_runtime.Executable.stop = hlod_runtime.Executable.stop, stop_unless_stubborn
     hlod_runtime.gpu_count = hlod_runtime.devices.gpu_count = lambda: 1
     description.gpu_of, description._VERSIONS = gpu_of, {"driver": lambda: state()["driver"]}
 
