@@ -8,7 +8,7 @@ import pytest
 
 from hlod_runtime import BadInputs, Executable, OutOfMemory
 from hlod_runtime.devices.cuda import collectives, nccl
-from tests.runtime.cuda import nccl_stand_in
+from tests.runtime.cuda import machine, nccl_stand_in
 from tests.runtime.programs import bundle, device
 from tests.runtime.test_replicas import INFEED, SUM, X
 
@@ -35,6 +35,15 @@ def test_executables_share_communicators_and_count_their_memory():
     assert second.resident_bytes > 4 * nccl_stand_in.BYTES_A_RANK
     with pytest.raises(OutOfMemory):
         sums(summing(memory_limit=3 * nccl_stand_in.BYTES_A_RANK))
+
+
+def test_freeing_communicators_leaves_the_threads_gpu_and_group_alone():
+    executable = summing()
+    assert sums(executable)
+    with device().in_use(), collectives._grouped():
+        del executable
+        gc.collect()
+        assert not nccl_stand_in.links and machine.current_gpu() == 0
 
 
 def test_an_executable_connects_again_after_anothers_failure():

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
+from cupy.cuda import runtime
 
 from hlod_runtime import DeviceFailure
 from hlod_runtime.devices.cuda import nccl
@@ -73,6 +74,9 @@ def _abort(call):
     link = links.pop(call.comm.value)
     if link.caller:
         broken_rules.append("a communicator was aborted while a thread was calling it")
+    if getattr(_thread, "group", None) is not None:
+        broken_rules.append("an abort joined a group that its thread had open")
+    runtime.setDevice(link.gpu)  # NCCL leaves it so
     machine.other_bytes.subtract({link.gpu: BYTES_A_RANK})
     for peer in link.ranks:
         _wires[link.clique, peer, link.rank].put(None)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hlod_compiler.backends import toolkit
-from hlod_runtime import program
+from hlod_runtime import DeviceFailure, program
 from hlod_runtime.devices.engines import Engine, PlanRefused
 from hlod_runtime.problems import CONVOLUTION_OPS, read_convolution
 from hlod_targets import gpu_targets
@@ -64,6 +64,12 @@ def test_the_runtimes_tests_pass_on_the_cuda_device_with_stand_ins_behind_its_bi
         [*command, "-k", "not host_ and not a_stored_bundle_still_runs"], capture_output=True, check=False, **options
     )
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout[-5000:] + done.stderr[-2000:]
+
+
+def test_a_failure_of_the_real_nccl_comes_with_its_reason():
+    nccl = import_module("hlod_runtime.devices.cuda.nccl")
+    with pytest.raises(DeviceFailure, match=r"ncclCommGetAsyncError: invalid argument.*comm argument is NULL"):
+        nccl.call("ncclCommGetAsyncError", None, None)
 
 
 def test_the_cuda_device_needs_neither_llvm_nor_the_compiler():

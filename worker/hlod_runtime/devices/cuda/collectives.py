@@ -32,8 +32,9 @@ class Clique:
     def __init__(self, gpus: Sequence[tuple[MakeCurrent, Handle]]) -> None:
         self._links = [_Link() for _ in gpus]
         self._streams = [stream for _, stream in gpus]
+        # A finalizer interrupts any thread, and an abort there would change its GPU or join its open group.
         # At exit the driver frees everything, and may be gone before a finalizer runs.
-        weakref.finalize(self, _free, self._links).atexit = False
+        weakref.finalize(self, abort_together, self._links).atexit = False
         before = [_free_bytes(current) for current, _ in gpus]
         try:
             self._connect([current for current, _ in gpus])
@@ -133,11 +134,6 @@ def _grouped() -> Iterator[None]:
         yield
     finally:
         nccl.call("ncclGroupEnd")
-
-
-def _free(links: Sequence[_Link]) -> None:
-    for link in links:
-        link.abort()
 
 
 def _free_bytes(current: MakeCurrent) -> int:

@@ -64,7 +64,7 @@ def library() -> Any:
     loaded = ctypes.CDLL(load_nvidia_dynamic_lib("nccl").abs_path)
     for name, arguments in SIGNATURES.items():
         getattr(loaded, name).argtypes = arguments
-    loaded.ncclGetErrorString.restype = c_char_p
+    loaded.ncclGetErrorString.restype = loaded.ncclGetLastError.restype = c_char_p
     return loaded
 
 
@@ -74,5 +74,7 @@ def call(name: str, *arguments: Any) -> None:
 
 def check(what: str, status: int) -> None:
     if status not in (0, IN_PROGRESS):
-        message = library().ncclGetErrorString(status).decode()
+        # The first says only such things as "unhandled system error". The second may name /dev/shm, for example.
+        kind, detail = library().ncclGetErrorString(status), library().ncclGetLastError(None) or b""
+        message = b". ".join(filter(None, (kind, detail.strip()))).decode(errors="replace")
         raise DeviceFailure(f"NCCL failed in {what}: {message}")
