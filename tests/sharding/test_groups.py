@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from hlod_compiler.hlo.meshes import compact_groups
+from hlod_compiler.hlo.parser import parse
+from hlod_compiler.options import Limits
 from hlod_ir.diagnostics import InvalidModule
 from tests.support import compile_bundle, executable
 
@@ -42,9 +44,30 @@ def test_groups_name_replicas_partitions_or_devices(line, expected):
     assert on_devices(", replica_count=2, num_partitions=3", line, 6) == expected
 
 
-def test_a_channel_never_crosses_replicas():
-    with pytest.raises(InvalidModule, match=r"names partitions up to 1, but the module has 1\. Without its channel_id"):
-        on_devices(", replica_count=2", "y = collective-permute(x), channel_id=1, source_target_pairs={{1,0}}", 2)
+def test_a_channel_never_crosses_the_replicas_of_a_partitioned_module():
+    line = "y = collective-permute(x), channel_id=1, source_target_pairs={{2,0}}"
+    with pytest.raises(InvalidModule, match=r"names partitions up to 2, but the module has 2\. Without its channel_id"):
+        on_devices(", replica_count=3, num_partitions=2", line, 6)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "warning"),
+    [
+        ("y = collective-permute(x), channel_id=1, source_target_pairs={{1,0}}", [[10], [0]], "across the replicas"),
+        ("y = collective-broadcast(x), channel_id=1, replica_groups={{1,0}}", [[10], [10]], "across the replicas"),
+        ("y = (u32[1], u32[1]) all-to-all(x, x), channel_id=1", [[0], [0]], "across the replicas"),
+        ("y = collective-broadcast(x), channel_id=1, replica_groups={}", [[0], [10]], "exchange nothing"),
+    ],
+)
+def test_with_one_partition_a_channel_crosses_replicas_only_where_xla_would_refuse(line, expected, warning):
+    assert on_devices(", replica_count=2", line, 2) == expected
+    (found,) = parse(f"HloModule m, replica_count=2\nENTRY main {{ {IDS}\n{line} }}", Limits()).warnings
+    assert warning in found.message
+
+
+def test_a_partitioned_module_that_states_no_counts_has_no_warning_about_its_shardings():
+    text = "x = u32[1] parameter(0), sharding={devices=[2]0,1}\ny = all-reduce(x), channel_id=1, to_apply=add"
+    assert not parse(f"HloModule m\n{ADD}\nENTRY main {{ {text} }}", Limits()).warnings
 
 
 def test_a_module_that_states_no_counts_has_a_partition_for_each_list_of_inputs():

@@ -40,6 +40,12 @@ def groups_of(op: Instruction) -> Groups:
     return groups
 
 
+def needs_several(op: Instruction) -> bool:
+    """Says whether a collective makes no sense in a group of one."""
+    has_operand_for_each = op.opcode.startswith("all-to-all") and not op.attrs["dimensions"]
+    return any(map(any, groups_of(op))) or (has_operand_for_each and len(op.operands) > 1)
+
+
 def device_groups(op: Instruction, replicas: int, partitions: int) -> Groups:
     """Returns the devices of each of a collective's groups, or of each of its pairs."""
     mode, groups = group_mode(op.opcode, op.attrs), groups_of(op)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hlod_compiler.hlo import shardy
-from hlod_compiler.hlo.collective_groups import GroupMode, device_groups, group_mode, groups_of, renumber
+from hlod_compiler.hlo.collective_groups import GroupMode, device_groups, group_mode, groups_of, needs_several, renumber
 from hlod_compiler.hlo.custom_calls import SHARD_TO_WHOLE, WHOLE_TO_SHARD
 from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.hlo.meshes import Mesh
@@ -26,6 +26,10 @@ _NOT_PARTITIONED = "the module says num_partitions={count}, but it is not partit
 _ONLY_SHARDINGS = (
     f"the module states shardings, but it is not partitioned. {_ONE_DEVICE}. "
     "To use several devices, write it with shard_map or pmap, or send it as XLA has compiled it"
+)
+_ONE_PARTITION = (
+    "with a channel_id this {opcode} names partitions, and the module has only one. {outcome}. "
+    "Without its channel_id it would name replicas"
 )
 
 
@@ -89,12 +93,14 @@ class Partitioning:
         module.replicas, module.has_whole_arrays = self.replicas, self._is_manual
         partitions = self._partitions_that_run(ops)
         if not self._is_manual and partitions == 1:
-            self._warn(module)
+            self._warn(module, ops)
         if partitions > 1 or self._is_manual:
             module.replicas = (self.replicas or 1) * partitions
             _check_count(module.replicas)
         elif self.replicas:
             ops = [op for op in ops if group_mode(op.opcode, op.attrs) is GroupMode.CROSS_PARTITION]
+            if self.replicas > 1:
+                module.warnings.extend(map(_settle_channel, ops))
         else:
             _number_partitions_as_replicas(ops)
             return
@@ -106,20 +112,22 @@ class Partitioning:
 
     def _partitions_that_run(self, ops: list[Instruction]) -> int:
         if not self._is_manual:
-            # XLA schedules a module only after it has partitioned it.
-            is_partitioned = self.is_scheduled or any(map(_crosses_partitions, ops))
-            return (self.partitions or 1) if is_partitioned else 1
+            return (self.partitions or 1) if self._is_partitioned(ops) else 1
         named = (member for op in ops if "channel_id" in op.attrs for group in groups_of(op) for member in group)
         stated = (self.replicas or 1) * (self.partitions or 1)
         devices = self._manual_devices or (stated if stated > 1 else max(named, default=0) + 1)
         require(stated in (1, devices), f"the module's header asks for {stated} devices, but its mesh has {devices}")
         return devices // (self.replicas or 1)
 
-    def _warn(self, module: Module) -> None:
+    def _is_partitioned(self, ops: list[Instruction]) -> bool:
+        # XLA schedules a module only after it has partitioned it.
+        return self.is_scheduled or any(map(_crosses_partitions, ops))
+
+    def _warn(self, module: Module, ops: list[Instruction]) -> None:
         if self.partitions:
             message = _NOT_PARTITIONED.format(count=self.partitions)
             module.warnings.append(Diagnostic(self.partitions_location, message))
-        elif self.first_sharding:
+        elif self.first_sharding and not self._is_partitioned(ops):
             module.warnings.append(Diagnostic(self.first_sharding, _ONLY_SHARDINGS))
 
 
@@ -134,6 +142,14 @@ def _concerns_devices(op: Instruction) -> bool:
 def _crosses_partitions(op: Instruction) -> bool:
     """Says whether an op involves other partitions. In XLA, a collective without a channel stays in its own."""
     return op.opcode == "partition-id" or op.attrs.get("channel_id") is not None
+
+
+def _settle_channel(op: Instruction) -> Diagnostic:
+    """Handles a collective across partitions in a module that has only replicas, and returns the warning."""
+    outcome = "So, as in XLA, the replicas exchange nothing"
+    if needs_several(op):
+        op.attrs, outcome = op.attrs | {"channel_id": None}, "XLA would refuse it; hlod runs it across the replicas"
+    return Diagnostic(op.location, _ONE_PARTITION.format(opcode=op.opcode, outcome=outcome))
 
 
 def _number_partitions_as_replicas(ops: list[Instruction]) -> None:
