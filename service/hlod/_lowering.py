@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from hlod._errors import error_of
 from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
@@ -22,8 +24,9 @@ _CALLBACKS = {
 def lower(traced: Any) -> Any:
     """Returns JAX's `Lowered`, or raises InvalidModule if the function calls back into Python."""
     equations = list(_equations(traced.jaxpr, set()))
+    exports = [each.params["exported"] for each in equations if each.primitive.name == "call_exported"]
     try:
-        return traced.lower(lowering_platforms=(_platform(equations),))
+        return _lowered(traced, exports)
     except Exception:
         # A callback whose result is never used is dropped, so it is a fault only if the lowering fails.
         faults = dict.fromkeys(_refusal(each) for each in equations if each.primitive.name in _CALLBACKS)
@@ -32,13 +35,26 @@ def lower(traced: Any) -> Any:
     raise error_of(Failure.from_diagnostics(ErrorCode.INVALID_MODULE, list(faults)).problem)
 
 
-def _platform(equations: list[Any]) -> str:
+def _lowered(traced: Any, exports: list[Any]) -> Any:
+    platforms, devices = (_platform(exports),), max((each.nr_devices for each in exports), default=1)
+    try:
+        return traced.lower(lowering_platforms=platforms)
+    except ValueError:
+        if devices == 1:
+            raise
+    # JAX calls an export only on as many devices as it was made for, and NumPy arguments are on one.
+    donated = tuple(number for number, each in enumerate(jax.tree.leaves(traced.args_info)) if each.donated)
+    whole = NamedSharding(AbstractMesh((devices,), ("devices",)), PartitionSpec())  # type: ignore[no-untyped-call]
+    flat = jax.jit(jaxpr_as_fun(traced.jaxpr), out_shardings=whole, keep_unused=True, donate_argnums=donated)
+    return flat.trace(*traced.jaxpr.in_avals).lower(lowering_platforms=platforms)
+
+
+def _platform(exports: list[Any]) -> str:
     """Chooses `cuda` whatever the target, since JAX's lowering for the CPU calls LAPACK routines that only XLA has.
 
     A function that calls an export can only be lowered for one of that export's platforms.
     """
     any_platform = jax.export.DisabledSafetyCheck.platform()
-    exports = [each.params["exported"] for each in equations if each.primitive.name == "call_exported"]
     allowed = [each.platforms for each in exports if any_platform not in each.disabled_safety_checks]
     return next((name for name in ("cuda", "tpu", "cpu", "rocm") if all(name in each for each in allowed)), "cuda")
 

@@ -117,7 +117,9 @@ def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunO
     if isinstance(inputs.plain, str):
         by_replica = [runtime.random_inputs(loaded.manifest, seed) for seed in range(loaded.manifest.replicas or 1)]
     else:
-        by_replica = inputs.by_replica or [inputs.plain]
+        # A file of tensors cannot list replicas that have no inputs.
+        copies = 1 if loaded.manifest.parameters else loaded.manifest.replicas or 1
+        by_replica = inputs.by_replica or [inputs.plain] * copies
     return loaded.run_replicas(by_replica, infeed=inputs.feed, repeat=options.repeat, profile=options.profile)
 
 

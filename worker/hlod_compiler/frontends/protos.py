@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxlib._hlo import HloModule, HloPrintOptions
+from jaxlib._hlo import HloModule, HloPrintOptions, HloSharding
 
 from hlod_compiler.frontends.detection import proto_in
 from hlod_compiler.frontends.translation import Request, Translation, check_sizes, refusal
@@ -13,13 +13,22 @@ def convert(request: Request) -> Translation:
     if (proto := proto_in(request.data)) is None:
         raise refusal("this is not a whole HloModuleProto or HloProto in binary form")
     try:
-        return Translation(text_of(HloModule.from_serialized_hlo_module_proto(bytes(proto))))
+        module = HloModule.from_serialized_hlo_module_proto(bytes(proto))
+        return Translation(text_of(module, num_partitions=_partitions(module)))
     except (RuntimeError, ValueError) as error:
         raise refusal(f"XLA cannot read this HloModuleProto: {error}") from None
 
 
-def text_of(module: Any) -> str:
-    """Prints one of jaxlib's HloModules with all its constants' values."""
+def text_of(module: Any, **counts: int) -> str:
+    """Prints one of jaxlib's HloModules with all its constants' values, and with the header's counts, which it lacks."""
     options = HloPrintOptions.short_parsable()
     options.print_large_constants = options.print_metadata = options.print_backend_config = True
-    return str(module.to_string(options))
+    header, _, body = str(module.to_string(options)).partition("\n")
+    return header + "".join(f", {name}={count}" for name, count in counts.items() if count != 1) + f"\n{body}"
+
+
+def _partitions(module: Any) -> int:
+    """Counts the devices in the shardings that XLA's partitioner leaves on a module. A proto holds no such number."""
+    stated = filter(None, (module.spmd_output_sharding, *(module.spmd_parameters_shardings or ())))
+    shardings = (HloSharding.from_proto(leaf) for each in stated for leaf in each.tuple_shardings or [each])
+    return max((each.num_devices() for each in shardings if each.is_tiled()), default=1)

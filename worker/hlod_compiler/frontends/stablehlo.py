@@ -10,6 +10,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from hlod_compiler.frontends import mlir
 from hlod_compiler.frontends.protos import text_of
+from hlod_compiler.frontends.refinement import refined
 from hlod_compiler.frontends.translation import OP_FILE, Request, Translation, check_sizes, origin_of, refusal
 from hlod_ir.diagnostics import NOWHERE, InvalidModule, Location
 
@@ -90,25 +91,22 @@ def set_parameters(function: Any, parameters: Sequence[Parameter], platform_inde
 
 def to_hlo(module: Any, origins: Sequence[Location], is_specialised: bool) -> Translation:
     """Converts a module whose entry has fixed sizes. The sizes of all other arrays are worked out from those."""
-    data, ops = mlir.bytecode(module), mlir.operations(module)
+    ops = mlir.operations(module)
     for op in ops:
         if op.name.partition(".")[0] not in _DIALECTS:
             raise refusal(f"{op.name} is not an op of StableHLO", origin_of(origins, str(op.location.start_line)))
     try:
-        if is_specialised or any(map(_is_polymorphic, ops)):
-            data = _jax.mlir.refine_polymorphic_shapes(data, validate_static_shapes=False, enable_shardy=True)
+        data = refined(module) if is_specialised or any(map(_is_polymorphic, ops)) else mlir.bytecode(module)
         computation = _jax.mlir.mlir_module_to_xla_computation(data, use_tuple_args=False, return_tuple=False)
-        header, _, body = text_of(computation.as_hlo_module()).partition("\n")
+        return Translation(text_of(computation.as_hlo_module(), **_device_counts(module)), origins)
     except (RuntimeError, ValueError) as error:
         raise _refusal_of(str(error), origins) from None
-    return Translation(f"{header}{_device_counts(module)}\n{body}", origins)
 
 
-def _device_counts(module: Any) -> str:
-    """Writes the module's numbers of replicas and partitions for HLO's header. The conversion drops them."""
+def _device_counts(module: Any) -> dict[str, int]:
+    """Returns the module's numbers of replicas and partitions, by their names in HLO. The conversion drops them."""
     stated = module.operation.attributes
-    counts = {name: ir.IntegerAttr(stated[mlir_name]).value for name, mlir_name in _COUNTS if mlir_name in stated}
-    return "".join(f", {name}={count}" for name, count in counts.items() if count != 1)
+    return {name: ir.IntegerAttr(stated[mlir_name]).value for name, mlir_name in _COUNTS if mlir_name in stated}
 
 
 def _sized(types: Sequence[Any], sizes: Mapping[str, int]) -> list[Parameter]:
