@@ -20,7 +20,7 @@ def convert(request: Request) -> Translation:
 
 
 def text_of(module: Any, **counts: int) -> str:
-    """Prints one of jaxlib's HloModules with all its constants' values, and with the header's counts, which it lacks."""
+    """Prints one of jaxlib's HloModules with all its constants' values, and adds the counts to its header."""
     options = HloPrintOptions.short_parsable()
     options.print_large_constants = options.print_metadata = options.print_backend_config = True
     header, _, body = str(module.to_string(options)).partition("\n")

@@ -43,7 +43,7 @@ def _inline(op: Any, meshes: Any) -> None:
 def _cross(op: Any, side: str, arrays: Sequence[Any], types: Sequence[Any], meshes: Any) -> list[Any]:
     """Takes arrays into a manual computation or out of it, each by a call of its own."""
     enters, axes = side == "in_shardings", op.attributes["manual_axes"]
-    manual = set(sdy.ManualAxesAttr(axes))
+    manual: set[str] = set(sdy.ManualAxesAttr(axes))  # type: ignore[call-overload]
     target = "xla.sdy.GlobalToLocalShape" if enters else "xla.sdy.LocalToGlobalShape"
     shardings = [_with_mesh(each, meshes) for each in sdy.TensorShardingPerValueAttr(op.attributes[side]).shardings]
     crossed = []
@@ -52,13 +52,13 @@ def _cross(op: Any, side: str, arrays: Sequence[Any], types: Sequence[Any], mesh
             crossed.append(x)  # a scalar is the same inside, and may be a symbolic size
             continue
         stated = {side: sdy.TensorShardingPerValueAttr.get([sharding]), "manual_axes": axes}
-        texts = {f"xla.sdy.{name}": ir.StringAttr.get(str(value)) for name, value in stated.items()}
+        texts: dict[str, Any] = {f"xla.sdy.{name}": ir.StringAttr.get(str(value)) for name, value in stated.items()}
         is_dynamic = isinstance(result_type, ir.RankedTensorType) and not result_type.has_static_shape
         shape = [_shape(x, _tiles(sharding, manual), enters)] if is_dynamic else []
         call = stablehlo.CustomCallOp([result_type], [x, *shape], target)
         call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(texts)
         if is_dynamic:
-            call.attributes["indices_of_shape_operands"] = ir.DenseElementsAttr.get(np.array([1], np.int64))
+            call.attributes["indices_of_shape_operands"] = ir.DenseElementsAttr.get(np.array([1], np.int64).data)
         crossed.append(call.result)
     return crossed
 
@@ -84,5 +84,5 @@ def _shape(x: Any, tiles: Sequence[int], enters: bool) -> Any:
     """Computes the shape that an array has on the other side."""
     one = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(32))
     sizes = [stablehlo.reshape(one, stablehlo.get_dimension_size(x, d)) for d in range(len(tiles))]
-    counts = stablehlo.constant(ir.DenseElementsAttr.get(np.array(tiles, np.int32)))
+    counts = stablehlo.constant(ir.DenseElementsAttr.get(np.array(tiles, np.int32).data))
     return (stablehlo.divide if enters else stablehlo.multiply)(stablehlo.concatenate(sizes, 0), counts)
