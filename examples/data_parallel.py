@@ -3,8 +3,8 @@
     python examples/data_parallel.py                                  in this process
     python examples/data_parallel.py --server http://localhost:8470   on a service
 
-Each device has a quarter of the batch and a copy of the weights. Without a GPU, the devices are four threads.
-With GPUs, it needs four of them, or `--target host`.
+Each device has a quarter of the batch and a copy of the weights, which stays there in a context and is updated in
+place. Without a GPU, the devices are four threads. With GPUs, it needs four of them, or `--target host`.
 """
 
 import argparse
@@ -54,14 +54,18 @@ def main():
     random = np.random.default_rng(0)
     sizes = [(2, 32), (32, 32), (32, 4)]
     ours = theirs = [(random.standard_normal(size, np.float32) / 6, np.zeros(size[1], np.float32)) for size in sizes]
-    with hlod.Client(flags.server) as client:
-        our_step = hlod.jit(step, client, target=flags.target, emulate=flags.emulate, precision="highest")
+    with (
+        hlod.Client(flags.server) as client,
+        client.context(flags.target, emulate=flags.emulate, devices=DEVICES) as context,
+    ):
+        our_step = hlod.jit(step, context, donate_argnums=0, precision="highest")
         their_step = jax.jit(step)
         executable = our_step.compile(ours, *batch(random))
         print(f"compiled for {executable.target}, on {executable.devices} devices\nstep      hlod       JAX")
         for number in range(1, STEPS + 1):
             points, labels = batch(random)
-            ours, our_loss = our_step(ours, points, labels)
+            ours, kept_loss = our_step(ours, points, labels)
+            our_loss = float(kept_loss)  # all that is fetched
             theirs, their_loss = their_step(theirs, points, labels)
             np.testing.assert_allclose(our_loss, their_loss, rtol=1e-3)
             if number == 1 or number % 10 == 0:

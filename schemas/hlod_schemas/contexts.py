@@ -27,6 +27,7 @@ class ContextOptions(RequestModel):
         default=DEFAULT_IDLE_SECONDS, gt=0, description="It ends when unused for this long; the server may allow less"
     )
     max_bytes: Size | None = Field(default=None, description="What its tensors may take; the server may allow less")
+    devices: int = Field(default=1, ge=1, le=1024, description="It opens on a worker that has at least this many")
 
 
 class Context(ResponseModel):

@@ -117,10 +117,11 @@ class Client:
         emulate: bool = False,
         idle_seconds: float | None = None,
         max_bytes: int | None = None,
+        devices: int = 1,
     ) -> Context:
-        """Opens a context, where results stay on the device between runs."""
+        """Opens a context, where results stay on the device between runs, on a worker with at least `devices`."""
         options = {"target": target, "emulate": emulate, "idle_seconds": idle_seconds, "max_bytes": max_bytes}
-        return Context(self._contexts, options, self.compile)
+        return Context(self._contexts, options | {"devices": devices}, self.compile)
 
     @as_client_errors()
     def plans(self, kind: KindFilter = "convolution", device: str = "") -> list[Plan]:

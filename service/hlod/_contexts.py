@@ -33,6 +33,7 @@ class Array:
     def __init__(self, context: "Context", kept: KeptTensor) -> None:
         self._context, self._handle = context, kept.handle
         self.shape, self.dtype = tuple(kept.shape), tensors.DTYPES[kept.dtype]
+        self._sharding: Any = None  # JAX's, on a mesh with explicit axes, where it is a part of the array's type
         self._release = weakref.finalize(self, context._releases.add, kept.handle)
         self._release.atexit = False
 

@@ -91,10 +91,12 @@ class Jitted:
         arguments = self._with_statics(args, kwargs)
         traced = self._trace(arguments)
         inputs = [_concrete(leaf) for leaf in jax.tree.leaves(arguments)]
+        executable = self._compiled(traced)
         if isinstance(self._client, Context):
-            return _as_tree(traced.out_tree, self._client.run(self._compiled(traced), inputs))
-        leaves = with_stated_shardings(self._compiled(traced)(*inputs, emulate=self._emulate), traced, arguments)
-        return _as_tree(traced.out_tree, leaves)
+            outputs = self._client.run(executable, inputs)
+        else:
+            outputs = executable(*inputs, emulate=self._emulate)
+        return _as_tree(traced.out_tree, with_stated_shardings(outputs, traced, arguments))
 
     def stream(self, *args: Any, steps: int, carry: int, **kwargs: Any) -> Stream:
         """Runs many steps in one request, as `jax.lax.scan` would. The function returns `(state, y)`.
@@ -114,6 +116,7 @@ class Jitted:
         inputs = [_concrete(leaf) for leaf in jax.tree.leaves(arguments)]
         feed = [(number, first + number) for number in kept]
         stream = self._client.stream(self._compiled(traced), inputs, steps=steps, keep=list(kept), feed=feed)
+        with_stated_shardings(stream.kept, traced, arguments)
         stream._arrange(functools.partial(_as_tree, state), functools.partial(_as_tree, parts[1]))
         return stream
 
@@ -160,7 +163,7 @@ def _as_tree(structure: Any, leaves: Sequence[Any]) -> Any:
 
 def _abstract(leaf: Any) -> Any:
     if isinstance(leaf, Array):
-        return _array_type(leaf.shape, leaf.dtype)
+        return _array_type(leaf.shape, leaf.dtype, sharding=leaf._sharding)
     return leaf.array if isinstance(leaf, Uploaded) else leaf
 
 

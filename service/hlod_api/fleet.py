@@ -81,15 +81,18 @@ class Fleet:
             return self._cpu_queue(capable, "has a CPU with the features that this executable was compiled for")
         return self._queue_with_device(program.target, gpus=devices)
 
-    def endpoints_to_run(self, program: Executable | CompileOptions, run: RunOptions) -> list[Endpoint]:
+    def endpoints_to_run(
+        self, program: Executable | CompileOptions, run: RunOptions, devices: int = 1
+    ) -> list[Endpoint]:
         """Returns the endpoints of the workers that can do a run, or raises as `queue_to_run` does."""
-        self.queue_to_run(program, run)
+        self.queue_to_run(program, run, devices)
         features = program.host_features if isinstance(program, Executable) else []
         if run.emulate or program.target == "host":
             able = [each for each in self._announcements if each.capabilities.cpu_features.issuperset(features)]
             able = [each for each in able if not each.capabilities.gpu] or able
         else:
             able = [each for each in self._announcements if program.target in each.capabilities.gpu_targets]
+            able = [each for each in able if each.capabilities.gpu_count >= devices]
             able = [each for each in able if each.capabilities.gpu == program.target] or able
         return [each.endpoint for each in able if each.endpoint]
 

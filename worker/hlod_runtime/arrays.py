@@ -10,6 +10,7 @@ import numpy as np
 from hlod_runtime import tensors
 from hlod_runtime.bundle import TensorSpec
 from hlod_runtime.devices.base import Device
+from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.errors import BadInputs, OutOfMemory
 from hlod_runtime.tensors import Array
@@ -36,6 +37,10 @@ class DeviceArray:
     serial: int = field(default_factory=_serials.__next__)
 
     @property
+    def is_deleted(self) -> bool:
+        return self.allocation is None
+
+    @property
     def buffer(self) -> Buffer:
         if self.allocation is None:
             raise BadInputs("the array has been donated or released")
@@ -52,16 +57,32 @@ class MemoryUser(Protocol):
 class DeviceMemory:
     """Counts and recycles one device's memory. One thread at a time may use it, inside the device's `in_use`.
 
-    When memory is short it calls `evict`, which frees something and returns whether it could.
+    When memory is short it calls `evict`, which frees something and returns whether it could. With `counted_with`,
+    the two devices' memory is counted together.
     """
 
-    def __init__(self, device: Device, limit: int | None = None, evict: Callable[[], bool] = lambda: False) -> None:
-        self.device, self.limit, self.used = device, limit, 0
+    def __init__(
+        self,
+        device: Device,
+        limit: int | None = None,
+        evict: Callable[[], bool] = lambda: False,
+        counted_with: "DeviceMemory | None" = None,
+    ) -> None:
+        self.device, self.limit = device, limit
+        self._budget: Budget = counted_with._budget if counted_with else Budget()
         self._evict = evict
         self._users: set[MemoryUser] = set()
         self._spares: dict[Hashable, list[Allocation]] = {}
         self._scratch: Allocation | None = None
         self._scratch_owner = ""
+
+    @property
+    def used(self) -> int:
+        return self._budget.taken
+
+    @used.setter
+    def used(self, size: int) -> None:
+        self._budget.taken = size
 
     def put(self, spec: TensorSpec, array: Array) -> DeviceArray:
         allocation = self.allocate(spec.nbytes)

@@ -63,41 +63,46 @@ class Replica:
         ]
 
 
-class Replicas:
-    def __init__(self, bundle: Bundle, module: Op, devices: Sequence[Device], plans: PlanCache, budget: Budget) -> None:
-        self.budget = budget
-        self.all: list[Replica] = []
-        self._communicators: dict[tuple[int, ...], Sequence[Communicator]] = {}
-        budget.take(len(devices) * sum(argument.nbytes for argument in bundle.manifest.arguments))
-        for number, device in enumerate(devices):
-            with device.in_use(budget):
-                try:
-                    context = BindContext(bundle, devices, number, plans, self._communicators, RunState())
-                    self.all.append(Replica(module, context))
-                finally:
-                    device.release_workspace()
+class Team:
+    """The devices of one program, and the communicators between them."""
 
-    def each(self, work: Callable[[Replica], T], rendezvous: Rendezvous) -> list[T]:
-        """Does the work on a thread for each replica, the first being this one. The first failure ends them all."""
+    def __init__(self, devices: Sequence[Device]) -> None:
+        self.devices = devices
+        self.communicators: dict[tuple[int, ...], Sequence[Communicator]] = {}
+
+    @property
+    def is_aborted(self) -> bool:
+        """Says whether a failed run has aborted its links, which may have been another executable's run."""
+        return any(communicator.is_aborted for communicator in self._links())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(communicator.nbytes for communicator in self._links())
+
+    def each(self, work: Callable[[int], T], rendezvous: Rendezvous) -> list[T]:
+        """Does the work on a thread for each device, the first being this one. The first failure ends them all."""
         results: dict[int, T] = {}
         aborting = threading.Lock()  # taken by the first replica that fails
 
-        def take_part(replica: Replica) -> None:
-            replica.join(rendezvous)
+        def take_part(number: int) -> None:
             try:
-                with replica.device.in_use():
-                    results[replica.number] = work(replica)
+                with self.devices[number].in_use():
+                    results[number] = work(number)
             except BaseException as failure:
                 rendezvous.leave(failure)
                 if aborting.acquire(blocking=False):
-                    self._abort_transfers()
+                    abort_together(self._links())
             else:
                 rendezvous.leave()
 
-        threads = [threading.Thread(target=take_part, args=(replica,), daemon=True) for replica in self.all[1:]]
-        for thread in threads:
-            thread.start()
-        take_part(self.all[0])
+        threads = []
+        try:
+            for number in range(1, len(self.devices)):
+                (thread := threading.Thread(target=take_part, args=(number,), daemon=True)).start()
+                threads.append(thread)
+        except RuntimeError as failure:  # no more threads can be had, and those that run would wait for ever
+            rendezvous.fail(failure)
+        take_part(0)
         for thread in threads:
             try:
                 thread.join()
@@ -107,21 +112,40 @@ class Replicas:
         if rendezvous.failure:
             self._drain()
             raise rendezvous.failure
-        return [results[replica.number] for replica in self.all]
-
-    @property
-    def is_aborted(self) -> bool:
-        """Says whether a failed run has aborted its links, which may have been another executable's run."""
-        return any(communicator.is_aborted for group in self._communicators.values() for communicator in group)
+        return [results[number] for number in range(len(self.devices))]
 
     def _drain(self) -> None:
         """Waits for the work that a failed run left on the streams, since its buffers may be freed next."""
-        for replica in self.all:
-            with suppress(Exception), replica.device.in_use():  # the run's own failure is the one to report
-                replica.device.synchronize()
+        for device in self.devices:
+            with suppress(Exception), device.in_use():  # the run's own failure is the one to report
+                device.synchronize()
 
-    def _abort_transfers(self) -> None:
-        abort_together(communicator for group in self._communicators.values() for communicator in group)
+    def _links(self) -> list[Communicator]:
+        return [communicator for group in self.communicators.values() for communicator in group]
+
+
+class Replicas:
+    def __init__(self, bundle: Bundle, module: Op, devices: Sequence[Device], plans: PlanCache, budget: Budget) -> None:
+        self.budget = budget
+        self.all: list[Replica] = []
+        self._team = Team(devices)
+        budget.take(len(devices) * sum(argument.nbytes for argument in bundle.manifest.arguments))
+        for number, device in enumerate(devices):
+            with device.in_use(budget):
+                try:
+                    context = BindContext(bundle, devices, number, plans, self._team.communicators, RunState())
+                    self.all.append(Replica(module, context))
+                finally:
+                    device.release_workspace()
+
+    def each(self, work: Callable[[Replica], T], rendezvous: Rendezvous) -> list[T]:
+        for replica in self.all:
+            replica.join(rendezvous)
+        return self._team.each(lambda number: work(self.all[number]), rendezvous)
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._team.is_aborted
 
 
 def _set_flag(flag: Buffer, value: bool) -> None:

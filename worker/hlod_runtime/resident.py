@@ -9,40 +9,40 @@ executable's own.
 import ctypes
 import statistics
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-
+from hlod_ir.core import Op
 from hlod_runtime import program, tensors
 from hlod_runtime.arrays import Allocation, DeviceArray, DeviceMemory
 from hlod_runtime.bundle import Bundle, TensorSpec
 from hlod_runtime.devices.base import ALIGNMENT
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Buffer
-from hlod_runtime.dtypes import DTYPES
 from hlod_runtime.errors import BadInputs, DeviceUnavailable, OutOfMemory
 from hlod_runtime.plans.cache import PlanCache, PlanStore
 from hlod_runtime.program.binder import BindContext
 from hlod_runtime.program.steps import Block, RunState
 from hlod_runtime.rendezvous import Abandoned, Rendezvous
+from hlod_runtime.replicas import Team
 from hlod_runtime.tensors import Array
 
 _SMALL_BYTES = 16 << 10  # copying less than this takes about as long as launching a kernel
 _MOST_BINDINGS = 32
 _MOST_MISSES = 4  # new bindings in a row, after which the arrays that keep moving are copied instead
 
+Kept_co = TypeVar("Kept_co", covariant=True)
 Input = Array | DeviceArray
 _Places = dict[int, Allocation]  # by the position of the entry function's argument
 _Key = tuple[tuple[int, int], ...]  # each such position, and its allocation's serial number
 
 
 @dataclass(frozen=True)
-class StepResult:
-    kept: dict[int, DeviceArray]  # by the result's number, as `fetched` is
+class StepResult(Generic[Kept_co]):
+    kept: Mapping[int, Kept_co]  # by the result's number, as `fetched` is
     fetched: dict[int, Array]
     outfeed: list[Array]
     execute_ms: float
@@ -56,18 +56,49 @@ class _Binding(NamedTuple):
     own_bytes: int
 
 
+class Member(NamedTuple):
+    """One device's place in a program that several run."""
+
+    team: Team
+    number: int
+    module: Op  # parsed once for them all
+
+
+class PreparedRun(NamedTuple):
+    given: list[Input]
+    in_place: dict[int, DeviceArray]  # the donated arrays that will be overwritten, by position
+    homes: dict[int, Allocation]  # where results will stay, by their numbers
+    places: _Places
+    binding: _Binding
+
+    @property
+    def kernel_ms(self) -> dict[str, float]:
+        return dict(sorted((self.binding.state.kernel_ms or {}).items(), key=lambda item: -item[1]))
+
+
 class ResidentExecutable:
     """A bundle that is loaded for one owner, so that no other's bytes are ever in its buffers.
 
     One thread at a time may use it and its memory.
     """
 
-    def __init__(self, bundle: Bundle, memory: DeviceMemory, plans: PlanStore | None = None, owner: str = "") -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        memory: DeviceMemory,
+        plans: PlanStore | None = None,
+        owner: str = "",
+        member: Member | None = None,
+    ) -> None:
         self.manifest = manifest = bundle.manifest
         memory.device.require(manifest)
-        if manifest.devices > 1:
-            raise DeviceUnavailable(f"a context is on one device, and this executable runs on {manifest.devices}")
-        self._bundle, self._module, self._memory, self._owner = bundle, program.parse(bundle), memory, owner
+        self._team, self._number, self._module = member or Member(Team([memory.device]), 0, program.parse(bundle))
+        if manifest.devices != len(self._team.devices):
+            raise DeviceUnavailable(
+                f"this executable takes inputs for each of {manifest.devices} devices, and a context has only whole "
+                "arrays: it runs a module for one device, or one from shard_map or pmap"
+            )
+        self._bundle, self._memory, self._owner = bundle, memory, owner
         self._plans = PlanCache(plans, [each for each in manifest.problems if each["kind"] != "kernel"])
         self._parameters = [
             (n, each, each.parameter) for n, each in enumerate(manifest.arguments) if each.parameter is not None
@@ -107,37 +138,86 @@ class ResidentExecutable:
         repeat: int = 1,
         profile: bool = False,
         rendezvous: Rendezvous | None = None,
-    ) -> StepResult:
+    ) -> StepResult[DeviceArray]:
         """Runs the program. The results numbered in `keep` stay on the device, and those in `fetch` are read.
 
         The arrays at the parameters in `donate` may be updated in place. One that is has no memory afterwards, even if
         the run then fails. Another thread ends the run by failing `rendezvous`.
         """
-        memory, specs = self._memory, self.manifest.results
-        with memory.device.in_use():
-            given = self._checked(inputs)
-            in_place = {} if repeat > 1 or profile else self._in_place(given, donate)
-            homes: dict[int, Allocation] = {}  # where results will stay, by their numbers
+        device, rendezvous = self._memory.device, rendezvous or Rendezvous(1)
+        with self.prepared(inputs, () if repeat > 1 or profile else donate, keep) as run, device.in_use():
             try:
+                execute_ms = self.execute(run, infeed, repeat, profile, rendezvous)
+            except BaseException as failure:
+                rendezvous.fail(failure)
+                with suppress(Exception):  # the run's own failure is the one to report
+                    device.synchronize()
+                if isinstance(failure, Abandoned) and rendezvous.failure:
+                    raise rendezvous.failure from None
+                raise
+            fetched = {number: self.read(run, number) for number in fetch}
+            return StepResult(self.keep(run, keep), fetched, run.binding.state.outfeed, execute_ms, run.kernel_ms)
+
+    @contextmanager
+    def prepared(
+        self, inputs: Sequence[Input], donate: Collection[int], keep: Collection[int]
+    ) -> Iterator[PreparedRun]:
+        """Does all that may run out of memory, and consumes nothing. Then come `execute`, `read` and `keep`."""
+        memory = self._memory
+        homes: dict[int, Allocation] = {}
+        try:
+            with memory.device.in_use():
+                given = self._checked(inputs)
+                in_place = self._in_place(given, donate)
                 for number in keep:
                     if (position := self._results[number]) not in in_place:
                         homes[number] = memory.allocate(self.manifest.arguments[position].nbytes, self._homes[number])
                 places, binding = self._prepare(self._wanted_places(given, in_place, homes))
                 self._load(given, places)
-                for position, array in in_place.items():
-                    result = self.manifest.arguments[position].result
-                    assert array.allocation and result is not None
-                    homes[result], array.allocation = array.allocation, None
-                timings = self._execute(binding, given, places, infeed, repeat, profile, rendezvous or Rendezvous(1))
-                fetched = {number: self._read(specs[number], places[self._results[number]]) for number in fetch}
-                for number in keep:
-                    self._copy(homes[number], places[self._results[number]], specs[number])
-                kept = {number: memory.adopt(specs[number], homes.pop(number)) for number in keep}
-            finally:
-                for allocation in homes.values():
-                    memory.recycle(allocation)
-        kernel_ms = dict(sorted((binding.state.kernel_ms or {}).items(), key=lambda item: -item[1]))
-        return StepResult(kept, fetched, binding.state.outfeed, statistics.median(timings), kernel_ms)
+            yield PreparedRun(given, in_place, homes, places, binding)
+        finally:
+            for allocation in homes.values():
+                memory.recycle(allocation)
+
+    def execute(
+        self, run: PreparedRun, infeed: Sequence[Array], repeat: int, profile: bool, rendezvous: Rendezvous
+    ) -> float:
+        """Takes the donated arrays' memory and runs the program. Returns the median of the milliseconds."""
+        rendezvous.check()
+        for position, array in run.in_place.items():
+            result = self.manifest.arguments[position].result
+            assert array.allocation and result is not None
+            run.homes[result], array.allocation = array.allocation, None
+        device, state, timings = self._memory.device, run.binding.state, []
+        state.rendezvous = rendezvous
+        flag = ctypes.c_uint32.from_address(state.stop_flag.address) if state.stop_flag else ctypes.c_uint32()
+        flag.value = 0
+        rendezvous.on_failure(stop := partial(setattr, flag, "value", 1))
+        try:
+            for number in range(repeat + profile):
+                rendezvous.check()
+                if number:
+                    self._load(run.given, run.places, again=True)
+                state.infeed, state.outfeed, state.outfeed_bytes = deque(infeed), [], 0
+                state.kernel_ms = {} if number == repeat else None
+                timings.append(device.time_ms(run.binding.program))
+            rendezvous.check()
+        except BaseException:
+            stop()  # ends the loops that are on the stream already
+            raise
+        finally:
+            rendezvous.remove_listener(stop)  # or a late failure would cut short the loops of the binding's next run
+        return statistics.median(timings[:repeat])
+
+    def read(self, run: PreparedRun, result: int) -> Array:
+        spec, place = self.manifest.results[result], run.places[self._results[result]]
+        return tensors.unpack(spec, self._memory.device.read(place.buffer.view(0, spec.nbytes)))
+
+    def keep(self, run: PreparedRun, results: Collection[int]) -> dict[int, DeviceArray]:
+        specs = self.manifest.results
+        for number in results:
+            self._copy(run.homes[number], run.places[self._results[number]], specs[number])
+        return {number: self._memory.adopt(specs[number], run.homes.pop(number)) for number in results}
 
     def forget(self, allocation: Allocation) -> None:
         for key in [key for key, binding in self._bindings.items() if allocation.serial in binding.serials]:
@@ -226,35 +306,38 @@ class ResidentExecutable:
                 self._slots[position] = self._memory.allocate(argument.nbytes)
 
     def _bind(self, key: _Key, places: _Places, scratch: Allocation | None) -> None:
-        memory, state = self._memory, RunState()
+        memory, team, state = self._memory, self._team, RunState()
         buffers = [
             scratch.buffer.view(self._scratch_offsets[position], argument.nbytes)
             if scratch and position in self._scratch_offsets
             else places[position].buffer
             for position, argument in enumerate(self.manifest.arguments)
         ]
-        budget, constants = Budget(memory.limit), self._constant_bytes()
+        budget, lasting = Budget(memory.limit), self._lasting_bytes()
         budget.taken = used = memory.used
         try:
             with memory.device.in_use(budget):
-                context = BindContext(self._bundle, [memory.device], 0, self._plans, {}, state, loaded=self._loaded)
+                context = BindContext(
+                    self._bundle, team.devices, self._number, self._plans, team.communicators, state, self._loaded
+                )
                 bound = program.bind(self._module, context, buffers)
         finally:
-            new_constants = self._constant_bytes() - constants
-            self._shared_bytes += new_constants
-            memory.used += new_constants
+            new_lasting = self._lasting_bytes() - lasting
+            self._shared_bytes += new_lasting
+            memory.used += new_lasting
         allocations = [*places.values(), *([scratch] if scratch else [])]
         for allocation in allocations:
             allocation.is_bound = True
-        own_bytes = budget.taken - used - new_constants
+        own_bytes = budget.taken - used - new_lasting
         memory.used += own_bytes
         self._bindings[key] = _Binding(bound, state, frozenset(each.serial for each in allocations), own_bytes)
         self.times_bound += 1
         if len(self._bindings) > _MOST_BINDINGS:
             self._unbind(next(iter(self._bindings)))
 
-    def _constant_bytes(self) -> int:
-        return sum(each.size for each in self._loaded.values() if isinstance(each, Buffer))
+    def _lasting_bytes(self) -> int:
+        """Returns the memory that outlasts the binding that took it: the constants, and the communicators."""
+        return self._team.nbytes + sum(each.size for each in self._loaded.values() if isinstance(each, Buffer))
 
     def _unbind(self, key: _Key) -> None:
         self._memory.used -= self._bindings.pop(key).own_bytes
@@ -274,51 +357,10 @@ class ResidentExecutable:
                 if argument.result is None:
                     self._in_slots[position] = array.serial
 
-    def _execute(
-        self,
-        binding: _Binding,
-        given: Sequence[Input],
-        places: _Places,
-        infeed: Sequence[Array],
-        repeat: int,
-        profile: bool,
-        rendezvous: Rendezvous,
-    ) -> list[float]:
-        device, state, timings = self._memory.device, binding.state, []
-        state.rendezvous = rendezvous
-        flag = ctypes.c_uint32.from_address(state.stop_flag.address) if state.stop_flag else ctypes.c_uint32()
-        flag.value = 0
-        rendezvous.on_failure(stop := partial(setattr, flag, "value", 1))
-        try:
-            for number in range(repeat + profile):
-                rendezvous.check()
-                if number:
-                    self._load(given, places, again=True)
-                state.infeed, state.outfeed, state.outfeed_bytes = deque(infeed), [], 0
-                state.kernel_ms = {} if number == repeat else None
-                timings.append(device.time_ms(binding.program))
-            rendezvous.check()
-        except BaseException as failure:
-            rendezvous.fail(failure)
-            with suppress(Exception):  # the run's own failure is the one to report
-                device.synchronize()
-            if isinstance(failure, Abandoned) and rendezvous.failure:
-                raise rendezvous.failure from None
-            raise
-        finally:
-            rendezvous.remove_listener(stop)  # or a late failure would cut short the loops of the binding's next run
-        return timings[:repeat]
-
-    def _read(self, spec: TensorSpec, place: Allocation) -> Array:
-        return tensors.unpack(spec, self._memory.device.read(place.buffer.view(0, spec.nbytes)))
-
     def _copy(self, target: Allocation, source: Allocation, spec: TensorSpec) -> None:
         if target is not source and (size := spec.nbytes):
             self._memory.device.copy(target.buffer.view(0, size), source.buffer.view(0, size))()
 
 
 def _like(array: Input) -> Array:
-    """Returns an array of the same type and shape, which takes no memory."""
-    if isinstance(array, DeviceArray):
-        return np.broadcast_to(np.zeros((), DTYPES[array.spec.dtype]), array.shape)
-    return array
+    return tensors.placeholder(array.spec.dtype, array.shape) if isinstance(array, DeviceArray) else array

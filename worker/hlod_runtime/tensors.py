@@ -37,6 +37,11 @@ def mismatch(spec: TensorSpec, array: Array) -> str | None:
     return f"must be {spec.dtype}[{wanted}], but is {DTYPE_NAMES.get(array.dtype, array.dtype)}[{given}]"
 
 
+def placeholder(dtype: str, shape: tuple[int, ...]) -> Array:
+    """Returns an array of that type and shape, which takes no memory."""
+    return np.broadcast_to(np.zeros((), DTYPES[dtype]), shape)
+
+
 def pack(spec: TensorSpec, array: Array) -> Bytes:
     """Returns the array's bytes in the device's layout. They may share its memory, so they must only be read."""
     if not spec.dynamic:

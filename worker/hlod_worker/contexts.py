@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from hlod_runtime import StepResult
+from hlod_runtime import KeptArray, StepResult
 from hlod_schemas import tensor_files
 from hlod_schemas.contexts import (
     ENDPOINT_ID_DIGITS,
@@ -140,6 +140,8 @@ class Contexts:
         device = residents.device
         if target not in device.targets:
             raise Failure.of(ErrorCode.NO_DEVICE, f"no device here runs {target}, except with `emulate`")
+        if options.devices > 1:
+            device.for_replicas(options.devices)  # which raises if there are too few
         most = settings.max_context_bytes or memory.run_bytes(settings, device)
         description = Context(
             id=new_context_id(self._endpoint_id, owner),
@@ -254,7 +256,7 @@ class Contexts:
             if key and ending:
                 context.answers.add(key, Record(digest, [*events, ending] if room >= 0 else None))
 
-    def _final_frame(self, steps: Steps, last: StepResult, context: OpenContext, call: Call) -> Frame:
+    def _final_frame(self, steps: Steps, last: StepResult[KeptArray], context: OpenContext, call: Call) -> Frame:
         assert call.task
         return Frame(Kind.ANSWER, step_replies.answer(steps, last, context.description.device, call.task))
 

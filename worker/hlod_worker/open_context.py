@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from hlod_runtime import DeviceArray
+from hlod_runtime import KeptArray
 from hlod_schemas.contexts import Context, Frame
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_worker.residents import Resident, Residents
@@ -60,7 +60,7 @@ class OpenContext:
     description: Context
     owner: str
     residents: Residents
-    handles: dict[str, DeviceArray] = field(default_factory=dict)
+    handles: dict[str, KeptArray] = field(default_factory=dict)
     nbytes: int = 0
     answers: Answers = field(default_factory=Answers)
     used: set[Resident] = field(default_factory=set)
@@ -80,14 +80,14 @@ class OpenContext:
     def describe(self) -> Context:
         return self.description.model_copy(update={"bytes": self.nbytes})
 
-    def add(self, handle: str, array: DeviceArray) -> None:
+    def add(self, handle: str, array: KeptArray) -> None:
         self.handles[handle] = array
-        self.nbytes += array.spec.nbytes
+        self.nbytes += self.residents.memory.bytes_of(array.spec)
 
-    def remove(self, handles: Iterable[str]) -> list[DeviceArray]:
+    def remove(self, handles: Iterable[str]) -> list[KeptArray]:
         """Takes out those of the handles that it has, and returns their arrays."""
         arrays = [array for handle in handles if (array := self.handles.pop(handle, None))]
-        self.nbytes -= sum(array.spec.nbytes for array in arrays)
+        self.nbytes -= sum(self.residents.memory.bytes_of(array.spec) for array in arrays)
         return arrays
 
     def release(self, handles: Iterable[str]) -> None:

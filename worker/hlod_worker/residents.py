@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from hlod_runtime import BadInputs, Device, DeviceArray, DeviceMemory, PlanStore, ResidentExecutable
+from hlod_runtime import BadInputs, Device, DeviceGroup, GroupExecutable, KeptArray, PlanStore
 from hlod_runtime.bundle import Bundle, TensorSpec
 from hlod_runtime.tensors import mismatch
 from hlod_schemas.problems import ErrorCode, Failure
@@ -20,13 +20,9 @@ _MOST_EXECUTABLES = 256  # each holds code and Python objects too, however littl
 class Resident:
     """An executable or an uploaded tensor that is on the device."""
 
-    value: ResidentExecutable | DeviceArray
+    value: GroupExecutable | KeptArray
     runs: int = 0  # that are using it, and so forbid its eviction
     contexts: int = 0  # that are open and have used it. It then goes only when memory is short
-
-    @property
-    def nbytes(self) -> int:
-        return self.value.spec.nbytes if isinstance(self.value, DeviceArray) else self.value.resident_bytes
 
 
 class FairLock:
@@ -70,13 +66,13 @@ class FairLock:
 
 
 class Residents:
-    """All that stays on one device. Except for `later`, it is used only inside `turn`.
+    """All that stays on one device, and in shards on its peers. Except for `later`, it is used only inside `turn`.
 
     `limit` is for all its memory. What no open context and no recent run has used is kept within `hot_bytes`.
     """
 
     def __init__(self, device: Device, plans: PlanStore, limit: int, hot_bytes: int) -> None:
-        self.device, self.memory = device, DeviceMemory(device, limit, self._evict_one)
+        self.device, self.memory = device, DeviceGroup(device, limit, self._evict_one)
         self._plans, self._hot_bytes = plans, hot_bytes
         self._all: OrderedDict[Hashable, Resident] = OrderedDict()
         self._lock = FairLock()
@@ -100,20 +96,20 @@ class Residents:
         self._chores.append(chore)
         self._do_chores_if_idle()
 
-    def release(self, arrays: Iterable[DeviceArray]) -> None:
+    def release(self, arrays: Iterable[KeptArray]) -> None:
         for array in arrays:
             self.memory.release(array)
 
     def executable(self, executable_id: str, owner: str, bundle_of: Callable[[str], bytes]) -> Resident:
         if (resident := self._used((executable_id, owner))) is None:
-            loaded = ResidentExecutable(Bundle.from_bytes(bundle_of(executable_id)), self.memory, self._plans, owner)
+            loaded = GroupExecutable(Bundle.from_bytes(bundle_of(executable_id)), self.memory, self._plans, owner)
             resident = self._add((executable_id, owner), loaded)
         return resident
 
     def tensor(self, ref: str, spec: TensorSpec, what: str, fetch: Callable[[str], Array | None]) -> Resident | None:
         """Returns an uploaded tensor in the layout of a parameter, or None if the store does not have it."""
         if (resident := self._used((ref, spec))) is None and (array := fetch(ref)) is not None:
-            if fault := mismatch(spec, array):
+            if fault := mismatch(spec.whole, array):
                 raise BadInputs(f"{what} {fault}")
             resident = self._add((ref, spec), self.memory.put(spec, array))
         return resident
@@ -123,26 +119,30 @@ class Residents:
         if not (self._may_be_over or always):
             return
         self._may_be_over, keep = False, set(spared)
-        excess = sum(each.nbytes for each in self._all.values()) - self._hot_bytes
-        surplus = sum(isinstance(each.value, ResidentExecutable) for each in self._all.values()) - _MOST_EXECUTABLES
+        excess = sum(self._bytes_of(each) for each in self._all.values()) - self._hot_bytes
+        surplus = sum(isinstance(each.value, GroupExecutable) for each in self._all.values()) - _MOST_EXECUTABLES
         for key, each in list(self._all.items()):
-            is_surplus = surplus > 0 and isinstance(each.value, ResidentExecutable)
+            is_surplus = surplus > 0 and isinstance(each.value, GroupExecutable)
             if not each.runs and each not in keep and (is_surplus or (excess > 0 and not each.contexts)):
-                excess, surplus = excess - each.nbytes, surplus - is_surplus
+                excess, surplus = excess - self._bytes_of(each), surplus - is_surplus
                 self._evict(key)
 
     def unload(self, *, tensors_too: bool) -> None:
         """Evicts the executables that no run is using, and perhaps the tensors."""
         for key, each in list(self._all.items()):
-            if not each.runs and (tensors_too or isinstance(each.value, ResidentExecutable)):
+            if not each.runs and (tensors_too or isinstance(each.value, GroupExecutable)):
                 self._evict(key)
+
+    def _bytes_of(self, resident: Resident) -> int:
+        value = resident.value
+        return value.resident_bytes if isinstance(value, GroupExecutable) else self.memory.bytes_of(value.spec)
 
     def _used(self, key: Hashable) -> Resident | None:
         if resident := self._all.get(key):
             self._all.move_to_end(key)
         return resident
 
-    def _add(self, key: Hashable, value: ResidentExecutable | DeviceArray) -> Resident:
+    def _add(self, key: Hashable, value: GroupExecutable | KeptArray) -> Resident:
         self._may_be_over = True
         resident = self._all[key] = Resident(value)
         return resident
@@ -155,7 +155,7 @@ class Residents:
 
     def _evict(self, key: Hashable) -> None:
         value = self._all.pop(key).value
-        if isinstance(value, DeviceArray):
+        if isinstance(value, KeptArray):
             self.memory.release(value)
         else:
             value.close()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hlod_runtime import StepResult
+from hlod_runtime import KeptArray, StepResult
 from hlod_schemas.contexts import Frame, HandlesEvent, KeptTensor, Kind, StepEvent, StepsReport, StepsResult
 from hlod_schemas.executables import TensorType
 from hlod_schemas.jobs import RunTask
@@ -11,7 +11,7 @@ from hlod_schemas.tensors import Array, Tensor
 from hlod_worker.steps import Steps
 
 
-def events(steps: Steps, result: StepResult, task: RunTask) -> list[Frame]:
+def events(steps: Steps, result: StepResult[KeptArray], task: RunTask) -> list[Frame]:
     """Returns the event of the step that has just finished. Before the first comes the one that names the handles."""
     outputs, outfeed = _encoded([*result.fetched.values()], task), _encoded(result.outfeed, task)
     event = StepEvent(step=steps.done - 1, outputs=outputs, outfeed=outfeed)
@@ -24,7 +24,7 @@ def events(steps: Steps, result: StepResult, task: RunTask) -> list[Frame]:
     return frames
 
 
-def answer(steps: Steps, last: StepResult, device: str, task: RunTask) -> bytes:
+def answer(steps: Steps, last: StepResult[KeptArray], device: str, task: RunTask) -> bytes:
     kept = _kept(steps, last)
     report: dict[str, Any] = {
         "executable": {"id": task.program},
@@ -46,7 +46,7 @@ def answer(steps: Steps, last: StepResult, device: str, task: RunTask) -> bytes:
     return StepsResult(**report, outputs=outputs, outfeed=_encoded(last.outfeed, task)).model_dump_json().encode()
 
 
-def _kept(steps: Steps, result: StepResult) -> dict[int, KeptTensor]:
+def _kept(steps: Steps, result: StepResult[KeptArray]) -> dict[int, KeptTensor]:
     return {
         number: KeptTensor(handle=handle, dtype=result.kept[number].spec.dtype, shape=[*result.kept[number].shape])
         for number, handle in steps.handles.items()

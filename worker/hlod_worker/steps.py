@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from hlod_runtime import BadInputs, DeviceArray, DeviceFailure, ResidentExecutable, StepResult, random_inputs
+from hlod_runtime import BadInputs, DeviceFailure, GroupExecutable, KeptArray, StepResult, random_inputs
 from hlod_runtime.bundle import TensorSpec
 from hlod_runtime.rendezvous import Rendezvous
-from hlod_runtime.resident import Input
+from hlod_runtime.resident_group import GroupInput
 from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
 from hlod_schemas.runs import RunOptions, StepOptions, TensorSet
 from hlod_schemas.tensors import Array, TensorHandle, TensorRef
@@ -81,18 +81,18 @@ class Steps:
         self.handles: dict[int, str] = {}  # by the result's number
         self.consumed: dict[int, str] = {}  # by the parameter's number
         self._pinned: list[Resident] = []
-        self._given: list[DeviceArray] = []  # of the consumed handles
-        self._results: dict[int, DeviceArray] = {}  # of the last step, kept or fed
+        self._given: list[KeptArray] = []  # of the consumed handles
+        self._results: dict[int, KeptArray] = {}  # of the last step, kept or fed
 
     @contextmanager
     def prepared(self, executable_id: str, owner: str, given: TensorSet[Given], sources: Sources) -> Iterator[None]:
         """Checks the run, and keeps its executable and its uploaded tensors on the device while the block runs."""
         if given.by_replica is not None:
-            raise Failure.of(ErrorCode.NO_DEVICE, "a context is on one device, so it takes no `replica_inputs`")
+            raise Failure.of(ErrorCode.NO_DEVICE, "a context has only whole arrays, so it takes no `replica_inputs`")
         try:
             with self._residents.turn(self._control.deadline):
                 resident = self._residents.executable(executable_id, owner, sources.bundle_of)
-                assert isinstance(resident.value, ResidentExecutable)
+                assert isinstance(resident.value, GroupExecutable)
                 self._pin(resident)
                 self._executable, self.manifest = resident.value, resident.value.manifest
                 self._read_plan()
@@ -102,7 +102,7 @@ class Steps:
         finally:
             self._residents.later(self._unpin)
 
-    def step(self) -> StepResult:
+    def step(self) -> StepResult[KeptArray]:
         plan, executable = self._plan, self._executable
         is_last = self.done + 1 == plan.steps
         with self._residents.turn(self._control.deadline):
@@ -146,7 +146,7 @@ class Steps:
         for result, parameter in plan.feed:
             if result >= len(results) or parameter >= len(parameters):
                 faults.append(f"feed: there are {len(results)} results and {len(parameters)} parameters, from 0")
-            elif (made := _type_text(results[result])) != (taken := _type_text(parameters[parameter])):
+            elif (made := _type_text(results[result].whole)) != (taken := _type_text(parameters[parameter].whole)):
                 faults.append(f"feed: result {result} is {made}, and parameter {parameter} is {taken}")
         if faults:
             raise Failure.from_diagnostics(ErrorCode.INVALID_REQUEST, [Diagnostic(message=each) for each in faults])
@@ -163,8 +163,8 @@ class Steps:
             context.refs = context.refs | (refs - missing)  # a new set, since another thread reads it
         unknown: list[Diagnostic] = []
 
-        def find(field: str, number: int, tensor: Given) -> Input | None:
-            found: Input | None
+        def find(field: str, number: int, tensor: Given) -> GroupInput | None:
+            found: GroupInput | None
             if isinstance(tensor, TensorRef):
                 found = None if tensor.ref in missing else self._uploaded(tensor.ref, field, number, sources)
                 advice = f"upload {tensor.ref} to /v1/tensors" if found is None else ""
@@ -186,23 +186,24 @@ class Steps:
         aliased = ((number, plain[number]) for number in sorted(self._executable.aliased))
         self.consumed = {number: each.handle for number, each in aliased if isinstance(each, TensorHandle)}
 
-    def _uploaded(self, ref: str, field: str, number: int, sources: Sources) -> Input | None:
+    def _uploaded(self, ref: str, field: str, number: int, sources: Sources) -> GroupInput | None:
         if field == "infeed":
             return sources.tensors.array(ref)
         spec = self.manifest.parameters[number]
         if (resident := self._residents.tensor(ref, spec, f"input {number}", sources.tensors.array)) is None:
             return None
         self._pin(resident)
-        assert isinstance(resident.value, DeviceArray)
+        assert isinstance(resident.value, KeptArray)
         return resident.value
 
-    def _on_host(self, array: Input) -> Array:
-        return self._residents.memory.read(array) if isinstance(array, DeviceArray) else array
+    def _on_host(self, array: GroupInput) -> Array:
+        return self._residents.memory.read(array) if isinstance(array, KeptArray) else array
 
     def _check_room(self) -> None:
         if context := self._context:
-            freed = sum(context.handles[handle].spec.nbytes for handle in set(self.consumed.values()))
-            needed = context.nbytes - freed + sum(self.manifest.results[number].nbytes for number in self._kept)
+            bytes_of = self._residents.memory.bytes_of
+            freed = sum(bytes_of(context.handles[handle].spec) for handle in set(self.consumed.values()))
+            needed = context.nbytes - freed + sum(bytes_of(self.manifest.results[number]) for number in self._kept)
             if needed > (limit := context.description.max_bytes):
                 detail = f"the context would hold {needed:,} bytes, and its limit is {limit:,}. Release some handles"
                 raise Failure.of(ErrorCode.OUT_OF_MEMORY, f"{detail}, or raise `max_bytes` or HLOD_MAX_CONTEXT_BYTES")
@@ -212,10 +213,10 @@ class Steps:
         given = {number for number in self.consumed if is_last or number in self._sources}
         return given | (self._executable.aliased.intersection(self._sources) if self.done else set())
 
-    def _advance(self, result: StepResult) -> None:
+    def _advance(self, result: StepResult[KeptArray]) -> None:
         """Makes a step's results the next one's inputs, and the values of the handles."""
         spent = list(self._results.values())
-        self._results = result.kept
+        self._results = dict(result.kept)
         for parameter, number in self._sources.items():
             if number in result.kept:
                 self._inputs[parameter] = result.kept[number]
@@ -233,8 +234,9 @@ class Steps:
         """Takes away the handles whose arrays a failed step has begun to overwrite."""
         if context := self._context:
             named = (*self.consumed.values(), *self.handles.values())
-            lost = [each for each in named if each in context.handles and not context.handles[each].allocation]
-            self.has_effects |= bool(context.remove(lost))
+            lost = [each for each in named if each in context.handles and context.handles[each].is_deleted]
+            self._residents.release(context.remove(lost))  # another device may still have its shard
+            self.has_effects |= bool(lost)
 
     def _pin(self, resident: Resident) -> None:
         resident.runs += 1

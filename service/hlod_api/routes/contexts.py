@@ -33,7 +33,7 @@ async def open_context(request: Request) -> Response:
     body = await bodies.read_body(request, bodies.text_limit(request))
     options, fleet = await bodies.read_fields(request, ContextOptions, body), await app.fleet_cache.recent()
     resolved = CompileOptions(target=options.target).resolved(fleet.gpu, needs_gpu=options.emulate)
-    able = fleet.endpoints_to_run(resolved, RunOptions(emulate=options.emulate))
+    able = fleet.endpoints_to_run(resolved, RunOptions(emulate=options.emulate), options.devices)
     random.shuffle(able)
     able.sort(key=app.endpoints.has_failed_lately)
     call = new_call(request, "open", options=options.model_copy(update={"target": resolved.target}))
