@@ -1,5 +1,6 @@
 """Contexts in Python, through a service and in process."""
 
+import base64
 import gc
 import json
 from pathlib import Path
@@ -15,6 +16,9 @@ from typer.testing import CliRunner
 import hlod
 from benchmarks.examples import chat, model, random_weights, train
 from hlod.cli import app
+from hlod_schemas.contexts import Call, Kind
+from hlod_schemas.jobs import RunTask
+from hlod_schemas.runs import RunOptions, StepOptions
 from hlod_schemas.tensors import tensor_ref
 from tests.service.counters import COUNTER
 from tests.service.processes import until
@@ -49,6 +53,35 @@ def test_results_stay_as_arrays_and_donated_ones_are_deleted(context):
     context.close()
     with pytest.raises(hlod.ContextLost):
         np.asarray(total)
+
+
+def test_stablehlo_and_exports_run_in_a_context(context):
+    double, x = jax.jit(lambda x: 2 * x, donate_argnums=0), np.ones(3, np.float32)
+    export = jax.export.export(double, platforms=["cuda"])(x)
+    for source in (double.lower(x).as_text(), export):
+        (x,) = context.run(context.compile(source), [given := x])
+    assert given.is_deleted() and hlod.jit(export.call, context)(x).tolist() == [8] * 3
+
+
+def test_a_binary_source_runs_in_a_context_over_http(service):
+    export = jax.export.export(jax.jit(lambda: jnp.arange(3) * 2), platforms=["cuda"])()
+    with hlod.Client(service.url) as client, client.context() as context:
+        fields = {"source_b64": base64.b64encode(export.serialize()).decode(), "context": context.id, "keep": "all"}
+        (kept,) = service.http.post("/v1/run", json=fields).json()["outputs"]
+        fetched = service.http.get(f"/v1/contexts/{context.id}/tensors/{kept['handle']}?encoding=values")
+    assert fetched.json()["values"] == [0, 2, 4]
+
+
+def test_a_stream_that_is_cut_after_its_handles_repeats_its_first_step_for_a_retry():
+    with hlod.Client() as client, client.context() as context:
+        task = RunTask(
+            program=context.compile(COUNTER).id, options=RunOptions(), payload_format="json", result_format="json"
+        )
+        call = Call(verb="run", context=context.id, task=task, steps=StepOptions(), stream=True, idempotency_key="cut")
+        first, second = (context._service._respond(call, b'{"inputs": "random"}') for _ in range(2))
+        assert next(first).kind is Kind.HANDLES
+        first.close()
+        assert [frame.kind for frame in second] == [Kind.HANDLES, Kind.STEP, Kind.ANSWER]
 
 
 def test_static_and_donated_arguments_are_checked_and_need_no_context(client):

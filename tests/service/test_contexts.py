@@ -117,10 +117,22 @@ def test_what_takes_another_device_or_several_is_refused(api):
     refusal(api.http.post("/v1/contexts", json={"target": "sm_90"}), 409, "no-device")
     replicated = COUNTER.replace("counter,", "counter, replica_count=2,")
     assert (
-        "one device"
+        "only whole arrays"
         in refusal(api.http.post("/v1/run", json=counter.fields(source=replicated)), 409, "no-device")["detail"]
     )
     refusal(api.http.post("/v1/run", json=counter.fields(source=COUNTER, target="sm_90")), 409, "no-device")
+
+
+def test_random_inputs_that_cannot_fit_are_refused_before_they_are_drawn(api):
+    counter = Counter(api)
+    reply = api.http.post("/v1/run", json=counter.fields(source=scale(2, size=2**40), inputs="random", keep=[]))
+    assert "the limit is 4,194,304" in refusal(reply, 422, "out-of-memory")["detail"]
+    assert counter.step() == 1
+
+
+@pytest.mark.parametrize("body", ['{"idle_seconds": 1e999}', '{"idle_seconds": NaN}', '{"devices": 0}', "[]"])
+def test_odd_options_open_no_context(api, body):
+    refusal(api.http.post("/v1/contexts", content=body), 422, "invalid-request")
 
 
 def test_retries_step_once_even_when_they_overlap(api):

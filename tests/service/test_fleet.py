@@ -7,7 +7,7 @@ import pytest
 
 from hlod_api.fleet import Fleet
 from hlod_schemas.executables import CompileOptions, Executable
-from hlod_schemas.jobs import Announcement, Capabilities
+from hlod_schemas.jobs import Announcement, Capabilities, Endpoint
 from hlod_schemas.problems import Failure
 from hlod_schemas.runs import RunOptions
 from tests.service.processes import until
@@ -132,6 +132,15 @@ def test_a_run_goes_to_a_worker_with_enough_gpus():
     assert [takers(devices) for devices in (1, 2, 3, None)] == [[one, two, eight], [two, eight], [eight], [eight]]
     with pytest.raises(Failure, match="needs 9 GPUs on one worker, and no worker has more than 8"):
         takers(9)
+
+
+def test_a_context_opens_on_a_worker_with_enough_gpus():
+    def announced(count):
+        endpoint = Endpoint(id=str(count), host="", port=1, secret="")
+        return worker(str(count), "sm_80", gpu_count=count).model_copy(update={"endpoint": endpoint})
+
+    able = Fleet([*map(announced, (1, 2, 8))]).endpoints_to_run(CompileOptions(target="sm_80"), RunOptions(), 2)
+    assert [each.id for each in able] == ["2", "8"]
 
 
 def test_a_host_executable_runs_only_where_the_cpu_has_its_features():

@@ -134,12 +134,24 @@ def two_steps_on_an_explicit_mesh(jit):
     return np.asarray(step(step(jax.device_put(X, NamedSharding(EXPLICIT, P("a", "b"))))))
 
 
+def steps_in_a_context():
+    """Does the same two steps in each way that a context offers. The state is only ever sharded by its type."""
+    double = mapped(lambda x: x + lax.psum(x, "b"), P("a", "b"), P("a", "b"), EXPLICIT)
+    x = jax.device_put(X, NamedSharding(EXPLICIT, P("a", "b")))
+    with hlod.Client() as client, client.context() as context:
+        step = hlod.jit(lambda x: (double(x), ()), context, donate_argnums=0)
+        with step.stream(x, steps=1, carry=0) as stream:
+            list(stream)
+        return [np.asarray(step(state)[0]) for state in (step(x)[0], stream.kept)]
+
+
 if __name__ == "__main__":
     cases = {name: case(*program) for name, program in PROGRAMS.items()}
     cases["donated"] = case(*PROGRAMS["sharded update"], donate_argnums=0)
     cases["only shardings"] = case(lambda x: x @ x.T, X, in_shardings=NamedSharding(GRID, P("a")))
     cases["partitioned"] = partitioned()
     cases["fed back"] = [two_steps_on_an_explicit_mesh(jit) for jit in (hlod.jit, jax.jit)]
+    cases["fed back in a context"] = steps_in_a_context()
     jax.config.update("jax_use_shardy_partitioner", False)
     cases |= {f"{name}, by GSPMD": case(*PROGRAMS[name]) for name in ALSO_WITH_GSPMD}
     Path(sys.argv[1]).write_bytes(pickle.dumps(cases))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import hlod
-from hlod_runtime import BadInputs, Executable
+from hlod_runtime import BadInputs, Executable, shards
 from hlod_runtime.bundle import Bundle
 from tests.support import assert_same, compile_bundle, device_named, executable, lower, run
 
@@ -110,7 +110,45 @@ def test_a_module_that_only_states_shardings_runs_on_one_device_and_says_so(case
 
 def test_jit_takes_its_own_results_on_an_explicit_mesh(cases):
     ours, theirs = cases["fed back"]
-    assert_same([ours], [theirs])
+    assert_same([ours, *cases["fed back in a context"]], [theirs] * 3)
+
+
+@pytest.mark.parametrize("name", ["odd arrays", "copies that differ", "no inputs", "pmap", "every collective"])
+def test_a_context_takes_and_gives_whole_arrays(cases, client, name):
+    text, inputs, expected = cases[name]
+    with client.context() as context:
+        compiled = context.compile(text)
+        assert_same(context.run(compiled, inputs, keep=()), expected)
+        kept = context.run(compiled, [client.upload(each) for each in inputs])
+        assert [each.shape for each in kept] == [each.shape for each in expected]
+        assert_same([*map(np.asarray, kept)], expected)
+
+
+@pytest.mark.parametrize("emulate", [False, True], ids=["host", "emulator"])
+def test_a_context_trains_on_shards_that_never_leave_their_devices(cases, client, monkeypatch, emulate):
+    text, (weights, x), _ = cases["donated"]
+    with client.context(emulate=emulate, devices=6) as context:
+        compiled, expected = context.compile(text), weights
+        for _ in range(4):
+            expected = compiled(expected, x, emulate=emulate)[0]
+        (first, _), x = context.run(compiled, [weights, client.upload(x)], keep=[0]), client.upload(x)
+        with monkeypatch.context() as patch:
+            patch.delattr(shards, "split")
+            last, _ = context.run(compiled, [first, x], keep=[0], steps=3, feed=[(0, 0)])
+        assert first.is_deleted() and context.describe().bytes == 2 * weights.nbytes  # two copies, of three shards
+        assert_same([np.asarray(last)], [expected])
+
+
+def test_a_kept_array_can_go_to_a_program_that_shards_it_otherwise_or_not_at_all(cases, client):
+    text, (x,), _ = cases["pmap with no name"]
+    with client.context() as context:
+        by_columns, by_tiles = context.compile(text), context.compile(cases["two maps with work between"][0])
+        negate = hlod.jit(lambda x: -x, context, donate_argnums=0)
+        (kept,) = context.run(by_columns, [negate(context.run(by_columns, [x])[0])])
+        assert_same(context.run(by_tiles, [kept], keep=()), by_tiles(np.sin(-np.sin(x))))
+        with pytest.raises(hlod.InvalidInputs, match=r"must be f32\[12,4\], but is f32\[6,12\]"):
+            context.run(context.compile(cases["donated"][0]), [kept, kept])
+        assert not kept.is_deleted()
 
 
 def test_the_manuals_example_runs(client, capsys):

@@ -76,8 +76,11 @@ class _Server:
     def _keep_house(self, contexts: Contexts) -> None:
         while True:
             time.sleep(0.25)
-            contexts.close_idle()
-            contexts.hold_tensors()
+            try:
+                contexts.close_idle()
+                contexts.hold_tensors()
+            except Exception:  # without this thread, no idle context would ever be freed
+                log.exception("the contexts cannot be tended")
 
     def _stop_unwanted_runs(self) -> None:
         for connection, (call, control) in list(self._calls.items()):

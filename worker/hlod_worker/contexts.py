@@ -233,10 +233,11 @@ class Contexts:
             with steps.prepared(task.program, call.owner, given, self._sources):
                 while steps.done < plan.steps and not (steps.done and control.has_hung_up()):
                     last = steps.step()
-                    for frame in step_replies.events(steps, last, task) if call.stream else ():
-                        if key and (room := room - len(frame.data)) >= 0:
-                            events.append(frame)
-                        yield frame
+                    frames = step_replies.events(steps, last, task) if call.stream else []
+                    # They are recorded before any is sent, so a retry gets every step that was done.
+                    if key and (room := room - sum(len(frame.data) for frame in frames)) >= 0:
+                        events += frames
+                    yield from frames
             assert last
             if steps.done < plan.steps and not call.stream:
                 steps.abandon()

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from hlod_runtime import BadInputs, DeviceFailure, GroupExecutable, KeptArray, StepResult, random_inputs
 from hlod_runtime.bundle import TensorSpec
+from hlod_runtime.devices.budget import Budget
 from hlod_runtime.rendezvous import Rendezvous
 from hlod_runtime.resident_group import GroupInput
 from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
@@ -153,7 +154,7 @@ class Steps:
 
     def _resolve(self, given: TensorSet[Given], sources: Sources) -> None:
         specs, context = self.manifest.parameters, self._context
-        plain = random_inputs(self.manifest) if isinstance(given.plain, str) else given.plain
+        plain = self._random_inputs() if isinstance(given.plain, str) else given.plain
         if len(plain) != len(specs):
             raise BadInputs(f"the number of inputs must be {len(specs)}, but is {len(plain)}")
         refs = {each.ref for each in (*plain, *given.feed) if isinstance(each, TensorRef)}
@@ -185,6 +186,12 @@ class Steps:
         self._infeed = [self._on_host(each) for each in infeed if each is not None]
         aliased = ((number, plain[number]) for number in sorted(self._executable.aliased))
         self.consumed = {number: each.handle for number, each in aliased if isinstance(each, TensorHandle)}
+
+    def _random_inputs(self) -> list[Array]:
+        """Checks their size before it draws them, since running out of the machine's memory would end every context."""
+        memory = self._residents.memory
+        Budget(memory.first.limit).check(sum(map(memory.bytes_of, self.manifest.parameters)))
+        return random_inputs(self.manifest)
 
     def _uploaded(self, ref: str, field: str, number: int, sources: Sources) -> GroupInput | None:
         if field == "infeed":
