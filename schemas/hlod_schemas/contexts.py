@@ -33,24 +33,24 @@ class ContextOptions(RequestModel):
 class Context(ResponseModel):
     """A place on one device where tensors stay between runs."""
 
-    id: str
-    device: str
-    target: Target
-    emulate: bool
+    id: str = Field(description="Pass it as the run field `context`")
+    device: str = Field(description="Where its tensors are")
+    target: Target = Field(description="What its executables must be compiled for")
+    emulate: bool = Field(description="Whether a GPU target's kernels run on the CPU")
     bytes: int = Field(description="What its handles hold now. Uploaded tensors are shared, and do not count")
-    max_bytes: int
-    idle_seconds: float
+    max_bytes: int = Field(description="What its handles may hold")
+    idle_seconds: float = Field(description="It ends when unused for this long")
     pid: int = Field(description="The worker's process that holds it")
 
 
 class KeptTensor(ResponseModel):
-    handle: str
-    dtype: DType
-    shape: list[int]
+    handle: str = Field(description="Its name within the context")
+    dtype: DType = Field(description="The element type, such as `f32`")
+    shape: list[int] = Field(description="The size of each dimension")
 
 
 class Release(RequestModel):
-    handles: list[Handle]
+    handles: list[Handle] = Field(description="The tensors to release")
 
 
 class ExecutableId(ResponseModel):

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from hlod_schemas.base import JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.executables import CompileRequest, Executable
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.tensors import Encoding, Handle, Tensor, TensorHandle, TensorRef
+from hlod_schemas.tensors import Array, Encoding, Handle, Tensor, TensorHandle, TensorRef
 
 MAX_REPLICAS = 1024
 MAX_STEPS = 10_000_000
@@ -65,6 +65,12 @@ class RunOptions(RequestModel):
     repeat: int = Field(default=1, ge=1, le=100_000, description="How many timed runs")
     emulate: bool = Field(default=False, description="Run a GPU target's kernels on the CPU, thread for thread")
     profile: bool = Field(default=False, description="Also time each kernel")
+    preview: int | None = Field(
+        default=None, ge=1, exclude_if=is_absent, description="The most elements of each tensor that a JSON result has"
+    )
+
+    def encode(self, array: Array) -> Tensor:
+        return Tensor.from_array(array, self.encoding, self.preview)
 
     def check_target(self, target: str) -> None:
         if self.emulate and target == "host":
@@ -83,11 +89,11 @@ class StepOptions(RequestModel):
 
 
 class RunTensors(RequestModel):
-    inputs: _Inputs = []
+    inputs: _Inputs = Field(default=[], description='One for each parameter, or `"random"`')
     replica_inputs: list[list[_Input]] | None = Field(
         default=None, description="One list a replica, in place of `inputs`"
     )
-    infeed: list[_Input] = []
+    infeed: list[_Input] = Field(default=[], description="For the module's infeeds, in order")
 
     @model_validator(mode="after")
     def _check_tensors(self) -> Self:
@@ -121,16 +127,18 @@ class RunRequest(RunFields, CompileRequest):
 class RunReport(ResponseModel):
     """A run's result without its tensors. A safetensors result has it in its metadata, under `report`."""
 
-    executable: Executable
-    device: str
+    executable: Executable = Field(description="What was run")
+    device: str = Field(description="Where it ran")
     timings_ms: dict[str, float] = Field(description="`execute` is the median of the timed runs, without transfers")
     kernel_ms: dict[str, float] | None = Field(default=None, exclude_if=is_absent, description="With `profile`")
 
 
 class RunResult(RunReport):
     outputs: list[Tensor] = Field(description="With replicas, those of the first")
-    outfeed: list[Tensor]
-    replica_outputs: list[list[Tensor]] | None = Field(default=None, exclude_if=is_absent)
+    outfeed: list[Tensor] = Field(description="What the module's outfeeds gave, in order")
+    replica_outputs: list[list[Tensor]] | None = Field(
+        default=None, exclude_if=is_absent, description="One list a replica, where there are replicas"
+    )
 
 
 @dataclass(frozen=True)

@@ -52,13 +52,18 @@ Handle = Annotated[str, Field(min_length=1, max_length=64)]
 class Tensor(RequestModel):
     """An array, with its elements in row-major order as either `b64` or `values`."""
 
-    dtype: DType
-    shape: list[Size] = Field(max_length=64)  # NumPy's limit, and the compiler's
+    dtype: DType = Field(description="The element type, such as `f32`")
+    shape: list[Size] = Field(
+        max_length=64, description="The size of each dimension"
+    )  # NumPy's limit, and the compiler's
     b64: str | None = Field(default=None, exclude_if=is_absent, description="Little-endian bytes, in base64")
     values: Any = Field(
         default=None,
         exclude_if=is_absent,
         description='Nested lists. A complex number is [real, imaginary]. "NaN" and "[-]Infinity" are strings',
+    )
+    full_shape: list[Size] | None = Field(
+        default=None, exclude_if=is_absent, description="Of a result that `preview` has cut down to its first elements"
     )
 
     @model_validator(mode="after")
@@ -68,7 +73,11 @@ class Tensor(RequestModel):
         return self
 
     @classmethod
-    def from_array(cls, array: Array, encoding: Encoding = "b64") -> "Tensor":
+    def from_array(cls, array: Array, encoding: Encoding = "b64", preview: int | None = None) -> "Tensor":
+        """Encodes an array. With `preview`, one that has more elements, or none, gives only its first ones, flat."""
+        if preview is not None and not 0 < array.size <= preview:
+            first = cls.from_array(array.reshape(-1)[:preview], encoding)
+            return first.model_copy(update={"full_shape": list(array.shape)})
         dtype, shape = DTYPE_NAMES[array.dtype], list(array.shape)
         if encoding == "b64":
             return cls(dtype=dtype, shape=shape, b64=base64.b64encode(raw_bytes(array).data).decode())
@@ -76,6 +85,8 @@ class Tensor(RequestModel):
 
     def to_array(self) -> Array:
         """Decodes the tensor. Raises ValueError if the elements do not fit the dtype and the shape."""
+        if self.full_shape is not None:
+            raise ValueError(f"this is only a preview of {_shape_text(self.dtype, self.full_shape)}")
         if self.b64 is None:
             return _from_values(self.values, self.dtype, self.shape)
         try:
@@ -88,33 +99,33 @@ class Tensor(RequestModel):
 class TensorRef(RequestModel):
     """A tensor that was uploaded to /v1/tensors."""
 
-    ref: Digest
+    ref: Digest = Field(description="What its upload was answered with")
 
 
 class TensorHandle(RequestModel):
     """A tensor that a run has left in a context. The type and the shape of a result may be sent back with it."""
 
-    handle: Handle
-    dtype: DType | None = None
-    shape: list[Size] | None = None
+    handle: Handle = Field(description="Its name within the context")
+    dtype: DType | None = Field(default=None, description="The element type, such as `f32`")
+    shape: list[Size] | None = Field(default=None, description="The size of each dimension")
 
 
 class StoredTensor(ResponseModel):
     name: str | None = Field(default=None, exclude_if=is_absent, description="Its name in the uploaded file")
-    ref: Digest
-    dtype: DType
-    shape: list[int]
+    ref: Digest = Field(description='Pass `{"ref": ...}` to a run in place of the tensor')
+    dtype: DType = Field(description="The element type, such as `f32`")
+    shape: list[int] = Field(description="The size of each dimension")
 
 
 class StoredTensors(ResponseModel):
-    items: list[StoredTensor]
+    items: list[StoredTensor] = Field(description="One for each tensor that was sent")
 
 
 class PartialUpload(ResponseModel):
     """A tensor that is being uploaded in pieces."""
 
-    ref: Digest
-    nbytes: int
+    ref: Digest = Field(description="The reference that it will have")
+    nbytes: int = Field(description="The size of the whole tensor")
     missing: list[tuple[int, int]] = Field(description="The ranges that have not arrived, each with its last byte")
 
 

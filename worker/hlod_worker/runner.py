@@ -104,7 +104,7 @@ class ExecutableRunner:
 def encode_result(report: RunReport, outputs: TensorSet[Array], task: RunTask) -> bytes:
     if task.result_format == "safetensors":
         return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
-    return _as_json(report, outputs.map(lambda _, array: Tensor.from_array(array, task.options.encoding)))
+    return _as_json(report, outputs.map(lambda _, array: task.options.encode(array)))
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:

@@ -40,8 +40,7 @@ def answer(steps: Steps, last: StepResult[KeptArray], device: str, task: RunTask
         handles = {f"{HANDLE_PREFIX}{number}": each.model_dump_json() for number, each in kept.items()}
         return dump_tensors(arrays, handles | {REPORT: StepsReport(**report).model_dump_json()})
     outputs = [
-        kept.get(number) or Tensor.from_array(last.fetched[number], task.options.encoding)
-        for number in range(len(steps.manifest.results))
+        kept.get(number) or task.options.encode(last.fetched[number]) for number in range(len(steps.manifest.results))
     ]
     return StepsResult(**report, outputs=outputs, outfeed=_encoded(last.outfeed, task)).model_dump_json().encode()
 
@@ -54,4 +53,4 @@ def _kept(steps: Steps, result: StepResult[KeptArray]) -> dict[int, KeptTensor]:
 
 
 def _encoded(arrays: list[Array], task: RunTask) -> list[Tensor]:
-    return [Tensor.from_array(array, task.options.encoding) for array in arrays]
+    return [task.options.encode(array) for array in arrays]

@@ -3,7 +3,7 @@
 import random
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 
 from hlod_api import bodies
 from hlod_api.calls import stopping
@@ -27,6 +27,7 @@ router = APIRouter(tags=["contexts"])
 
 @router.post("/v1/contexts", status_code=201, response_model=Context, openapi_extra=documented_request(ContextOptions))
 async def open_context(request: Request) -> Response:
+    """Opens a context, in which tensors stay on a device between runs."""
     app = context_of(request)
     if app.shutdown.begun.is_set():
         raise stopping()
@@ -53,6 +54,7 @@ async def open_context(request: Request) -> Response:
 
 @router.get("/v1/contexts/{context}", response_model=Context)
 async def get_context(request: Request, id: ContextId) -> Response:
+    """Describes a context, and what its tensors take."""
     return Response(await ask_context(request, "describe", id), media_type=bodies.JSON)
 
 
@@ -65,7 +67,12 @@ async def close_context(request: Request, id: ContextId) -> None:
 @router.get(
     "/v1/contexts/{context}/tensors/{handle}", response_model=Tensor, responses=documented_response(SAFETENSORS)
 )
-async def fetch_tensor(request: Request, id: ContextId, handle: str, encoding: Encoding = "b64") -> Response:
+async def fetch_tensor(
+    request: Request,
+    id: ContextId,
+    handle: str,
+    encoding: Annotated[Encoding, Query(description="Of the elements in JSON")] = "b64",
+) -> Response:
     """Returns the tensor as JSON or, if `Accept` names it, as a safetensors file in which it has the name `0`."""
     as_file = bodies.accepts(request, SAFETENSORS)
     format = "safetensors" if as_file else "json"
@@ -75,6 +82,7 @@ async def fetch_tensor(request: Request, id: ContextId, handle: str, encoding: E
 
 @router.delete("/v1/contexts/{context}/tensors/{handle}", status_code=204, response_class=Response)
 async def release_tensor(request: Request, id: ContextId, handle: str) -> None:
+    """Releases one tensor of a context."""
     await ask_context(request, "release", id, handles=[handle], must_exist=True)
 
 

@@ -39,7 +39,10 @@ async def upload_tensors(request: Request) -> StoredTensors:
     openapi_extra={"requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string"}}}}},
 )
 async def upload_piece(
-    request: Request, ref: DigestInPath, dtype: DType, shape: Annotated[str, Query(pattern=_SHAPE)] = ""
+    request: Request,
+    ref: DigestInPath,
+    dtype: Annotated[DType, Query(description="The element type, such as `f32`")],
+    shape: Annotated[str, Query(pattern=_SHAPE, description="The sizes, with commas between them")] = "",
 ) -> Response:
     """Takes the bytes of one tensor, or with `Content-Range` a piece of them.
 
@@ -64,6 +67,7 @@ async def withdraw_tensor(request: Request, ref: DigestInPath) -> None:
 
 @router.head("/v1/tensors/{ref}", status_code=204, response_class=Response)
 async def has_tensor(request: Request, ref: DigestInPath) -> None:
+    """Says whether a tensor is stored, so that a caller can skip its upload."""
     if not await asyncio.to_thread(context_of(request).store.tensors.has, ref):
         raise _no_tensor(ref)
 
