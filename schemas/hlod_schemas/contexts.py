@@ -6,7 +6,7 @@ import struct
 from enum import IntEnum
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from hlod_schemas.base import RequestModel, ResponseModel, Size, is_absent
 from hlod_schemas.executables import Target, TensorType
@@ -18,12 +18,13 @@ from hlod_schemas.tensors import DType, Encoding, Handle, Tensor
 EVENT_STREAM = "text/event-stream"
 ENDPOINT_ID_DIGITS = 12
 DEFAULT_IDLE_SECONDS = 600
+FOR_EVER = 1e9  # seconds. Infinity cannot be passed on in JSON
 
 
 class ContextOptions(RequestModel):
     target: Target = Field(default="auto", description="`auto` is the workers' GPU or, with none, `host`")
     emulate: bool = Field(default=False, description="Run a GPU target's kernels on the CPU")
-    idle_seconds: float = Field(
+    idle_seconds: Annotated[float, AfterValidator(lambda seconds: min(seconds, FOR_EVER))] = Field(
         default=DEFAULT_IDLE_SECONDS, gt=0, description="It ends when unused for this long; the server may allow less"
     )
     max_bytes: Size | None = Field(default=None, description="What its tensors may take; the server may allow less")

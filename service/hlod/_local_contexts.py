@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hlod._errors import error_of
 from hlod._inputs import Uploaded
 from hlod._service import ContextRun
-from hlod_schemas.contexts import Call, Context, ContextOptions, Frame, Kind
+from hlod_schemas.contexts import FOR_EVER, Call, Context, ContextOptions, Frame, Kind
 from hlod_schemas.jobs import RunTask
 from hlod_schemas.runs import RunOptions, StepOptions
 from hlod_schemas.settings import Settings
@@ -17,12 +17,10 @@ from hlod_store import Store
 if TYPE_CHECKING:
     from hlod_worker.contexts import Contexts
 
-_FOR_EVER = 1e9  # seconds
-
 
 def local_settings() -> Settings:
     """Reads the settings for work in this process, whose contexts hold up nobody and so need not expire."""
-    return Settings.read().model_copy(update={"max_context_idle_seconds": _FOR_EVER})
+    return Settings.read().model_copy(update={"max_context_idle_seconds": FOR_EVER})
 
 
 class LocalContexts:
@@ -31,7 +29,7 @@ class LocalContexts:
 
     def open(self, options: ContextOptions) -> Context:
         if "idle_seconds" not in options.model_fields_set:
-            options = options.model_copy(update={"idle_seconds": _FOR_EVER})
+            options = options.model_copy(update={"idle_seconds": FOR_EVER})
         return Context.model_validate_json(self._ask(verb="open", options=options))
 
     def describe(self, context_id: str) -> Context:

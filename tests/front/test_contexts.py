@@ -84,6 +84,18 @@ def test_a_stream_that_is_cut_after_its_handles_repeats_its_first_step_for_a_ret
         assert [frame.kind for frame in second] == [Kind.HANDLES, Kind.STEP, Kind.ANSWER]
 
 
+def test_an_answer_that_the_machine_has_no_room_for_is_refused_and_consumes_nothing(monkeypatch):
+    with hlod.Client() as client, client.context() as context:
+        compiled = context.compile(COUNTER)
+        count, _ = context.run(compiled, [0, 1])
+        with monkeypatch.context() as patch:
+            patch.setattr("hlod_worker.memory.host_bytes", lambda: 10)
+            for too_large in (count.item, lambda: context.run(compiled, [count, 1], keep=[0])):
+                with pytest.raises(hlod.Error, match="Fetch less"):
+                    too_large()
+        assert count.item() == 1
+
+
 def test_static_and_donated_arguments_are_checked_and_need_no_context(client):
     x = normal(2, 3)
     total = hlod.jit(lambda x, axis: 2 * x.sum(axis, keepdims=True) + x, client, static_argnums=-1, donate_argnames="x")

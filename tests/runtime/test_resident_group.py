@@ -61,12 +61,12 @@ def test_an_executable_goes_on_after_anothers_failure(group):
     summing = loaded(group)
     array = summing.run([X], keep=[0]).kept[0]
     with pytest.raises(BadInputs, match="no infeed"):
-        loaded(group, SUM + INFEED).run([X])
+        loaded(group, f"{SUM} {INFEED}").run([X])
     assert (summing.run([array], donate=[0], fetch=[0]).fetched[0] == 4 * X.sum(0)).all()
 
 
 def test_a_stop_ends_every_devices_loop(group):
-    body, loop = counted_loop("body", 2**62, scal(1) + SUM)
+    body, loop = counted_loop("body", 2**62, f"{scal(1)} {SUM}")
     endless, rendezvous = loaded(group, loop, body), Rendezvous(1)
     threading.Timer(0.1, rendezvous.fail, [Stopped()]).start()
     with pytest.raises(Stopped):

@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 import pytest
 
+from hlod_schemas.settings import Settings
 from hlod_schemas.tensor_files import dump_tensors, load_tensors
 from hlod_schemas.tensors import DTYPES, tensor_ref
 from tests.service import programs
@@ -115,6 +116,7 @@ def test_a_refused_run_consumes_nothing(api, changes, kind, message):
 def test_what_takes_another_device_or_several_is_refused(api):
     counter = Counter(api)
     refusal(api.http.post("/v1/contexts", json={"target": "sm_90"}), 409, "no-device")
+    refusal(api.http.post("/v1/contexts", json={"devices": 1000}), 409, "no-device")
     replicated = COUNTER.replace("counter,", "counter, replica_count=2,")
     assert (
         "only whole arrays"
@@ -125,14 +127,19 @@ def test_what_takes_another_device_or_several_is_refused(api):
 
 def test_random_inputs_that_cannot_fit_are_refused_before_they_are_drawn(api):
     counter = Counter(api)
-    reply = api.http.post("/v1/run", json=counter.fields(source=scale(2, size=2**40), inputs="random", keep=[]))
-    assert "the limit is 4,194,304" in refusal(reply, 422, "out-of-memory")["detail"]
+    reply = api.http.post("/v1/run", json=counter.fields(source=scale(2, size=2**30), inputs="random", keep=[]))
+    assert "4,294,967,296 bytes of memory, and the limit" in refusal(reply, 422, "out-of-memory")["detail"]
     assert counter.step() == 1
 
 
-@pytest.mark.parametrize("body", ['{"idle_seconds": 1e999}', '{"idle_seconds": NaN}', '{"devices": 0}', "[]"])
+@pytest.mark.parametrize("body", ['{"idle_seconds": NaN}', '{"devices": 0}', "[]"])
 def test_odd_options_open_no_context(api, body):
     refusal(api.http.post("/v1/contexts", content=body), 422, "invalid-request")
+
+
+def test_a_context_that_asks_never_to_expire_gets_the_servers_limit(api):
+    context = ok(api.http.post("/v1/contexts", content='{"idle_seconds": 1e999}'), 201)
+    assert context["idle_seconds"] == Settings().max_context_idle_seconds
 
 
 def test_retries_step_once_even_when_they_overlap(api):

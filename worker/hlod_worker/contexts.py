@@ -66,7 +66,7 @@ class Contexts:
         """Yields the reply's frames, or raises. Closing it early ends a run between two steps."""
         if call.verb == "open":
             assert call.options
-            yield _answer(self._open_context(call.options, call.owner).describe().model_dump_json())
+            yield _answer(self._open_context(call.options, call.owner, control).describe().model_dump_json())
         elif call.context is None:
             assert call.task and isinstance(call.task.program, str)
             given = decode_inputs(body, call.task.payload_format)
@@ -131,7 +131,7 @@ class Contexts:
     def _sources(self) -> Sources:
         return Sources(lambda id: self.bundles.get(id) or self._store.executables.bundle(id), self._store.tensors)
 
-    def _open_context(self, options: ContextOptions, owner: str) -> OpenContext:
+    def _open_context(self, options: ContextOptions, owner: str, control: Control) -> OpenContext:
         gpu, settings = self._devices.gpu, self._settings
         own = gpu.target if gpu else None
         target = CompileOptions(target=options.target).resolved(own, needs_gpu=options.emulate).target
@@ -141,7 +141,8 @@ class Contexts:
         if target not in device.targets:
             raise Failure.of(ErrorCode.NO_DEVICE, f"no device here runs {target}, except with `emulate`")
         if options.devices > 1:
-            device.for_replicas(options.devices)  # which raises if there are too few
+            with residents.turn(control.deadline):
+                residents.memory.memories(options.devices)  # which raises if there are too few
         most = settings.max_context_bytes or memory.run_bytes(settings, device)
         description = Context(
             id=new_context_id(self._endpoint_id, owner),
@@ -267,9 +268,10 @@ class Contexts:
 
     def _fetch(self, context: OpenContext, call: Call, control: Control) -> bytes:
         _require_handles(context, call)
-        residents = context.residents
+        residents, kept = context.residents, context.handles[call.handles[0]]
+        memory.check_answer([kept.spec], call.encoding if call.format == "json" else "b64")
         with residents.turn(control.deadline):
-            array = residents.memory.read(context.handles[call.handles[0]])
+            array = residents.memory.read(kept)
         if call.format == "safetensors":
             return tensor_files.dump_tensors({"0": array})
         return Tensor.from_array(array, call.encoding).model_dump_json().encode()

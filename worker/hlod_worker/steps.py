@@ -16,6 +16,7 @@ from hlod_schemas.problems import Diagnostic, ErrorCode, Failure
 from hlod_schemas.runs import RunOptions, StepOptions, TensorSet
 from hlod_schemas.tensors import Array, TensorHandle, TensorRef
 from hlod_worker.inputs import Given
+from hlod_worker.memory import check_answer
 from hlod_worker.open_context import OpenContext
 from hlod_worker.residents import Resident, Residents
 
@@ -97,6 +98,7 @@ class Steps:
                 self._pin(resident)
                 self._executable, self.manifest = resident.value, resident.value.manifest
                 self._read_plan()
+                check_answer((self.manifest.results[number] for number in self._fetched), self._options.encoding)
                 self._resolve(given, sources)
                 self._check_room()
             yield
