@@ -142,6 +142,15 @@ def test_a_context_that_asks_never_to_expire_gets_the_servers_limit(api):
     assert context["idle_seconds"] == Settings().max_context_idle_seconds
 
 
+def test_steps_in_a_files_metadata_are_not_ignored_without_a_context(api):
+    def send(fields):
+        body = dump_tensors({"0": np.int32(0), "1": np.int32(1)}, {"fields": fields})
+        return api.http.post(Counter(api).path, content=body, headers=SAFETENSORS)
+
+    assert "needs a `context`" in refusal(send('{"steps": 5}'), 422, "invalid-request")["detail"]
+    ok(send("the caller's own note"))
+
+
 def test_retries_step_once_even_when_they_overlap(api):
     counter, key = Counter(api), {"Idempotency-Key": "again"}
     counter.step()

@@ -1,6 +1,9 @@
 """Serves /v1/run and /v1/executables/{id}/run. Tensors go to the worker as they came, and only it decodes them."""
 
+from contextlib import suppress
+
 from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
 
 from hlod_api import bodies, direct_runs
 from hlod_api.calls import call_worker, wants_job
@@ -14,7 +17,8 @@ from hlod_schemas.contexts import EVENT_STREAM, Context
 from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.jobs import RunTask, TensorFormat
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.runs import RunFields, RunRequest, RunResult
+from hlod_schemas.runs import RunFields, RunRequest, RunResult, StepOptions
+from hlod_schemas.tensor_files import FIELDS, peek_metadata
 from hlod_schemas.tensor_files import MEDIA_TYPE as SAFETENSORS
 
 _SOURCE_ADVICE = 'This route takes {"source": "HloModule ...", "inputs": ...}'
@@ -55,6 +59,8 @@ async def run_executable(request: Request, id: DigestInPath) -> Response:
     if params.context is not None:
         _refuse_job(request)
         return await direct_runs.in_context(request, task, params, body)
+    if sent == "safetensors" and _asks_for_steps(body):
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"the metadata entry `{FIELDS}` needs a `context` in the query")
     executable = await stored_executable(request, id)
     devices = max(executable.devices, replicas_given(params, body if sent == "safetensors" else b""))
     if (
@@ -72,6 +78,13 @@ async def _compile_for_context(request: Request, params: RunRequest, context_id:
     context = Context.model_validate_json(await ask_context(request, "describe", context_id))
     asked = params.model_copy(update={"target": context.target}) if params.target == "auto" else params
     return Executable.model_validate_json(bytes((await compile_source(request, asked, params.source_bytes())).body)).id
+
+
+def _asks_for_steps(tensor_file: bytes) -> bool:
+    if (fields := peek_metadata(tensor_file).get(FIELDS)) is not None:
+        with suppress(ValidationError):  # then the entry is the caller's own, and means nothing to hlod
+            return StepOptions.model_validate_json(str(fields)).model_dump(exclude_defaults=True) != {}
+    return False
 
 
 def _refuse_job(request: Request) -> None:
