@@ -309,3 +309,20 @@ def test_a_fleet_steps_through_any_api_even_without_redis_and_keeps_used_tensors
     site.workers[0].kill()
     until(lambda: second.http.get(counter.url).status_code == 410)
     refusal(counter.send(), 410, "context-lost")
+
+
+def test_an_api_that_cannot_connect_to_its_worker_still_does_runs_by_reference(site, tmp_path):
+    with socket.socket() as closed:  # it is bound and does not listen, as if a firewall refused the connection
+        closed.bind((LOOPBACK, 0))
+        port = closed.getsockname()[1]
+        (tmp_path / "sitecustomize.py").write_text(
+            "from hlod_schemas import jobs\n"
+            "init = jobs.Endpoint.__init__\n"
+            f"jobs.Endpoint.__init__ = lambda self, **fields: init(self, **fields | dict(port={port}))"
+        )
+        path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+        api = site.start_api(environment={"PYTHONPATH": path}).ready()
+        assert "HLOD_CONTEXT_HOST" in refusal(api.http.post("/v1/contexts"), 503, "unavailable")["detail"]
+        fields = {"inputs": [upload(api, np.ones(4, np.float32))]}
+        answer = ok(api.http.post(f"/v1/executables/{compiled(api, scale(2))['id']}/run", json=fields))
+    assert list(outputs(answer)[0]) == [2] * 4
