@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 import pytest
 
+from hlod_schemas.settings import Settings
 from hlod_schemas.tensor_files import dump_tensors, load_tensors
 from hlod_schemas.tensors import DTYPES, tensor_ref
 from tests.service import programs
@@ -115,12 +116,39 @@ def test_a_refused_run_consumes_nothing(api, changes, kind, message):
 def test_what_takes_another_device_or_several_is_refused(api):
     counter = Counter(api)
     refusal(api.http.post("/v1/contexts", json={"target": "sm_90"}), 409, "no-device")
+    refusal(api.http.post("/v1/contexts", json={"devices": 1000}), 409, "no-device")
     replicated = COUNTER.replace("counter,", "counter, replica_count=2,")
     assert (
-        "one device"
+        "only whole arrays"
         in refusal(api.http.post("/v1/run", json=counter.fields(source=replicated)), 409, "no-device")["detail"]
     )
     refusal(api.http.post("/v1/run", json=counter.fields(source=COUNTER, target="sm_90")), 409, "no-device")
+
+
+def test_random_inputs_that_cannot_fit_are_refused_before_they_are_drawn(api):
+    counter = Counter(api)
+    reply = api.http.post("/v1/run", json=counter.fields(source=scale(2, size=2**30), inputs="random", keep=[]))
+    assert "4,294,967,296 bytes of memory, and the limit" in refusal(reply, 422, "out-of-memory")["detail"]
+    assert counter.step() == 1
+
+
+@pytest.mark.parametrize("body", ['{"idle_seconds": NaN}', '{"devices": 0}', "[]"])
+def test_odd_options_open_no_context(api, body):
+    refusal(api.http.post("/v1/contexts", content=body), 422, "invalid-request")
+
+
+def test_a_context_that_asks_never_to_expire_gets_the_servers_limit(api):
+    context = ok(api.http.post("/v1/contexts", content='{"idle_seconds": 1e999}'), 201)
+    assert context["idle_seconds"] == Settings().max_context_idle_seconds
+
+
+def test_steps_in_a_files_metadata_are_not_ignored_without_a_context(api):
+    def send(fields):
+        body = dump_tensors({"0": np.int32(0), "1": np.int32(1)}, {"fields": fields})
+        return api.http.post(Counter(api).path, content=body, headers=SAFETENSORS)
+
+    assert "needs a `context`" in refusal(send('{"steps": 5}'), 422, "invalid-request")["detail"]
+    ok(send("the caller's own note"))
 
 
 def test_retries_step_once_even_when_they_overlap(api):
@@ -164,7 +192,7 @@ def test_a_time_limit_ends_the_run_and_no_context(api):
     endless = programs.endless() | {"timeout": 0.2}
     compiled(api, endless["source"])
     refusal(api.http.post("/v1/run", json=endless | {"context": looping.context["id"]}), 504, "timed-out")
-    refusal(api.http.post("/v1/run", json=endless), 504, "timed-out")  # a job, whose process is killed
+    refusal(api.http.post("/v1/run", json=endless), 504, "timed-out")  # a job
     assert (counter.step(), looping.step()) == (2, 2)
 
 
@@ -281,3 +309,20 @@ def test_a_fleet_steps_through_any_api_even_without_redis_and_keeps_used_tensors
     site.workers[0].kill()
     until(lambda: second.http.get(counter.url).status_code == 410)
     refusal(counter.send(), 410, "context-lost")
+
+
+def test_an_api_that_cannot_connect_to_its_worker_still_does_runs_by_reference(site, tmp_path):
+    with socket.socket() as closed:  # it is bound and does not listen, as if a firewall refused the connection
+        closed.bind((LOOPBACK, 0))
+        port = closed.getsockname()[1]
+        (tmp_path / "sitecustomize.py").write_text(
+            "from hlod_schemas import jobs\n"
+            "init = jobs.Endpoint.__init__\n"
+            f"jobs.Endpoint.__init__ = lambda self, **fields: init(self, **fields | dict(port={port}))"
+        )
+        path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+        api = site.start_api(environment={"PYTHONPATH": path}).ready()
+        assert "HLOD_CONTEXT_HOST" in refusal(api.http.post("/v1/contexts"), 503, "unavailable")["detail"]
+        fields = {"inputs": [upload(api, np.ones(4, np.float32))]}
+        answer = ok(api.http.post(f"/v1/executables/{compiled(api, scale(2))['id']}/run", json=fields))
+    assert list(outputs(answer)[0]) == [2] * 4
