@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from hlod_runtime import StepResult
+from hlod_runtime import KeptArray, StepResult
 from hlod_schemas import tensor_files
 from hlod_schemas.contexts import (
     ENDPOINT_ID_DIGITS,
@@ -66,7 +66,7 @@ class Contexts:
         """Yields the reply's frames, or raises. Closing it early ends a run between two steps."""
         if call.verb == "open":
             assert call.options
-            yield _answer(self._open_context(call.options, call.owner).describe().model_dump_json())
+            yield _answer(self._open_context(call.options, call.owner, control).describe().model_dump_json())
         elif call.context is None:
             assert call.task and isinstance(call.task.program, str)
             given = decode_inputs(body, call.task.payload_format)
@@ -131,7 +131,7 @@ class Contexts:
     def _sources(self) -> Sources:
         return Sources(lambda id: self.bundles.get(id) or self._store.executables.bundle(id), self._store.tensors)
 
-    def _open_context(self, options: ContextOptions, owner: str) -> OpenContext:
+    def _open_context(self, options: ContextOptions, owner: str, control: Control) -> OpenContext:
         gpu, settings = self._devices.gpu, self._settings
         own = gpu.target if gpu else None
         target = CompileOptions(target=options.target).resolved(own, needs_gpu=options.emulate).target
@@ -140,6 +140,9 @@ class Contexts:
         device = residents.device
         if target not in device.targets:
             raise Failure.of(ErrorCode.NO_DEVICE, f"no device here runs {target}, except with `emulate`")
+        if options.devices > 1:
+            with residents.turn(control.deadline):
+                residents.memory.memories(options.devices)  # which raises if there are too few
         most = settings.max_context_bytes or memory.run_bytes(settings, device)
         description = Context(
             id=new_context_id(self._endpoint_id, owner),
@@ -231,10 +234,11 @@ class Contexts:
             with steps.prepared(task.program, call.owner, given, self._sources):
                 while steps.done < plan.steps and not (steps.done and control.has_hung_up()):
                     last = steps.step()
-                    for frame in step_replies.events(steps, last, task) if call.stream else ():
-                        if key and (room := room - len(frame.data)) >= 0:
-                            events.append(frame)
-                        yield frame
+                    frames = step_replies.events(steps, last, task) if call.stream else []
+                    # They are recorded before any is sent, so a retry gets every step that was done.
+                    if key and (room := room - sum(len(frame.data) for frame in frames)) >= 0:
+                        events += frames
+                    yield from frames
             assert last
             if steps.done < plan.steps and not call.stream:
                 steps.abandon()
@@ -254,7 +258,7 @@ class Contexts:
             if key and ending:
                 context.answers.add(key, Record(digest, [*events, ending] if room >= 0 else None))
 
-    def _final_frame(self, steps: Steps, last: StepResult, context: OpenContext, call: Call) -> Frame:
+    def _final_frame(self, steps: Steps, last: StepResult[KeptArray], context: OpenContext, call: Call) -> Frame:
         assert call.task
         return Frame(Kind.ANSWER, step_replies.answer(steps, last, context.description.device, call.task))
 
@@ -264,9 +268,10 @@ class Contexts:
 
     def _fetch(self, context: OpenContext, call: Call, control: Control) -> bytes:
         _require_handles(context, call)
-        residents = context.residents
+        residents, kept = context.residents, context.handles[call.handles[0]]
+        memory.check_answer([kept.spec], call.encoding if call.format == "json" else "b64")
         with residents.turn(control.deadline):
-            array = residents.memory.read(context.handles[call.handles[0]])
+            array = residents.memory.read(kept)
         if call.format == "safetensors":
             return tensor_files.dump_tensors({"0": array})
         return Tensor.from_array(array, call.encoding).model_dump_json().encode()
