@@ -13,7 +13,9 @@ from hlod_compiler.lowering.memory.plan import plan_memory
 from hlod_compiler.lowering.signature import read_signature
 from hlod_compiler.lowering.to_lmhlo import to_lmhlo
 from hlod_compiler.lowering.to_tfrt import to_tfrt
+from hlod_compiler.lowering.uninitialized import zero_uninitialized
 from hlod_compiler.lowering.verify import verify_lmhlo
+from hlod_compiler.lowering.verify.races import refuse_races
 from hlod_compiler.passes.order import run_passes
 from hlod_ir import core
 from hlod_ir.printer import print_module
@@ -41,6 +43,8 @@ def _assign_buffers(compilation: Compilation) -> None:
         (compilation.entry,) = core.symbols(compilation.mlir)
         if compilation.options.verify:
             verify_lmhlo(compilation.mlir)
+        if compilation.options.verify_passes:  # what we print must pass as a user's LMHLO too
+            refuse_races(compilation.mlir)
     if compilation.entry:
         compilation.signature = read_signature(core.symbols(compilation.mlir)[compilation.entry])
 
@@ -49,6 +53,9 @@ def _plan_kernels(compilation: Compilation) -> None:
     functions = [
         function for name, function in core.symbols(compilation.mlir).items() if compilation.entry in (None, name)
     ]
+    for function in functions if compilation.options.verify and not compilation.hlo else ():
+        refuse_races(function)
+        zero_uninitialized(function)
     compilation.fusions, compilation.kernels = launch_kernels(
         functions, compilation.options.machine, compilation.configs
     )

@@ -145,6 +145,7 @@ class Manifest:
     peak: Peak | None = None
     problems: tuple[dict[str, Any], ...] = ()  # all that a plan can be tuned for, the convolutions among them
     estimate: dict[str, Any] | None = None  # as the API spells it
+    needs_zeroing: bool = False  # whether the program may read bytes of its buffers that it has not written
 
     @property
     def id(self) -> str:
@@ -176,6 +177,8 @@ class Bundle:
         manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": self.manifest.id, **asdict(self.manifest)}
         for spec in () if self.manifest.is_sharded else (*manifest["parameters"], *manifest["results"]):
             del spec["sharding"]
+        if not self.manifest.needs_zeroing:
+            del manifest["needs_zeroing"]
         entries = {MANIFEST: json.dumps(manifest, sort_keys=True).encode(), PROGRAM: self.program.encode()}
         archive = io.BytesIO()
         with zipfile.ZipFile(archive, "w") as bundle:
@@ -211,6 +214,8 @@ def _read_manifest(fields: dict[str, Any]) -> Manifest:
     if (version := fields["format_version"]) not in range(1, FORMAT_VERSION + 1):
         raise BadBundle(f"the bundle has format version {version}, and this release opens 1 to {FORMAT_VERSION}")
     known = {name: value for name, value in fields.items() if name in Manifest.__dataclass_fields__}
+    if version == 1:  # its compiler added no fills to hand-written LMHLO
+        known["needs_zeroing"] = known["key"].get("language") == "lmhlo"
     if peak := known.get("peak"):
         largest = (PeakBuffer(**buffer | {"path": tuple(buffer["path"])}) for buffer in peak["largest"])
         known["peak"] = Peak(peak["nbytes"], peak["count"], tuple(largest))

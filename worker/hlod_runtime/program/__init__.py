@@ -42,5 +42,10 @@ def parse(bundle: Bundle) -> Op:
 
 def bind(module: Op, context: BindContext, arguments: Sequence[Buffer]) -> Block:
     binder = Binder(module, context, HANDLERS)
+    manifest = context.bundle.manifest
+    for argument, buffer in zip(manifest.arguments, arguments, strict=True):
+        if argument.parameter is None:
+            memory.zero_if_needed(binder, buffer)
     chain = stream = None
-    return binder.block(context.bundle.manifest.entry, [chain, stream, *arguments])[0]
+    binder.inline(manifest.entry, [chain, stream, *arguments])
+    return Block(binder.steps, binder.device, binder.state)

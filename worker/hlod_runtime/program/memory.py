@@ -22,6 +22,18 @@ def clear(binder: Binder, target: Buffer) -> None:
         binder.enqueue(binder.device.clear(target))
 
 
+def zero_if_needed(binder: Binder, buffer: Buffer) -> None:
+    """Zeroes a buffer in every run of a program that might otherwise read what an earlier run left there."""
+    if binder.context.bundle.manifest.needs_zeroing and buffer.size:
+        binder.enqueue(binder.device.clear(buffer), "mem.set")
+
+
+def _allocate(binder: Binder, op: Fields) -> Buffer:
+    buffer = binder.device.blank(binder.device.reserve(op.size))
+    zero_if_needed(binder, buffer)
+    return buffer
+
+
 def _allocate_host(binder: Binder, op: Fields) -> Buffer:
     require(op.size >= 0, f"{op.size} is not a size")
     binder.device.budget.take(op.size)
@@ -70,7 +82,7 @@ HANDLERS: dict[str, Handler] = {
     "tfrt_gpu.stream.get_context": nothing,
     "tfrt_gpu.stream.synchronize": lambda binder, op: binder.on_host(binder.device.synchronize),
     "tfrt_gpu.allocator.create": nothing,
-    "tfrt_gpu.mem.allocate": lambda binder, op: binder.device.blank(binder.device.reserve(op.size)),
+    "tfrt_gpu.mem.allocate": _allocate,
     "tfrt_gpu.mem.allocate_host": _allocate_host,
     "tfrt_gpu.mem.upload": _upload,
     "tfrt_gpu.mem.view": lambda binder, op: op.buffer.view(op.offset, op.size),

@@ -61,19 +61,18 @@ def updated_operands(op: Instruction) -> dict[int, int]:
     return {
         result: operand
         for result, operand in pairs.items()
-        if op.operands.count(op.operands[operand]) == 1
-        and _have_same_layout(shapes[result], op.operands[operand].shape)
+        if op.operands.count(op.operands[operand]) == 1 and have_same_layout(shapes[result], op.operands[operand].shape)
     }
 
 
 def reusable_operands(op: Instruction) -> dict[int, list[int]]:
     """Maps each result to the operands that it may overwrite, since a thread reads just the elements that it writes."""
     if op.opcode in ELEMENTWISE:
-        return {0: [n for n, operand in enumerate(op.operands) if _have_same_layout(op.shape, operand.shape)]}
+        return {0: [n for n, operand in enumerate(op.operands) if have_same_layout(op.shape, operand.shape)]}
     if op.opcode != "fusion" or op.attrs["schedule"] or updater_of(op.attrs["calls"]):
         return {}
     parts = parts_of(op.attrs["calls"], op.attrs["parts"])
-    readings = [_read_in_order(part) for part in parts]
+    readings = [read_in_order(part) for part in parts]
     readers = Counter(number for reading in readings for number in reading)
     copies = Counter(op.operands)
     free = [
@@ -82,7 +81,7 @@ def reusable_operands(op: Instruction) -> dict[int, list[int]]:
         for _ in part
     ]
     return {
-        result: [n for n in numbers if _have_same_layout(shape, op.operands[n].shape)]
+        result: [n for n in numbers if have_same_layout(shape, op.operands[n].shape)]
         for result, (shape, numbers) in enumerate(zip(op.shape.leaves(), free, strict=False))
     }
 
@@ -93,7 +92,7 @@ def parts_of(computation: Computation, counts: Sequence[int]) -> list[Sequence[I
     return [[next(results) for _ in range(count)] for count in counts] or [list(results)]
 
 
-def _read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
+def read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
     """Says for each parameter that the results need whether only the thread that writes an element reads it."""
     order = postorder(results)
     spaces = {space for op in order if (space := reduction_of(op))}
@@ -102,10 +101,10 @@ def _read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
     simple = not spaces and (not rows or (rows.along_rows and len(rows.sizes) <= 2))
     simple &= all(x.shape.size in (rows.result_sizes if rows else [size]) and not x.shape.is_tuple for x in results)
     out_of_order = {
-        size: _needed_through(order, lambda op: not (keeps_order(op) or scan_of(op) or _follows_rows(op, rows)))
+        size: needed_through(order, lambda op: not (keeps_order(op) or scan_of(op) or _follows_rows(op, rows)))
     }
     if rows:  # one thread writes a row's total, so what it adds to that total may be overwritten too
-        out_of_order[rows.kept] = _needed_through(order, lambda op: not keeps_order(op))
+        out_of_order[rows.kept] = needed_through(order, lambda op: not keeps_order(op))
     return {
         op.attrs["number"]: simple and op.shape.size in out_of_order and op not in out_of_order[op.shape.size]
         for op in order
@@ -113,7 +112,7 @@ def _read_in_order(results: Sequence[Instruction]) -> dict[int, bool]:
     }
 
 
-def _needed_through(order: Sequence[Instruction], is_chosen: Callable[[Instruction], bool]) -> set[Instruction]:
+def needed_through(order: Sequence[Instruction], is_chosen: Callable[[Instruction], bool]) -> set[Instruction]:
     """Returns all that the chosen ops read, directly or not. `order` has operands before their users."""
     needed: set[Instruction] = set()
     for op in reversed(order):
@@ -128,6 +127,6 @@ def _follows_rows(op: Instruction, rows: Reduction | None) -> bool:
     return rows is not None and reduction_of(op) == rows
 
 
-def _have_same_layout(result: Shape, operand: Shape) -> bool:
+def have_same_layout(result: Shape, operand: Shape) -> bool:
     same_order = result.layout == operand.layout and (result.layout is None or result.dims == operand.dims)
     return same_order and result.size == operand.size and result.nbytes == operand.nbytes
