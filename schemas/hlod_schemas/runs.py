@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from hlod_schemas.base import JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.executables import CompileRequest, Executable
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.tensors import Array, Encoding, Handle, Tensor, TensorHandle, TensorRef
+from hlod_schemas.tensor_json import dump_json
+from hlod_schemas.tensors import Encoding, Handle, Tensor, TensorHandle, TensorRef
 
 MAX_REPLICAS = 1024
 MAX_STEPS = 10_000_000
@@ -69,8 +70,9 @@ class RunOptions(RequestModel):
         default=None, ge=1, exclude_if=is_absent, description="The most elements of each tensor that a JSON result has"
     )
 
-    def encode(self, array: Array) -> Tensor:
-        return Tensor.from_array(array, self.encoding, self.preview)
+    def encode(self, fields: Mapping[str, Any]) -> bytes:
+        """Returns the JSON of an answer's fields, among which are lists of arrays."""
+        return dump_json(fields, self.encoding, self.preview)
 
     def check_target(self, target: str) -> None:
         if self.emulate and target == "host":

@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
 import ml_dtypes
@@ -11,9 +13,12 @@ import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
 from hlod_schemas.base import Digest, RequestModel, ResponseModel, Size, is_absent
+from hlod_schemas.problems import ErrorCode, Failure
 
 Array = np.ndarray[Any, np.dtype[Any]]
 Encoding = Literal["b64", "values"]
+
+MAX_VALUES = 1 << 24  # numbers and lists, over all the tensors of one answer
 
 _SMALL_FLOATS = {
     4: ("e2m1fn",),
@@ -73,15 +78,12 @@ class Tensor(RequestModel):
         return self
 
     @classmethod
-    def from_array(cls, array: Array, encoding: Encoding = "b64", preview: int | None = None) -> "Tensor":
-        """Encodes an array. With `preview`, one that has more elements, or none, gives only its first ones, flat."""
-        if preview is not None and not 0 < array.size <= preview:
-            first = cls.from_array(array.reshape(-1)[:preview], encoding)
-            return first.model_copy(update={"full_shape": list(array.shape)})
+    def from_array(cls, array: Array, encoding: Encoding = "b64") -> "Tensor":
         dtype, shape = DTYPE_NAMES[array.dtype], list(array.shape)
         if encoding == "b64":
             return cls(dtype=dtype, shape=shape, b64=base64.b64encode(raw_bytes(array).data).decode())
-        return cls(dtype=dtype, shape=shape, values=_to_values(array, dtype))
+        check_values([(dtype, shape)])
+        return cls(dtype=dtype, shape=shape, values=to_values(array, dtype))
 
     def to_array(self) -> Array:
         """Decodes the tensor. Raises ValueError if the elements do not fit the dtype and the shape."""
@@ -157,6 +159,22 @@ def from_raw_bytes(data: bytes | bytearray | memoryview, dtype: str, shape: Sequ
     return _canonical(np.frombuffer(data, np.uint8), dtype).view(DTYPES[dtype]).reshape(shape)
 
 
+def count_values(dtype: str, shape: Sequence[int]) -> int:
+    """Counts the numbers and the lists in a tensor's `values`. An empty array may still have many lists."""
+    return sum(accumulate([*shape, 2] if dtype[0] == "c" else shape, operator.mul, initial=1))
+
+
+def check_values(types: Iterable[tuple[str, Sequence[int]]], preview: int | None = None) -> None:
+    """Refuses tensors of these dtypes and shapes if what `preview` leaves of them is too much to spell as `values`."""
+    count = 0
+    for dtype, shape in types:
+        size = math.prod(shape)
+        count += count_values(dtype, shape if preview is None or 0 < size <= preview else [min(size, preview)])
+    if count > MAX_VALUES:
+        detail = f"as `values`, the result has {count:,} numbers and lists, and the limit is {MAX_VALUES:,}"
+        raise Failure.of(ErrorCode.INVALID_REQUEST, f"{detail}. Ask for b64, safetensors or a `preview`")
+
+
 def _canonical(data: Array, dtype: str) -> Array:
     """Clears the bits that an element narrower than its byte does not use."""
     if dtype == "pred":
@@ -168,11 +186,11 @@ def _shape_text(dtype: str, shape: Sequence[int]) -> str:
     return f"{dtype}[{','.join(map(str, shape))}]"
 
 
-def _to_values(array: Array, dtype: str) -> Any:
+def to_values(array: Array, dtype: str) -> Any:
     if dtype[0] in "psu":
         return array.tolist()
     if dtype[0] == "c":
-        pairs = _to_values(np.stack([array.real.ravel(), array.imag.ravel()], axis=-1), "f64")
+        pairs = to_values(np.stack([array.real.ravel(), array.imag.ravel()], axis=-1), "f64")
         return np.fromiter(pairs, object).reshape(array.shape).tolist()  # there may be no dimension to spare
     with np.errstate(invalid="ignore"):  # widening a signalling NaN
         reals = array.astype(np.float64)

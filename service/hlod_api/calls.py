@@ -69,8 +69,8 @@ async def result_response(context: AppContext, job: JobRecord, *, is_last_reader
     if job.state != "succeeded":
         raise Failure.of(ErrorCode.NO_RESULT, f"the job is {job.state}")
 
-    def fetch() -> bytes | None:
-        result = context.store.artifacts.get(job.result_name)
+    def fetch() -> memoryview | None:
+        result = context.store.artifacts.view(job.result_name)
         if is_last_reader:
             context.store.artifacts.discard(job.result_name)
         return result

@@ -13,6 +13,7 @@ from hlod_store.index import ArtifactIndex
 
 _NAME = re.compile(r"[a-z_]+/[0-9a-f]{32,64}")
 _CHECKSUM_BYTES = 4
+_MOST_COPIED_BYTES = 2**23  # a larger artifact is written in chunks, since adding its checksum would copy it
 _BATCH = 500  # SQLite and Lua both bound the number of arguments
 _HEADROOM_BYTES = 2**20  # freed on a full disk beyond what one write needs, since the index must be written too
 
@@ -68,8 +69,9 @@ class Artifacts:
         return [size is not None for batch in batches for size in self._touch(batch, hold)]
 
     def put(self, name: str, data: bytes, hold: float | None = None) -> None:
-        stored = data + _checksum(_valid_name(name), data)
-        self._put(name, len(stored), lambda: stored, hold)
+        parts = data, _checksum(_valid_name(name), data)
+        stored = parts if len(data) > _MOST_COPIED_BYTES else b"".join(parts)
+        self._put(name, len(data) + _CHECKSUM_BYTES, lambda: stored, hold)
 
     def put_chunks(self, name: str, size: int, chunks: Callable[[], Chunks]) -> None:
         """Stores an artifact of `size` bytes that need not fit in memory. `chunks` may be called twice."""

@@ -86,7 +86,7 @@ def test_the_memory_limit_is_checked_before_memory_is_taken(monkeypatch):
     assert sizes == [4, 600]
     fitting = Executable(scratch, own, memory_limit=1204)
     fitting.run([ONE])
-    assert fitting.resident_bytes == 1204
+    assert fitting.resident_bytes == 1204 + own.code_bytes(scratch)
 
 
 def test_more_memory_than_there_is_leaves_the_device_sound():

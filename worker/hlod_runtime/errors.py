@@ -26,3 +26,7 @@ class DeviceFailure(Exception):
 
 class Stopped(Exception):
     """`Executable.stop` ended the run. The executable and its device are still sound."""
+
+
+class TooMuchCode(OutOfMemory):
+    """The process cannot load another kernel until some are unloaded."""

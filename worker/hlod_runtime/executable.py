@@ -43,14 +43,15 @@ class Executable:
         self._argument_bytes = sum(argument.nbytes for argument in self.manifest.arguments)
         Budget(memory_limit).check(self._argument_bytes * (self.manifest.replicas or 1))
         self._module = program.parse(bundle)
+        self._code_bytes = device.code_bytes(bundle)
         self._plans, self._memory_limit = plans, memory_limit
         self._replicas: Replicas | None = None
         self._rendezvous: Rendezvous | None = None  # of the run that is under way
 
     @property
     def resident_bytes(self) -> int:
-        """Gives the device memory that it holds. Before its first run, that is the least that it will hold."""
-        return self._replicas.budget.taken if self._replicas else self._argument_bytes
+        """Gives the device memory that it holds, code included. Before its first run, that is a lower bound."""
+        return self._code_bytes + (self._replicas.budget.taken if self._replicas else self._argument_bytes)
 
     def run(
         self, inputs: Sequence[Array], *, infeed: Sequence[Array] = (), repeat: int = 1, profile: bool = False

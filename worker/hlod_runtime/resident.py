@@ -81,7 +81,7 @@ class ResidentExecutable:
                 self.scratch_bytes += -(-each.nbytes // ALIGNMENT) * ALIGNMENT
         self._homes: list[Hashable] = [object() for _ in manifest.results]
         self._loaded: dict[Hashable, Any] = {}  # kernels and constants, which all bindings share
-        self._shared_bytes = 0
+        self._shared_bytes, self._code_bytes = 0, memory.device.code_bytes(bundle)
         self._slots: _Places = {}
         self._in_slots: dict[int, int] = {}  # the serial number of the array that a read-only slot has a copy of
         self._bindings: OrderedDict[_Key, _Binding] = OrderedDict()
@@ -94,7 +94,8 @@ class ResidentExecutable:
     def resident_bytes(self) -> int:
         """Gives the memory that closing it would free, apart from scratch."""
         slots = sum(slot.buffer.size for slot in self._slots.values())
-        return slots + self._shared_bytes + sum(binding.own_bytes for binding in self._bindings.values())
+        bindings = sum(binding.own_bytes for binding in self._bindings.values())
+        return slots + self._shared_bytes + self._code_bytes + bindings
 
     def run(
         self,

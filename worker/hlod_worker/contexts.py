@@ -27,7 +27,7 @@ from hlod_schemas.jobs import RunTask
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.runs import RunOptions, RunReport, StepOptions, TensorSet
 from hlod_schemas.settings import Settings
-from hlod_schemas.tensors import Tensor
+from hlod_schemas.tensor_json import dump_json
 from hlod_store import Store
 from hlod_worker import memory, step_replies
 from hlod_worker.devices import Devices
@@ -35,7 +35,7 @@ from hlod_worker.errors import problem_of
 from hlod_worker.inputs import Given, decode_inputs
 from hlod_worker.open_context import REMEMBERED_BYTES, OpenContext, Record
 from hlod_worker.residents import Residents
-from hlod_worker.runner import encode_result
+from hlod_worker.runner import check_result_size, encode_result
 from hlod_worker.steps import HOLD_SECONDS, Control, Sources, Steps
 
 Reply = Generator[Frame]
@@ -95,6 +95,7 @@ class Contexts:
             self._devices.refresh_plans()
         steps = Steps(residents, None, task.options, _ONE_STEP, control)
         with steps.prepared(executable.id, task.owner, given, self._sources):
+            check_result_size(steps.fetched_results, task)
             result = steps.step()
         report = RunReport(
             executable=executable,
@@ -229,6 +230,7 @@ class Contexts:
         room, last, ending = REMEMBERED_BYTES, None, None
         try:
             with steps.prepared(task.program, call.owner, given, self._sources):
+                check_result_size(steps.fetched_results, task)
                 while steps.done < plan.steps and not (steps.done and control.has_hung_up()):
                     last = steps.step()
                     for frame in step_replies.events(steps, last, task) if call.stream else ():
@@ -269,7 +271,7 @@ class Contexts:
             array = residents.memory.read(context.handles[call.handles[0]])
         if call.format == "safetensors":
             return tensor_files.dump_tensors({"0": array})
-        return Tensor.from_array(array, call.encoding).model_dump_json().encode()
+        return dump_json(array, call.encoding)
 
 
 def _release(context: OpenContext, call: Call) -> bytes:

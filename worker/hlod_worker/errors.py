@@ -4,6 +4,7 @@ import logging
 
 from hlod_ir.diagnostics import InvalidModule
 from hlod_runtime import BadInputs, DeviceFailure, DeviceUnavailable, OutOfMemory
+from hlod_runtime.errors import TooMuchCode
 from hlod_schemas.problems import Diagnostic, ErrorCode, Failure, Problem
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,8 @@ def problem_of(error: Exception) -> Problem:
         case InvalidModule():
             diagnostics = [Diagnostic(**where._asdict(), message=message) for where, message in error.diagnostics]
             return Failure.from_diagnostics(ErrorCode.INVALID_MODULE, diagnostics).problem
+        case TooMuchCode():
+            return ErrorCode.OUT_OF_MEMORY.problem(str(error))
         case OutOfMemory():
             return ErrorCode.OUT_OF_MEMORY.problem(f"{error}. HLOD_MAX_RUN_BYTES sets the limit")
         case BadInputs():

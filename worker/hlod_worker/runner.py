@@ -1,18 +1,19 @@
 """Runs a stored executable. Those that ran lately stay loaded."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from cachetools import LRUCache
 
 import hlod_runtime as runtime
-from hlod_runtime.bundle import Bundle
+from hlod_runtime.bundle import Bundle, TensorSpec
+from hlod_runtime.errors import TooMuchCode
 from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Counts, RunTask
-from hlod_schemas.runs import RunOptions, RunReport, RunResult, TensorSet
+from hlod_schemas.runs import RunOptions, RunReport, TensorSet
 from hlod_schemas.settings import Settings
 from hlod_schemas.tensor_files import REPORT, dump_tensors
-from hlod_schemas.tensors import Array, Tensor
+from hlod_schemas.tensors import Array, check_values
 from hlod_worker import memory
 from hlod_worker.devices import Devices
 
@@ -44,6 +45,7 @@ class ExecutableRunner:
             self._devices.refresh_plans()
         key = executable.id, device.name, len(inputs.by_replica or ()), task.owner
         loaded = self._loaded(key, device)
+        check_result_size(loaded.manifest.results, task)
         self._on_stage("run")
         results = self._run_making_room(key, loaded, inputs, task.options)
         self._hot[key] = loaded  # only now is it known how much memory it holds
@@ -83,11 +85,11 @@ class ExecutableRunner:
     def _run_making_room(
         self, key: _Key, loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions
     ) -> Sequence[runtime.RunResult]:
-        """Runs the executable. If the GPU is out of memory, it unloads the other executables and tries once more."""
+        """Runs the executable. If the GPU is full, or no more code loads, it unloads the others and tries once more."""
         try:
             return _execute(loaded, inputs, options)
-        except runtime.OutOfMemory:
-            if loaded.device is not self._devices.gpu:
+        except runtime.OutOfMemory as error:
+            if loaded.device is not self._devices.gpu and not isinstance(error, TooMuchCode):
                 raise
         # Outside the handler, since the exception's frames hold the buffers of the attempt that failed.
         for other in [other for other in self._hot if other != key]:
@@ -104,7 +106,16 @@ class ExecutableRunner:
 def encode_result(report: RunReport, outputs: TensorSet[Array], task: RunTask) -> bytes:
     if task.result_format == "safetensors":
         return dump_tensors(dict(outputs.named("outfeed")), {REPORT: report.model_dump_json()})
-    return _as_json(report, outputs.map(lambda _, array: task.options.encode(array)))
+    by_replica = [[*arrays] for arrays in outputs.by_replica or ()]
+    tensors = {"outputs": by_replica[0] if by_replica else [*outputs.plain], "outfeed": [*outputs.feed]}
+    replicas = {"replica_outputs": by_replica} if by_replica else {}
+    return task.options.encode(report.model_dump(mode="json") | tensors | replicas)
+
+
+def check_result_size(results: Iterable[TensorSpec], task: RunTask) -> None:
+    """Refuses a run whose answer would be too large, before it starts. Dynamic sizes are known only afterwards."""
+    if task.result_format == "json" and task.options.encoding == "values":
+        check_values([(spec.dtype, spec.whole.shape) for spec in results if not spec.dynamic], task.options.preview)
 
 
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:
@@ -119,9 +130,3 @@ def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunO
     else:
         by_replica = inputs.by_replica or [inputs.plain]
     return loaded.run_replicas(by_replica, infeed=inputs.feed, repeat=options.repeat, profile=options.profile)
-
-
-def _as_json(report: RunReport, tensors: TensorSet[Tensor]) -> bytes:
-    outputs = tensors.by_replica[0] if tensors.by_replica else tensors.plain
-    fields = {"outputs": outputs, "outfeed": tensors.feed, "replica_outputs": tensors.by_replica}
-    return RunResult.model_validate(dict(report) | fields).model_dump_json().encode()

@@ -3,19 +3,17 @@
 from typing import Any
 
 from hlod_runtime import StepResult
-from hlod_schemas.contexts import Frame, HandlesEvent, KeptTensor, Kind, StepEvent, StepsReport, StepsResult
+from hlod_schemas.contexts import Frame, HandlesEvent, KeptTensor, Kind, StepsReport
 from hlod_schemas.executables import TensorType
 from hlod_schemas.jobs import RunTask
 from hlod_schemas.tensor_files import HANDLE_PREFIX, REPORT, dump_tensors
-from hlod_schemas.tensors import Array, Tensor
 from hlod_worker.steps import Steps
 
 
 def events(steps: Steps, result: StepResult, task: RunTask) -> list[Frame]:
     """Returns the event of the step that has just finished. Before the first comes the one that names the handles."""
-    outputs, outfeed = _encoded([*result.fetched.values()], task), _encoded(result.outfeed, task)
-    event = StepEvent(step=steps.done - 1, outputs=outputs, outfeed=outfeed)
-    frames = [Frame(Kind.STEP, event.model_dump_json().encode())]
+    event = {"step": steps.done - 1, "outputs": [*result.fetched.values()]}
+    frames = [Frame(Kind.STEP, task.options.encode(event | ({"outfeed": result.outfeed} if result.outfeed else {})))]
     if steps.done == 1:
         kept = _kept(steps, result)
         types = [TensorType(dtype=spec.dtype, shape=[*spec.shape]) for spec in steps.manifest.results]
@@ -39,10 +37,9 @@ def answer(steps: Steps, last: StepResult, device: str, task: RunTask) -> bytes:
         arrays |= {f"outfeed.{number}": array for number, array in enumerate(last.outfeed)}
         handles = {f"{HANDLE_PREFIX}{number}": each.model_dump_json() for number, each in kept.items()}
         return dump_tensors(arrays, handles | {REPORT: StepsReport(**report).model_dump_json()})
-    outputs = [
-        kept.get(number) or task.options.encode(last.fetched[number]) for number in range(len(steps.manifest.results))
-    ]
-    return StepsResult(**report, outputs=outputs, outfeed=_encoded(last.outfeed, task)).model_dump_json().encode()
+    outputs = [kept.get(number) or last.fetched[number] for number in range(len(steps.manifest.results))]
+    fields = StepsReport(**report).model_dump(mode="json")
+    return task.options.encode(fields | {"outputs": outputs, "outfeed": last.outfeed})
 
 
 def _kept(steps: Steps, result: StepResult) -> dict[int, KeptTensor]:
@@ -50,7 +47,3 @@ def _kept(steps: Steps, result: StepResult) -> dict[int, KeptTensor]:
         number: KeptTensor(handle=handle, dtype=result.kept[number].spec.dtype, shape=[*result.kept[number].shape])
         for number, handle in steps.handles.items()
     }
-
-
-def _encoded(arrays: list[Array], task: RunTask) -> list[Tensor]:
-    return [task.options.encode(array) for array in arrays]

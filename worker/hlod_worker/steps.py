@@ -102,6 +102,10 @@ class Steps:
         finally:
             self._residents.later(self._unpin)
 
+    @property
+    def fetched_results(self) -> list[TensorSpec]:
+        return [self.manifest.results[number] for number in self._fetched]
+
     def step(self) -> StepResult:
         plan, executable = self._plan, self._executable
         is_last = self.done + 1 == plan.steps

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from hlod_ir.diagnostics import require
-from hlod_runtime.bundle import Manifest
+from hlod_runtime.bundle import Bundle, Manifest
 from hlod_runtime.devices.attention import AttentionLibrary
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Flow, Gemm, Launch, Matrices, Transfer, Trsm
@@ -106,6 +106,10 @@ class Device(ABC):
                 yield
             finally:
                 self.budget = outer
+
+    def code_bytes(self, bundle: Bundle) -> int:
+        """Estimates how much of the device's memory a bundle's loaded code takes. A GPU's limits leave room for it."""
+        return 0
 
     def forget_plans(self) -> None:
         """Executables that were bound before keep the plans that they have."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from hlod_runtime.bundle import BadBundle
 from hlod_runtime.devices.emulator.instrument import BUILTINS, ENTRY, Instrumented, instrument
-from hlod_runtime.devices.host import native
+from hlod_runtime.devices.host import linker, native
 from hlod_runtime.errors import DeviceUnavailable
 from hlod_runtime.tensors import Array
 from hlod_targets import gpu_targets
@@ -49,7 +49,7 @@ class Machine:
         self._quick_target = _target_machine(0)  # a kernel takes longer to optimise than a test takes to run it
         source = "".join(files(__package__).joinpath(name).read_text() for name in _SOURCES)
         image = _compile(source, _target_machine(2), inline=True)
-        self._library = native.link(image, "launch", *_FUNCTIONS, *_VARIABLES.split())
+        self._library = linker.link(image, "launch", *_FUNCTIONS, *_VARIABLES.split())
         self._variables = {name: ctypes.c_int64.from_address(self._library[name]) for name in _VARIABLES.split()}
         self._launch = ctypes.CFUNCTYPE(None)(self._library["launch"])
         self._stacks, self._stack_tops = _map_stacks()
@@ -73,7 +73,7 @@ class Machine:
         code = instrument(name, text)
         try:
             imports = {symbol: self._library[symbol] for symbol in _FUNCTIONS}
-            library = native.link(_compile(code.text, self._quick_target), ENTRY, **imports)
+            library = linker.link(_compile(code.text, self._quick_target), ENTRY, **imports)
         except RuntimeError as error:
             raise BadBundle(f"the LLVM IR of {name} does not load: {error}") from error
         return LoadedKernel(name, code, native.Function(library[ENTRY], library))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from hlod_runtime.devices.calls import Buffer, CountedLoop, Flow, Switch, WhileLoop
-from hlod_runtime.devices.host import native
+from hlod_runtime.devices.host import linker, native
 from hlod_runtime.devices.host.native import CallList, Function
 
 _DECISIONS = ("always", "on_flag", "on_count", "on_predicate", "on_index")
@@ -62,5 +62,5 @@ def _jump(decision: str, *arguments: int | Buffer | np.ndarray[Any, Any]) -> Cal
 
 @cache
 def _decisions() -> dict[str, Function]:
-    library = native.link(native.assemble(files(__package__).joinpath("control.ll").read_text()), *_DECISIONS)
+    library = linker.link(native.assemble(files(__package__).joinpath("control.ll").read_text()), *_DECISIONS)
     return {name: Function(library[name], library) for name in _DECISIONS}

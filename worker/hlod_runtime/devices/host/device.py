@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from hlod_runtime.bundle import Manifest
+from hlod_runtime.bundle import Bundle, Manifest
 from hlod_runtime.devices.base import Communicator, Device, FftPlan
 from hlod_runtime.devices.budget import Budget
 from hlod_runtime.devices.calls import Action, Buffer, Fft, Flow, Launch
@@ -27,6 +27,8 @@ from hlod_runtime.errors import DeviceUnavailable
 from hlod_runtime.tensors import Bytes
 
 MOST_REPLICAS = 256
+_BYTES_A_KERNEL = 40 << 10  # its pages, and the JIT's tables
+_BYTES_A_CHARACTER = 20  # of a program's text, once that is parsed and bound
 _MEMMOVE = native.libc_function("memmove")
 _WMEMSET = native.libc_function("wmemset")  # a wchar_t has 32 bits
 
@@ -50,6 +52,10 @@ class HostDevice(Device):
 
     def launch(self, kernel: Any, launch: Launch) -> Action:
         return bind_launch(kernel, launch)
+
+    def code_bytes(self, bundle: Bundle) -> int:
+        files = sum(map(len, bundle.files.values()))
+        return files + _BYTES_A_KERNEL * len(bundle.manifest.kernels) + _BYTES_A_CHARACTER * len(bundle.program)
 
     def refusal(self, manifest: Manifest) -> str | None:
         if missing := sorted(set(manifest.host_features) - native.features()):

@@ -1,22 +1,24 @@
-"""Native code: loading objects, and calling many functions for the price of one call from Python."""
+"""Native code: loading functions, and calling many functions for the price of one call from Python."""
 
 import ctypes
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from hlod_runtime.bundle import BadBundle
 from hlod_runtime.devices.calls import Action
+from hlod_runtime.devices.host import linker
 from hlod_runtime.tensors import Array
 
 _MOST_ARGUMENTS = 13  # gemm's
 _CYCLES_BETWEEN_PAUSES = 1 << 28
 _JUMPS_BETWEEN_LOOKS = 32  # at the clock, which takes as long as a tiny kernel
-_library_numbers = itertools.count()
+_libraries: WeakValueDictionary[tuple[bytes, str], linker.Library] = WeakValueDictionary()
 
 
 class Function(NamedTuple):
@@ -79,20 +81,10 @@ def in_order(actions: Sequence[Action]) -> Action:
     return spliced[0] if len(spliced) == 1 else run
 
 
-def link(image: bytes, *exports: str, **imports: int) -> Any:
-    """Loads an object file. The result gives the addresses of its exports, and unloads it when it is freed."""
-    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-    for name in exports:
-        builder.export_symbol(name)
-    for name, address in imports.items():
-        builder.import_symbol(name, address)
-    return builder.link(_jit(), f"library{next(_library_numbers)}")
-
-
 def load_function(image: bytes, name: str) -> Function:
-    """Loads the function `name` of an object file, which may call the C and maths libraries."""
+    """Loads the function `name` of an object file. Replicas and executables that have the same one share it."""
     try:
-        library = link(image, name)
+        library = _libraries[image, name] = _libraries.get((image, name)) or linker.link(image, name)
     except RuntimeError as error:
         raise BadBundle(f"the kernel {name} does not load: {error}") from error
     return Function(library[name], library)
@@ -121,9 +113,9 @@ def libc_function(name: str) -> Function:
 @cache
 def features() -> frozenset[str]:
     """Returns what a bundle's objects may rely on: LLVM's names for this CPU's features, and `libmvec`."""
-    _jit()
+    linker.initialize()
     enabled = {name for name, present in llvm.get_host_cpu_features().items() if present}
-    return frozenset(enabled | {"libmvec"} if _load_vector_maths() else enabled)
+    return frozenset(enabled | {"libmvec"} if linker.load_vector_maths() else enabled)
 
 
 def cpu_name() -> str:
@@ -131,27 +123,8 @@ def cpu_name() -> str:
 
 
 @cache
-def _load_vector_maths() -> bool:
-    try:
-        library = ctypes.CDLL("libmvec.so.1", ctypes.RTLD_GLOBAL)
-    except OSError:
-        return False
-    return hasattr(library, "_ZGVbN4v_tanhf")  # before glibc 2.35 it had few of the functions
-
-
-@cache
-def _jit() -> Any:
-    """JITLink keeps an object's sections together. The default maps each apart, and aborts if 2 GiB lie between."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    _load_vector_maths()
-    return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-@cache
 def _machine() -> Any:
-    _jit()
+    linker.initialize()
     return llvm.Target.from_default_triple().create_target_machine(
         cpu_name(), llvm.get_host_cpu_features().flatten(), reloc="pic", codemodel="small"
     )
