@@ -1,12 +1,14 @@
 // With a trip count the host counts, and the condition is never run. Only the buffers that are used are passed.
+// So its flag, which is a result, is zeroed.
 // CHECK-LABEL: func @while_body(%arg0: !tfrt.chain, %arg1: !tfrt_gpu.stream, %arg2: !tfrt_gpu.buffer, %arg3: !tfrt_gpu.buffer, %arg4: i64)
 // CHECK: tfrt_gpu.outfeed %arg1, %arg3, %arg0 {shape = "f32[2,3]{1,0}"}
 // CHECK: %[[NEXT:[0-9]+]] = tfrt.add.i64 %arg4,
 // CHECK: %[[TRIPS:[0-9]+]] = tfrt.constant.i64 12
 // CHECK: tfrt.less.i64 %[[NEXT]], %[[TRIPS]]
 // CHECK-LABEL: func @counted(
+// CHECK: %[[ZEROED:[0-9]+]] = tfrt_gpu.mem.set %arg4,
 // CHECK-NOT: synchronize
-// CHECK: tfrt.while %{{[0-9]+}} @while_body(%arg0, %arg1, %arg4, %arg3, %{{[0-9]+}})
+// CHECK: tfrt.while %{{[0-9]+}} @while_body(%[[ZEROED]], %arg1, %arg4, %arg3, %{{[0-9]+}})
 func.func @counted(%unused: memref<5xf32>, %x: memref<2x3xf32>, %more: memref<i1>) {
   "lmhlo.while"(%more) ({
     "lmhlo.infeed"(%more) : (memref<i1>) -> ()

@@ -67,7 +67,7 @@ func.func @batched(%lhs: memref<3x2x5xf32>, %rhs: memref<2x5x7xf32>, %out: memre
 // CHECK-NOT: mem.copy
 // CHECK: %[[BETA:[0-9]+]] = tfrt.constant.f32 3.000000e+00
 // CHECK: tfrt_gpu.blas.gemm.epilogue
-// CHECK-SAME: %[[BETA]], %arg5, CUDA_R_16F, %{{[0-9]+}}, CUBLAS_COMPUTE_32F, %arg4, CUBLASLT_EPILOGUE_GELU_BIAS, %arg0
+// CHECK-SAME: %[[BETA]], %arg5, CUDA_R_16F, %{{[0-9]+}}, CUBLAS_COMPUTE_32F, %arg4, CUBLASLT_EPILOGUE_GELU_BIAS, %{{[0-9]+}}
 func.func @epilogue(%lhs: memref<3x5xf16>, %rhs: memref<5x7xf16>, %bias: memref<7xf16>, %out: memref<3x7xf16>) {
   "lmhlo_gpu.gemm_bias_activation"(%lhs, %rhs, %bias, %out, %out) {
     dot_dimension_numbers = #mhlo.dot<lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [0]>,

@@ -68,8 +68,8 @@ def results_and_scratch(function: Op) -> tuple[list[Value], list[Value]]:
     return [x for x in is_result if is_result[x]], [x for x in is_result if not is_result[x]]
 
 
-def _attributes(function: Op, written: set[Value], scratch: set[Value]) -> list[dict[str, Any]]:
-    declared: list[dict[str, Any]] = function.attrs["arg_attrs"]
+def _attributes(function: Op, written: set[Value], scratch: set[Value]) -> Any:
+    declared = function.attrs["arg_attrs"]
     if any(name in attrs for attrs in declared for name in (_PARAMETER, _RESULT, _SCRATCH)):
         return declared
     return _inferred_attributes(function.body.arguments, written, scratch)
@@ -89,7 +89,7 @@ def _signature(function: Op) -> Signature:
             parameter = len(parameters)
             parameters.append(_spec(attrs[_PARAMETER], value))
         if _RESULT in attrs:
-            result = attrs.get(_RESULT_INDEX, "")
+            result = attrs.get(_RESULT_INDEX)
             require(type(result) is int and result not in results, f"each result needs its own {_RESULT_INDEX}")
             results[result] = _spec(attrs[_RESULT], value)
         arguments.append(Argument(value.type.nbytes, parameter, result))
