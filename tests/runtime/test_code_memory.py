@@ -60,13 +60,13 @@ def test_code_counts_against_the_hot_limit():
 
 def test_others_are_unloaded_before_the_process_runs_out_of_mappings(room_for):
     room_for(2 * KERNELS)
-    assert loads_in_turn([2, 3, 2, 5, 2], hot_bytes=1 << 30) == 4
+    assert loads_in_turn([211, 223, 211, 227, 211], hot_bytes=1 << 30) == 4
 
 
 def test_an_executable_with_too_many_kernels_is_refused(room_for):
     room_for(KERNELS - 1)
     with pytest.raises(TooMuchCode, match=r"vm\.max_map_count"):
-        loads_in_turn([2], hot_bytes=1 << 30)
+        loads_in_turn([211], hot_bytes=1 << 30)
 
 
 def test_replicas_share_their_kernels(room_for):
