@@ -1,7 +1,8 @@
 """Runs a stored executable. Those that ran lately stay loaded."""
 
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from cachetools import LRUCache
 
@@ -16,6 +17,7 @@ from hlod_schemas.tensor_files import REPORT, dump_tensors
 from hlod_schemas.tensors import Array, check_values
 from hlod_worker import memory
 from hlod_worker.devices import Devices
+from hlod_worker.steps import Control
 
 _MAX_HOT = 256  # each holds code and Python objects too, however little memory its buffers take
 _CACHE_UNITS = 1 << 32  # the cache counts in shares of this, since the room in bytes depends on an executable's device
@@ -39,7 +41,9 @@ class ExecutableRunner:
         self._hot: LRUCache[_Key, runtime.Executable] = LRUCache(_CACHE_UNITS, self._cache_units)
         devices.when_plans_change(self._hot.clear)
 
-    def run(self, executable: Executable, inputs: TensorSet[Array], task: RunTask) -> bytes:
+    def run(
+        self, executable: Executable, inputs: TensorSet[Array], task: RunTask, control: Control | None = None
+    ) -> bytes:
         device = self._devices.for_target(executable.target, emulate=task.options.emulate)
         if executable.convolutions or any(problem.kind != "kernel" for problem in executable.problems):
             self._devices.refresh_plans()
@@ -47,8 +51,11 @@ class ExecutableRunner:
         loaded = self._loaded(key, device)
         check_result_size(loaded.manifest.results, task)
         self._on_stage("run")
-        results = self._run_making_room(key, loaded, inputs, task.options)
-        self._hot[key] = loaded  # only now is it known how much memory it holds
+        try:
+            with _stopped_by(control or Control(), loaded):
+                results = self._run_making_room(key, loaded, inputs, task.options)
+        finally:
+            self._hot[key] = loaded  # only now is it known how much memory it holds
         report = RunReport(
             executable=executable,
             device=device.name,
@@ -118,6 +125,20 @@ def check_result_size(results: Iterable[TensorSpec], task: RunTask) -> None:
         check_values([(spec.dtype, spec.whole.shape) for spec in results if not spec.dynamic], task.options.preview)
 
 
+@contextmanager
+def _stopped_by(control: Control, loaded: runtime.Executable) -> Iterator[None]:
+    """Lets `control.stop` end the executable's run. The block then raises the reason that was given."""
+    control.check()
+    control.rendezvous.on_failure(loaded.stop)
+    try:
+        yield
+    except runtime.Stopped:
+        control.check()
+        raise
+    finally:
+        control.rendezvous.remove_listener(loaded.stop)
+
+
 def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunOptions) -> Sequence[runtime.RunResult]:
     if loaded.manifest.is_sharded:
         if inputs.by_replica is not None:
@@ -128,5 +149,7 @@ def _execute(loaded: runtime.Executable, inputs: TensorSet[Array], options: RunO
     if isinstance(inputs.plain, str):
         by_replica = [runtime.random_inputs(loaded.manifest, seed) for seed in range(loaded.manifest.replicas or 1)]
     else:
-        by_replica = inputs.by_replica or [inputs.plain]
+        # A file of tensors cannot list replicas that have no inputs.
+        copies = 1 if loaded.manifest.parameters else loaded.manifest.replicas or 1
+        by_replica = inputs.by_replica or [inputs.plain] * copies
     return loaded.run_replicas(by_replica, infeed=inputs.feed, repeat=options.repeat, profile=options.profile)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hlod_runtime import StepResult
+from hlod_runtime import KeptArray, StepResult
 from hlod_schemas.contexts import Frame, HandlesEvent, KeptTensor, Kind, StepsReport
 from hlod_schemas.executables import TensorType
 from hlod_schemas.jobs import RunTask
@@ -10,7 +10,7 @@ from hlod_schemas.tensor_files import HANDLE_PREFIX, REPORT, dump_tensors
 from hlod_worker.steps import Steps
 
 
-def events(steps: Steps, result: StepResult, task: RunTask) -> list[Frame]:
+def events(steps: Steps, result: StepResult[KeptArray], task: RunTask) -> list[Frame]:
     """Returns the event of the step that has just finished. Before the first comes the one that names the handles."""
     event = {"step": steps.done - 1, "outputs": [*result.fetched.values()]}
     frames = [Frame(Kind.STEP, task.options.encode(event | ({"outfeed": result.outfeed} if result.outfeed else {})))]
@@ -22,7 +22,7 @@ def events(steps: Steps, result: StepResult, task: RunTask) -> list[Frame]:
     return frames
 
 
-def answer(steps: Steps, last: StepResult, device: str, task: RunTask) -> bytes:
+def answer(steps: Steps, last: StepResult[KeptArray], device: str, task: RunTask) -> bytes:
     kept = _kept(steps, last)
     report: dict[str, Any] = {
         "executable": {"id": task.program},
@@ -42,7 +42,7 @@ def answer(steps: Steps, last: StepResult, device: str, task: RunTask) -> bytes:
     return task.options.encode(fields | {"outputs": outputs, "outfeed": last.outfeed})
 
 
-def _kept(steps: Steps, result: StepResult) -> dict[int, KeptTensor]:
+def _kept(steps: Steps, result: StepResult[KeptArray]) -> dict[int, KeptTensor]:
     return {
         number: KeptTensor(handle=handle, dtype=result.kept[number].spec.dtype, shape=[*result.kept[number].shape])
         for number, handle in steps.handles.items()
