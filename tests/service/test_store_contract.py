@@ -224,3 +224,12 @@ def test_pieces_are_joined_and_one_that_was_lost_is_asked_for_again(settings_for
         np.testing.assert_array_equal(store.tensors.array(upload.ref), array)
         assert [store.tensors.withdraw(upload.ref, owner) for owner in ("other", "owner")] == [False, True]
         assert (store.artifacts.total_bytes(), store.artifacts.labels(upload.name())) == (0, set())
+
+
+@every_form
+def test_a_large_artifact_is_written_in_chunks_and_read_whole(settings_for, form):
+    data = np.random.default_rng(0).bytes(33 << 20)  # more than one of S3's parts
+    with closing(Store(settings_for(form))) as store:
+        store.artifacts.put(name(1), data)
+        assert store.artifacts.has(name(1))
+        assert store.artifacts.view(name(1)) == data
