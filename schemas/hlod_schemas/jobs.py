@@ -176,8 +176,8 @@ class JobRecord(ResponseModel):
     def replace(self, **changes: Any) -> "JobRecord":
         return self.model_copy(update=changes)
 
-    def summary(self, share_id: str, result: Any = None) -> Job:
-        return Job(id=share_id, state=self.state, stages=self.stages, result=result, error=self.error)
+    def summary(self, share_id: str) -> Job:
+        return Job(id=share_id, state=self.state, stages=self.stages, error=self.error)
 
 
 class Capabilities(ResponseModel):

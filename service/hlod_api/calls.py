@@ -8,15 +8,15 @@ import uuid
 from contextlib import suppress
 
 from fastapi import Request, Response
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from hlod_api.bodies import JSON
 from hlod_api.context import AppContext, context_of, owner_of
 from hlod_schemas import tensor_files
-from hlod_schemas.jobs import Caller, Job, JobRecord, RunTask, Share, Task
+from hlod_schemas.jobs import Caller, JobRecord, RunTask, Share, Task
 from hlod_schemas.logs import request_id
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_schemas.text import decode_object
 from hlod_store.results import DELETED
 from hlod_store.shutdown import wait_or_cancel
 
@@ -37,15 +37,15 @@ async def call_worker(request: Request, task: Task, queue: str, payload: bytes, 
         asked = await asyncio.to_thread(_prepare, context, task, queue, payload, seconds)
         job = await _submit(context, asked.replace(owner=owner_of(request), deadline=deadline), caller)
         if caller == "polling":
-            return _accepted(await describe_job(context, job, asked.share_id(job.id)))
+            return await _accepted(context, job, asked.share_id(job.id))
         job = await _wait(request, asked.share_id(job.id))
         if job.state != "cancelled":  # if it is, this caller's lease lapsed while Redis was away
             break
     # Nobody else knows of a job that had one caller, so its result need not take room.
-    is_only_reader = job.waiting == 1 and not job.polling
+    is_only_reader = len(job.shares) == job.waiting == 1 and not job.polling
     response = await result_response(context, job, is_last_reader=is_only_reader)
     if not is_only_reader:
-        await release_result(context, job, asked.share_id(job.id))
+        await release_result(context, job, asked.share_id(job.id), "waiting")
     return response
 
 
@@ -58,7 +58,7 @@ async def respond_from_store(request: Request, task: Task, result: bytes) -> Res
     job = job.replace(owner=owner_of(request)).with_share(job.id, Share(owner=owner_of(request), caller="polling"))
     await asyncio.to_thread(context.store.results.add, job.result_name, result)
     await context.broker.jobs.add_ended(job)
-    return _accepted(await describe_job(context, job, job.id))
+    return await _accepted(context, job, job.id)
 
 
 async def leave(context: AppContext, share_id: str, caller: Caller) -> JobRecord | None:
@@ -68,22 +68,27 @@ async def leave(context: AppContext, share_id: str, caller: Caller) -> JobRecord
     return job
 
 
-async def release_result(context: AppContext, job: JobRecord, share_id: str) -> None:
-    """Frees a job's result if this request is the last to have done with it. A repeat counts once."""
+async def release_result(context: AppContext, job: JobRecord, share_id: str, caller: Caller) -> None:
+    """Frees a job's result if this request is the last to have done with it. A repeat counts once.
+
+    The callers of an older release have no shares and cannot be told apart, so their results are left to expire.
+    """
     share = job.shares.get(share_id)
-    if job.state == "succeeded" and not (share and share.is_withdrawn):
+    if job.state == "succeeded" and share and share.caller == caller and not share.is_withdrawn:
         await asyncio.to_thread(context.store.results.release, job.result_name, share_id, job.waiting + job.polling)
 
 
-async def describe_job(context: AppContext, job: JobRecord, share_id: str) -> Job:
+async def describe_job(context: AppContext, job: JobRecord, share_id: str) -> bytes:
+    """Returns the JSON of a `Job`. A result goes in as it is stored, since parsing it takes many times its size."""
     media_type = media_type_of(job.task)
-    if job.state != "succeeded" or media_type == tensor_files.MEDIA_TYPE:
-        return job.summary(share_id)
-    if (result := await asyncio.to_thread(context.store.artifacts.get, job.result_name)) is None:
-        return job.replace(state="failed", error=_result_lost().problem).summary(share_id)
-    if result == DELETED:
-        return job.summary(share_id)
-    return job.summary(share_id, decode_object(result) if media_type == JSON else result.decode())
+    if job.state == "succeeded" and media_type != tensor_files.MEDIA_TYPE:
+        if (result := await asyncio.to_thread(context.store.artifacts.view, job.result_name)) is None:
+            job = job.replace(state="failed", error=_result_lost().problem)
+        elif result != DELETED:
+            others = job.summary(share_id).model_dump_json(exclude={"result"}).encode()
+            value = result if media_type == JSON else to_json(str(result, "utf-8"))
+            return b"".join([others.removesuffix(b"}"), b',"result":', value, b"}"])
+    return job.summary(share_id).model_dump_json().encode()
 
 
 async def result_response(context: AppContext, job: JobRecord, *, is_last_reader: bool = False) -> Response:
@@ -164,9 +169,9 @@ async def disconnection(request: Request) -> None:
         pass
 
 
-def _accepted(job: Job) -> Response:
-    headers = {"Location": f"/v1/jobs/{job.id}", "Preference-Applied": "respond-async"}
-    return Response(job.model_dump_json(), 202, headers, JSON)
+async def _accepted(context: AppContext, job: JobRecord, share_id: str) -> Response:
+    headers = {"Location": f"/v1/jobs/{share_id}", "Preference-Applied": "respond-async"}
+    return Response(await describe_job(context, job, share_id), 202, headers, JSON)
 
 
 def stopping() -> Failure:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from hlod_schemas.problems import Failure
 from hlod_store.artifacts import Artifacts
 
-DELETED = b""  # stands in for a result that its callers have deleted. No real one is empty
+DELETED = b"\xff"  # stands in for a result that its callers have deleted. It is neither text nor a file of tensors
 _MIN_HOLD_SECONDS = 10  # for the caller to fetch a result, however low HLOD_HOLD_SECONDS is
 
 

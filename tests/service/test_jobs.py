@@ -7,6 +7,7 @@ import pytest
 
 from hlod_schemas.jobs import job_id_of
 from hlod_schemas.tensor_files import dump_tensors
+from hlod_store.results import DELETED
 from tests.service.processes import LOOPBACK, temporary_site, until
 from tests.service.programs import (
     ASYNC,
@@ -71,7 +72,7 @@ def test_deleting_a_job_that_has_succeeded_frees_its_result(api):
     assert ended(api, job_id)["state"] == "succeeded"
     size, before = len(api.http.get(f"/v1/jobs/{job_id}/result").content), api.metric("hlod_store_bytes")
     assert cancel(api, job_id) == "succeeded"
-    assert api.metric("hlod_store_bytes") <= before - size
+    assert api.metric("hlod_store_bytes") <= before - size + len(DELETED)
     assert "deleted" in refusal(api.http.get(f"/v1/jobs/{job_id}/result"), 409, "no-result")["detail"]
 
 
@@ -86,6 +87,24 @@ def test_a_shared_result_stays_until_its_last_request_is_deleted(api):
     assert outputs(job(api, last)["result"]) == [[11, 22, 33, 44]]
     cancel(api, last)
     assert job(api, last)["result"] is None
+
+
+def test_an_empty_result_is_not_taken_for_a_deleted_one(api):
+    path, no_kernels = "/v1/lower?stage=ptx", "ENTRY e { ROOT x = f32[4] parameter(0) }"
+    reply = api.http.post(path, content=no_kernels)
+    assert (reply.status_code, reply.text) == (200, "")
+    assert ended(api, ok(api.http.post(path, content=no_kernels, headers=ASYNC), 202)["id"])["result"] == ""
+
+
+def test_a_job_has_not_failed_for_a_request_that_withdrew_from_it(api):
+    blocker = executing(api, submit(api, endless()))
+    with waiting_caller(api, scaling(13)) as waiting:
+        until(lambda: api.metric("hlod_queue_depth", state="queued") == 1)
+        withdrawn = submit(api, scaling(13))
+        cancel(api, withdrawn)
+        cancel(api, blocker)
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+    assert job(api, withdrawn)["state"] == "succeeded"
 
 
 def test_every_prefer_header_is_read_as_a_list_of_preferences(api):

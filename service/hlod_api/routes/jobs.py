@@ -8,6 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
+from hlod_api.bodies import JSON
 from hlod_api.calls import describe_job, leave, release_result, result_response
 from hlod_api.context import AppContext, context_of, owner_of
 from hlod_api.openapi import documented_response
@@ -22,22 +23,22 @@ JobId = Annotated[str, Path(pattern=JOB_ID_PATTERN)]
 router = APIRouter(tags=["jobs"])
 
 
-@router.get("/v1/jobs/{id}")
-async def get_job(request: Request, id: JobId) -> Job:
+@router.get("/v1/jobs/{id}", response_model=Job)
+async def get_job(request: Request, id: JobId) -> Response:
     """Returns a job's state and, once it has succeeded, its result."""
     context = context_of(request)
-    return await describe_job(context, await _own_job(request, id), id)
+    return Response(await describe_job(context, await _own_job(request, id), id), media_type=JSON)
 
 
-@router.delete("/v1/jobs/{id}")
-async def cancel_job(request: Request, id: JobId) -> Job:
+@router.delete("/v1/jobs/{id}", response_model=Job)
+async def cancel_job(request: Request, id: JobId) -> Response:
     """Withdraws the request that was given this id. The job is cancelled unless an equal request still stands."""
     context = context_of(request)
     job = await _own_job(request, id)
     job = await leave(context, id, "polling") or job
     described = await describe_job(context, job, id)
-    await release_result(context, job, id)
-    return described
+    await release_result(context, job, id, "polling")
+    return Response(described, media_type=JSON)
 
 
 @router.get("/v1/jobs/{id}/result", response_class=Response)
