@@ -148,23 +148,34 @@ class RemoteService:
         submit = partial(self._send, "POST", path, params=query, content=body)
         if (progress := self._progress) is None:
             return self._with_retries(lambda: submit(headers=headers))
-        return self._with_retries(lambda: self._follow(submit(headers=headers | {"Prefer": "respond-async"}), progress))
+        standing: list[str] = []  # the paths of the attempts that were accepted, and have not been withdrawn
 
-    def _follow(self, accepted: httpx.Response, progress: Progress) -> httpx.Response:
-        path = f"/v1/jobs/{self.read(Job, accepted).id}"
+        def attempt() -> httpx.Response:
+            accepted = submit(headers=headers | {"Prefer": "respond-async"})
+            standing.append(f"/v1/jobs/{self.read(Job, accepted).id}")
+            if len(standing) > 1:  # only now, since the job would be cancelled if this attempt had not joined it
+                self._withdraw(standing.pop(0))
+            return self._follow(standing[0], progress)
+
         try:
-            job = self._watch(path, progress)
+            return self._with_retries(attempt)
         except KeyboardInterrupt:
-            with suppress(httpx.HTTPError):
-                self._http.delete(path, timeout=_CONNECT_SECONDS)
+            for job_path in standing:
+                self._withdraw(job_path)
             raise
+
+    def _withdraw(self, path: str) -> None:
+        with suppress(httpx.HTTPError):
+            self._http.delete(path, timeout=_CONNECT_SECONDS)
+
+    def _follow(self, path: str, progress: Progress) -> httpx.Response:
+        job = self._watch(path, progress)
         if job is None or job.state in ("queued", "running"):
             raise TryAgain(Unreachable(f"lost {self._name} before the job ended"))
         if job.error is None:
             with suppress(NotFound):
                 result = self._send("GET", f"{path}/result")
-                with suppress(httpx.HTTPError):  # it frees the result's bytes, which would expire anyway
-                    self._http.delete(path, timeout=_CONNECT_SECONDS)
+                self._withdraw(path)  # it frees the result's bytes, which would expire anyway
                 return result
             raise TryAgain(Unreachable(f"{self._name} has forgotten the job"))
         raise _exception_for(job.error)

@@ -14,6 +14,7 @@ from tests.service.processes import LOOPBACK, free_port
 
 HANG_UP = None
 LOWERED = (200, {}, "the text")
+WITHDRAWN = (200, {}, "{}")
 
 
 def problem(code, **headers):
@@ -21,8 +22,8 @@ def problem(code, **headers):
     return document.status, {"Content-Type": MEDIA_TYPE, **headers}, document.model_dump_json()
 
 
-def job(state, *stages):
-    return json.dumps({"id": "7", "state": state, "stages": stages})
+def job(state, *stages, id="7"):
+    return json.dumps({"id": id, "state": state, "stages": stages})
 
 
 @pytest.fixture
@@ -106,12 +107,14 @@ def test_a_bad_url_is_refused_at_once(url):
         hlod.Client(url)
 
 
-def test_a_watched_job_that_is_lost_is_sent_again(scripted, pauses):
-    accepted, stages = (202, {}, job("queued")), []
+def test_a_watched_job_that_is_lost_is_sent_again_and_each_attempt_is_withdrawn(scripted, pauses):
+    accepted, joined, stages = (202, {}, job("queued")), (202, {}, job("running", id="7-8")), []
     cut_short = (200, {}, f"data: {job('running', 'parse')}\n\n")
     whole = (200, {}, f": waiting\n\ndata: {job('succeeded', 'parse', 'hlo')}\n\n")
-    assert scripted(accepted, cut_short, accepted, whole, LOWERED, progress=stages.append) == "the text"
+    steps = accepted, cut_short, joined, WITHDRAWN, whole, LOWERED, WITHDRAWN
+    assert scripted(*steps, progress=stages.append) == "the text"
     assert stages == ["parse", "retry", "parse", "hlo"]
+    assert (scripted.heard[3], scripted.heard[-1]) == ("DELETE /v1/jobs/7", "DELETE /v1/jobs/7-8")
 
 
 def test_an_interrupt_cancels_a_watched_job(scripted):
