@@ -6,6 +6,9 @@ INSTALL := $(BIN)/uv pip install --quiet
 # `serve` takes the flags of `hlod serve` from here, and `test`, `test-cuda` and `fuzz` take pytest's.
 ARGS =
 
+# With no bytecode, each of the service's processes takes twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 HAS_DRIVER := $(wildcard /proc/driver/nvidia/version /dev/nvidiactl /dev/dxg)
 COMMA := ,
 RUN_EXTRAS := stablehlo$(if $(HAS_DRIVER),$(COMMA)cuda)
