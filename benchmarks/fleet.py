@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.service import programs
 from tests.service.processes import Site, temporary_site, until
-from tests.service.storm import storm
+from tests.service.storm import VICTIMS, storm
 
 JOBS = 200
 IDLE_SECONDS = 10
@@ -66,7 +66,9 @@ def failover(site: Site) -> None:
 def under_kills(site: Site) -> None:
     started = time.monotonic()
     endings = storm(site, requests=1000, clients=50, kills_of_each=5)
-    print(f"1,000 requests from 50 clients, under 20 kills: {dict(endings)} in {time.monotonic() - started:.0f} s")
+    print(
+        f"1,000 requests from 50 clients, under {5 * len(VICTIMS)} kills: {dict(endings)} in {time.monotonic() - started:.0f} s"
+    )
 
 
 def plan_cache(model: Path) -> None:
