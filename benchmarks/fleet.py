@@ -66,9 +66,8 @@ def failover(site: Site) -> None:
 def under_kills(site: Site) -> None:
     started = time.monotonic()
     endings = storm(site, requests=1000, clients=50, kills_of_each=5)
-    print(
-        f"1,000 requests from 50 clients, under {5 * len(VICTIMS)} kills: {dict(endings)} in {time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    print(f"1,000 requests from 50 clients, under {5 * len(VICTIMS)} kills: {dict(endings)} in {seconds:.0f} s")
 
 
 def plan_cache(model: Path) -> None:
