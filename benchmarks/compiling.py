@@ -3,6 +3,7 @@
 import gc
 import resource
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import hlod_compiler
@@ -18,8 +19,11 @@ TARGET = "sm_90"
 
 
 class KernelCache(dict[str, bytes]):
-    def put(self, key: str, data: bytes) -> None:
-        self[key] = data
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        return {key: self[key] for key in keys if key in self}
+
+    def put_many(self, kernels: Mapping[str, bytes]) -> None:
+        self.update(kernels)
 
 
 class Compile(NamedTuple):

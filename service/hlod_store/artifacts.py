@@ -5,10 +5,10 @@ import logging
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, count, takewhile
+from itertools import chain, compress, count, takewhile
 
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_store.blobs import Blobs, Chunks
@@ -17,7 +17,6 @@ from hlod_store.index import ArtifactIndex, Entry, is_job_data
 _NAME = re.compile(r"[a-z_]+/[0-9a-f]{32,64}")
 _CHECKSUM_BYTES = 4
 _MOST_COPIED_BYTES = 2**23  # a larger artifact is written in chunks, since adding its checksum would copy it
-_BATCH = 500  # SQLite and Lua both bound the number of arguments
 _PAGE = 32  # entries that eviction reads at once
 _HEADROOM_BYTES = 2**20  # freed on a full disk beyond what one write needs, since the index must be written too
 _PROBE_BYTES = 2**18  # about what a small compile writes
@@ -58,14 +57,13 @@ class Artifacts:
         size, *other_sizes = self._touch([name, *along_with])
         if size is None or not all(map(self._has_size, along_with, other_sizes)):
             return None
-        if (stored := self._blobs.read(name)) is None:
-            return None
-        data, checksum = memoryview(stored)[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
-        if checksum != _checksum(name, data):
-            log.warning("dropping a damaged artifact", extra={"artifact": name})
-            self.delete(name)
-            return None
-        return data
+        return self._checked(name, self._blobs.read(name))
+
+    def get_many(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Returns those of the artifacts that are there, with one request to the index."""
+        indexed = list(compress(names, self.touch_all(names)))
+        checked = map(self._checked, indexed, self._blobs.read_many(indexed))
+        return {name: bytes(data) for name, data in zip(indexed, checked, strict=True) if data is not None}
 
     def has(self, name: str) -> bool:
         """Says whether the artifact is there at its full size. It counts as used."""
@@ -73,13 +71,17 @@ class Artifacts:
 
     def touch_all(self, names: Sequence[str], hold: float = 0) -> list[bool]:
         """Counts the artifacts as used, and says which of them the index has. It does not look at their bytes."""
-        batches = (names[start : start + _BATCH] for start in range(0, len(names), _BATCH))
-        return [size is not None for batch in batches for size in self._touch(batch, hold)]
+        return [size is not None for size in self._touch(names, hold)] if names else []
 
     def put(self, name: str, data: bytes, hold: float | None = None) -> None:
         parts = data, _checksum(_valid_name(name), data)
         stored = parts if len(data) > _MOST_COPIED_BYTES else b"".join(parts)
-        self._put(name, len(data) + _CHECKSUM_BYTES, lambda: stored, hold)
+        self._put({name: len(data) + _CHECKSUM_BYTES}, lambda: self._blobs.write(name, stored), hold)
+
+    def put_many(self, artifacts: Mapping[str, bytes]) -> None:
+        """Stores small artifacts of one kind, with one request to the index."""
+        if stored := {name: data + _checksum(_valid_name(name), data) for name, data in artifacts.items()}:
+            self._put({name: len(data) for name, data in stored.items()}, lambda: self._blobs.write_many(stored), None)
 
     def put_chunks(self, name: str, size: int, chunks: Callable[[], Chunks]) -> None:
         """Stores an artifact of `size` bytes that need not fit in memory. `chunks` may be called twice."""
@@ -91,7 +93,7 @@ class Artifacts:
                 yield chunk
             yield checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
-        self._put(_valid_name(name), size + _CHECKSUM_BYTES, with_checksum, None)
+        self._put({_valid_name(name): size + _CHECKSUM_BYTES}, lambda: self._blobs.write(name, with_checksum()), None)
 
     def capacity(self) -> int:
         return self._capacity(self.total_bytes())
@@ -118,21 +120,23 @@ class Artifacts:
     def remove_label(self, name: str, label: str) -> None:
         self._index.remove_label(_valid_name(name), label)
 
-    def _put(self, name: str, size: int, stored: Callable[[], bytes | Chunks], hold: float | None) -> None:
+    def _put(self, sizes: dict[str, int], write: Callable[[], None], hold: float | None) -> None:
+        name, size = next(iter(sizes)), sum(sizes.values())  # they are of one kind, so any name says what to evict
         until = self._now() + (self._hold if hold is None else hold)
         if size > _HEADROOM_BYTES:  # so that a hopeless write does not fill the disk for others meanwhile
             self.check_room(size, name)
-        self._with_room(name, size, lambda: self._write(name, size, stored(), until))
+        self._with_room(name, size, lambda: self._write(sizes, write, until))
         self._trim(name)
 
     def delete(self, name: str) -> None:
         self._blobs.delete(_valid_name(name))
         self._index.remove(name)
 
-    def discard(self, name: str) -> None:
-        """Deletes the artifact if that can be done now. Otherwise it is evicted in its turn."""
+    def discard(self, *names: str) -> None:
+        """Deletes the artifacts if that can be done now. Otherwise they are evicted in their turn."""
         with suppress(Failure):
-            self.delete(name)
+            for name in names:
+                self.delete(name)
 
     def total_bytes(self) -> int:
         return self._index.usage().total_bytes
@@ -143,13 +147,24 @@ class Artifacts:
     def _has_size(self, name: str, size: int | None) -> bool:
         return size is not None and self._blobs.size(name) == size
 
-    def _write(self, name: str, size: int, stored: bytes | Chunks, until: float) -> None:
+    def _checked(self, name: str, stored: bytes | None) -> memoryview | None:
+        """Returns a blob without its checksum. One that is damaged is deleted."""
+        if stored is None:
+            return None
+        data, checksum = memoryview(stored)[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        if checksum != _checksum(name, data):
+            log.warning("dropping a damaged artifact", extra={"artifact": name})
+            self.delete(name)
+            return None
+        return data
+
+    def _write(self, sizes: dict[str, int], write: Callable[[], None], until: float) -> None:
         # In this order, a writer that is killed leaves an entry with no bytes, never bytes that nothing would evict.
-        self._index.add(name, size, until)
+        self._index.add(sizes, until)
         try:
-            self._blobs.write(name, stored)
+            write()
         except Failure:
-            self.discard(name)
+            self.discard(*sizes)
             raise
 
     def _with_room(self, name: str, size: int, write: Callable[[], None]) -> None:

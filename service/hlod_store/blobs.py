@@ -5,7 +5,8 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _ABANDONED_SECONDS = 3600
 _PART_BYTES = 32 << 20  # of one request that writes to S3
+_REQUESTS_AT_ONCE = 32  # S3 has no request for many objects, and takes tens of milliseconds to answer each
 _STALL = timedelta(seconds=30)  # a read from S3 may take any time, so long as bytes keep coming
 _WRITE_TIMEOUT = timedelta(minutes=3)  # of one part. obstore cannot tell a slow write from a stalled one
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -35,10 +37,14 @@ class Blobs(Protocol):
 
     def read(self, name: str) -> bytes | None: ...
 
+    def read_many(self, names: Sequence[str]) -> list[bytes | None]: ...
+
     def size(self, name: str) -> int | None: ...
 
     def write(self, name: str, data: bytes | Chunks) -> None:
         """Writes the blob atomically: a reader sees all of it or none."""
+
+    def write_many(self, blobs: Mapping[str, bytes]) -> None: ...
 
     def delete(self, name: str) -> None: ...
 
@@ -62,21 +68,28 @@ class FolderBlobs:
             return file.readall()
         return None
 
+    def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+        return [self.read(name) for name in names]
+
     def size(self, name: str) -> int | None:
         with store_errors(), suppress(FileNotFoundError):
             return os.stat(self._path(name)).st_size
         return None
 
     def write(self, name: str, data: bytes | Chunks) -> None:
+        self.write_many({name: data})
+
+    def write_many(self, blobs: Mapping[str, bytes | Chunks]) -> None:
         # No fsync: a file that a power cut tears fails its checksum, and is a miss.
-        path, temporary = Path(self._path(name)), self._unfinished / uuid.uuid4().hex
+        temporary = self._unfinished / uuid.uuid4().hex
         with store_errors():
-            for folder in (temporary.parent, path.parent):
-                folder.mkdir(parents=True, exist_ok=True)
+            for folder in {self._unfinished.name, *map(os.path.dirname, blobs)}:
+                (self._root / folder).mkdir(parents=True, exist_ok=True)
             try:
-                with temporary.open("wb") as file:
-                    file.writelines([data] if isinstance(data, bytes) else data)
-                temporary.replace(path)
+                for name, data in blobs.items():
+                    with open(temporary, "wb") as file:
+                        file.writelines([data] if isinstance(data, bytes) else data)
+                    os.replace(temporary, self._path(name))
             finally:
                 temporary.unlink(missing_ok=True)
 
@@ -120,6 +133,10 @@ class S3Blobs:
             return bytes(self._bucket.get(name).bytes())
         return None
 
+    def read_many(self, names: Sequence[str]) -> list[bytes | None]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+            return list(threads.map(self.read, names))
+
     def size(self, name: str) -> int | None:
         with _s3_errors(), suppress(FileNotFoundError):
             return self._bucket.head(name)["size"]
@@ -135,6 +152,10 @@ class S3Blobs:
             for chunk in data:
                 writer.write(bytes(chunk))
             writer.close()  # only now does the object appear
+
+    def write_many(self, blobs: Mapping[str, bytes]) -> None:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+            list(threads.map(self.write, blobs, blobs.values()))
 
     def delete(self, name: str) -> None:
         with _s3_errors(), suppress(FileNotFoundError):

@@ -1,6 +1,7 @@
 """Indexes artifacts by their size and by the time until which each is held, which orders them for eviction."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -30,7 +31,8 @@ class Usage(NamedTuple):
 
 
 class ArtifactIndex(Protocol):
-    def add(self, name: str, size: int, until: float) -> None: ...
+    def add(self, sizes: Mapping[str, int], until: float) -> None:
+        """Enters the names with their sizes, all at once, and holds each until that time at least."""
 
     def touch(self, names: Sequence[str], until: float) -> list[int | None]:
         """Holds each entry until that time at least. Returns the sizes, with None for an entry that is missing."""
@@ -81,17 +83,16 @@ class SqliteArtifactIndex:
     def __init__(self, database: Database) -> None:
         self._query = database.query
 
-    def add(self, name: str, size: int, until: float) -> None:
+    def add(self, sizes: Mapping[str, int], until: float) -> None:
+        rows = "SELECT key, value, ? FROM json_each(?) WHERE true"  # with no WHERE, ON would start a join's condition
         update = "size = excluded.size, until = max(until, excluded.until)"
-        self._query(
-            f"INSERT INTO artifacts VALUES (?, ?, ?) ON CONFLICT (name) DO UPDATE SET {update}", name, size, until
-        )
+        self._query(f"INSERT INTO artifacts {rows} ON CONFLICT (name) DO UPDATE SET {update}", until, json.dumps(sizes))
 
     def touch(self, names: Sequence[str], until: float) -> list[int | None]:
-        among = f"name IN ({', '.join('?' * len(names))})"
+        among, listed = "name IN (SELECT value FROM json_each(?))", json.dumps(names)
         with suppress(Failure):  # a store on a full disk can still be read
-            self._query(f"UPDATE artifacts SET until = ?1 WHERE until < ?1 AND {among}", until, *names)
-        sizes = dict(self._query(f"SELECT name, size FROM artifacts WHERE {among}", *names))
+            self._query(f"UPDATE artifacts SET until = ?1 WHERE until < ?1 AND {among}", until, listed)
+        sizes = dict(self._query(f"SELECT name, size FROM artifacts WHERE {among}", listed))
         return [sizes.get(name) for name in names]
 
     def remove(self, name: str) -> None:
@@ -129,6 +130,9 @@ class RedisArtifactIndex:
     _KEYS = tuple(f"{REDIS_PREFIX}artifacts:{part}" for part in _PARTS)
     _NAMES = """
         local sizes, times, total, job_sizes, job_times, job_total, labels = unpack(KEYS)
+        local function is_job_data(name)
+            return string.find(name, '^payloads/') or string.find(name, '^results/')
+        end
         local function resize(hash, sum, name, size)
             local old = redis.call('HGET', hash, name)
             if old then redis.call('DECRBY', sum, old) end
@@ -141,17 +145,20 @@ class RedisArtifactIndex:
         end
     """
     _ADD = """
-        local name, size, wanted, of_jobs = unpack(ARGV)
-        resize(sizes, total, name, size)
-        if of_jobs == '1' then resize(job_sizes, job_total, name, size) end
-        redis.call('ZADD', of_jobs == '1' and job_times or times, 'GT', wanted, name)
+        for index = 2, #ARGV, 2 do
+            local name, size = ARGV[index], ARGV[index + 1]
+            resize(sizes, total, name, size)
+            if is_job_data(name) then resize(job_sizes, job_total, name, size) end
+            redis.call('ZADD', is_job_data(name) and job_times or times, 'GT', ARGV[1], name)
+        end
     """
     _TOUCH = """
+        local found = {}
         for index = 2, #ARGV do
-            local of_jobs = string.find(ARGV[index], '^payloads/') or string.find(ARGV[index], '^results/')
-            redis.call('ZADD', of_jobs and job_times or times, 'XX', 'GT', ARGV[1], ARGV[index])
+            redis.call('ZADD', is_job_data(ARGV[index]) and job_times or times, 'XX', 'GT', ARGV[1], ARGV[index])
+            found[index - 1] = redis.call('HGET', sizes, ARGV[index])
         end
-        return redis.call('HMGET', sizes, unpack(ARGV, 2))
+        return found
     """
     _REMOVE = """
         resize(sizes, total, ARGV[1])
@@ -183,8 +190,8 @@ class RedisArtifactIndex:
             for script in (self._ADD, self._TOUCH, self._REMOVE, self._OLDEST, self._UNTIL, self._USAGE)
         }
 
-    def add(self, name: str, size: int, until: float) -> None:
-        self._run(self._ADD, name, size, until, int(is_job_data(name)))
+    def add(self, sizes: Mapping[str, int], until: float) -> None:
+        self._run(self._ADD, until, *(part for entry in sizes.items() for part in entry))
 
     def touch(self, names: Sequence[str], until: float) -> list[int | None]:
         return [None if size is None else int(size) for size in self._run(self._TOUCH, until, *names)]

@@ -1,10 +1,9 @@
 """The shared memory that a schedule states reaches its launch, even when the kernel comes from the cache."""
 
-from types import SimpleNamespace
-
 import numpy as np
 
 import hlod_compiler
+from benchmarks.compiling import KernelCache
 from hlod_compiler import Options
 from hlod_compiler.kernels.function import Kernel
 from hlod_compiler.kernels.schedules.transpose import TiledTranspose
@@ -20,8 +19,7 @@ ENTRY main {
 
 
 def test_from_a_schedule_to_the_device(gpu, monkeypatch):
-    device, stored, x = device_named(gpu), {}, np.arange(64 * 96, dtype=np.float32).reshape(64, 96)
-    cache = SimpleNamespace(get=stored.get, put=stored.__setitem__)
+    device, cache, x = device_named(gpu), KernelCache(), np.arange(64 * 96, dtype=np.float32).reshape(64, 96)
 
     def build():
         return hlod_compiler.build(hlod_compiler.prepare(TRANSPOSE, Options(device.target)), cache)

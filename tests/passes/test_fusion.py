@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import hlod_compiler
+from benchmarks.compiling import KernelCache
 from tests.support import agrees_with_jax, compile_bundle, hlo_of, normal
 
 
@@ -75,17 +76,12 @@ def test_code_grows_in_step_with_values_that_are_read_in_two_ways():
     assert len(smooth(60)) < 2.2 * len(smooth(30))
 
 
-class Shelf(dict):
-    def put(self, key, data):
-        self[key] = data
-
-
 def test_an_edit_compiles_only_the_kernel_that_it_touches():
     def bundle(scale, cache):
         text = hlo_of(lambda x, w: jnp.tanh(jnp.exp(x) @ w) * scale, normal(32, 32), normal(32, 32))
         return hlod_compiler.build(hlod_compiler.prepare(text, hlod_compiler.Options("sm_90")), cache).bundle
 
-    shelf = Shelf()
+    shelf = KernelCache()
     bundle(2.0, shelf)
     assert len(shelf) == 2
     assert bundle(3.0, shelf).to_bytes() == bundle(3.0, None).to_bytes()
@@ -97,5 +93,5 @@ def test_a_damaged_cached_kernel_is_compiled_again():
         prepared = hlod_compiler.prepare(hlo_of(jnp.exp, normal(8)), hlod_compiler.Options("host"))
         return hlod_compiler.build(prepared, cache).bundle.to_bytes()
 
-    fresh = bundle(shelf := Shelf())
-    assert bundle(Shelf({key: data[:-9] for key, data in shelf.items()})) == fresh
+    fresh = bundle(shelf := KernelCache())
+    assert bundle(KernelCache({key: data[:-9] for key, data in shelf.items()})) == fresh

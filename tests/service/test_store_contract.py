@@ -89,6 +89,33 @@ def test_damaged_bytes_are_a_miss(store, settings, damage):
     assert store.artifacts.total_bytes() == 0
 
 
+@every_form
+def test_many_artifacts_are_written_and_read_at_once(store):
+    store.artifacts.put(name(0), b"alone")
+    store.artifacts.put(name(1), b"replaced")
+    many = {name(number): bytes([number]) * number for number in range(1, 5)}
+    store.artifacts.put_many(many)
+    store.artifacts.put_many({})
+    assert store.artifacts.get_many([name(number) for number in range(8)]) == {name(0): b"alone"} | many
+    assert (store.artifacts.get(name(3)), store.artifacts.get_many([])) == (b"\3\3\3", {})
+    assert store.artifacts.total_bytes() == 5 + 10 + 5 * 4
+
+
+@both_indexes
+def test_one_damaged_or_missing_artifact_does_not_hide_the_others(store, settings):
+    store.artifacts.put_many({name(number): b"code" for number in range(3)})
+    (settings.data / "v1" / name(0)).write_bytes(b"damaged")
+    (settings.data / "v1" / name(1)).unlink()
+    assert store.artifacts.get_many([name(number) for number in range(3)]) == {name(2): b"code"}
+
+
+@both_indexes
+def test_a_write_of_many_evicts_down_to_the_cap(store):
+    store.artifacts.put(name(0), bytes(500))
+    store.artifacts.put_many({name(number): bytes(300) for number in (1, 2, 3)})
+    assert store.artifacts.touch_all([name(number) for number in range(4)]) == [False, True, True, True]
+
+
 @both_indexes
 def test_thousands_of_names_can_be_kept_at_once(store):
     store.artifacts.put(name(9000), b"")

@@ -6,6 +6,7 @@ import pytest
 
 import hlod
 import hlod_compiler as compiler
+from benchmarks.compiling import KernelCache
 from hlod_ir.diagnostics import Diagnostic, InvalidModule, Location
 from hlod_runtime import Executable, open_device, random_inputs
 from hlod_worker import tuning
@@ -15,10 +16,6 @@ from tests.service.programs import product_and_softmax
 from tests.support import assert_same, hlo_of, normal
 
 SOFTMAX = product_and_softmax()
-
-
-class KernelCache(dict):
-    put = dict.__setitem__
 
 
 class Worker:

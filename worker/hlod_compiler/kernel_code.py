@@ -16,9 +16,10 @@ from hlod_targets import Target
 class KernelCache(Protocol):
     """A store of compiled kernels, whose keys are 64 hex digits."""
 
-    def get(self, key: str, /) -> bytes | None: ...
+    def get_many(self, keys: Sequence[str], /) -> Mapping[str, bytes]:
+        """Returns those of the kernels that the store has."""
 
-    def put(self, key: str, data: bytes, /) -> None: ...
+    def put_many(self, kernels: Mapping[str, bytes], /) -> None: ...
 
 
 class KernelCode:
@@ -44,8 +45,10 @@ class KernelCode:
 
     def emit(self, kernels: Sequence[Kernel]) -> None:
         for kernel in kernels:
-            key = self._keys[kernel.name] = hashlib.sha256(f"{kernel.digest} {self._versions}".encode()).hexdigest()
-            if self._cache is not None and (data := self._cache.get(key)):
+            self._keys[kernel.name] = hashlib.sha256(f"{kernel.digest} {self._versions}".encode()).hexdigest()
+        found = {} if self._cache is None else self._cache.get_many([self._keys[kernel.name] for kernel in kernels])
+        for kernel in kernels:
+            if data := found.get(self._keys[kernel.name]):
                 with suppress(ValueError):  # a damaged one is compiled again
                     self._compiled[kernel.name] = CompiledKernel.from_bytes(data)
         self.functions = [kernel.function() for kernel in kernels if kernel.name not in self._compiled]
@@ -64,12 +67,10 @@ class KernelCode:
                 self._assembling.append(backends.start_assembling(name, text, self.ptx[name], self._target))
 
     def collect_cubins(self) -> None:
-        for assembling in self._assembling:
-            self._keep(assembling.result())
+        self._keep([assembling.result() for assembling in self._assembling])
 
     def generate_objects(self) -> None:
-        for name, text in self.llvm.items():
-            self._keep(backends.host_kernel(name, text))
+        self._keep([backends.host_kernel(name, text) for name, text in self.llvm.items()])
 
     def compiled(self) -> list[CompiledKernel]:
         return [self._compiled[name] for name in self._keys]
@@ -77,11 +78,10 @@ class KernelCode:
     def compile(self, kernels: Sequence[Kernel]) -> list[CompiledKernel]:
         """Runs all the stages, for kernels that belong to no module."""
         self.emit(list({kernel.name: kernel for kernel in kernels}.values()))
-        for function in self.functions:
-            self._keep(backends.compile_kernel(function, self._target))
+        self._keep([backends.compile_kernel(function, self._target) for function in self.functions])
         return self.compiled()
 
-    def _keep(self, kernel: CompiledKernel) -> None:
-        self._compiled[kernel.info.name] = kernel
+    def _keep(self, kernels: Sequence[CompiledKernel]) -> None:
+        self._compiled.update((kernel.info.name, kernel) for kernel in kernels)
         if self._cache is not None:
-            self._cache.put(self._keys[kernel.info.name], kernel.to_bytes())
+            self._cache.put_many({self._keys[kernel.info.name]: kernel.to_bytes() for kernel in kernels})

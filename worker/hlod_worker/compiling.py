@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 import hlod_compiler as compiler
@@ -21,6 +21,8 @@ from hlod_worker.devices import Devices
 from hlod_worker.memory import run_bytes
 from hlod_worker.sources import Source, read_source
 from hlod_worker.tuning import Configs, ModuleTuner, configs_of
+
+_KERNELS = "kernels/"  # the start of their names in the store
 
 log = logging.getLogger(__name__)
 
@@ -124,18 +126,19 @@ class _KernelCache:
     def __init__(self, artifacts: Artifacts, counts: Counts) -> None:
         self._artifacts, self._counts = artifacts, counts
 
-    def get(self, key: str) -> bytes | None:
+    def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
         try:
-            kernel = self._artifacts.get(f"kernels/{key}")
+            found = self._artifacts.get_many([_KERNELS + key for key in keys])
         except Failure as failure:
             log.warning("the kernel cache cannot be read", extra={"reason": str(failure)})
-            kernel = None
-        self._counts["kernels/miss" if kernel is None else "kernels/hit"] += 1
-        return kernel
+            found = {}
+        self._counts["kernels/hit"] += len(found)
+        self._counts["kernels/miss"] += len(keys) - len(found)
+        return {name.removeprefix(_KERNELS): kernel for name, kernel in found.items()}
 
-    def put(self, key: str, kernel: bytes) -> None:
+    def put_many(self, kernels: Mapping[str, bytes]) -> None:
         try:
-            self._artifacts.put(f"kernels/{key}", kernel)
+            self._artifacts.put_many({_KERNELS + key: kernel for key, kernel in kernels.items()})
         except Failure as failure:
             log.warning("the kernel cache cannot be written", extra={"reason": str(failure)})
 
