@@ -44,7 +44,6 @@ def hlo_of(function, *args, **jit_options):
 def launched(text, target="sm_90"):
     """The first schedule of each launch. No kernel's code is written."""
     compilation = hlod_compiler.prepare(text, Options(target)).compilation
-    compilation.code.emit = lambda kernels: None
     for stage in ("hlo", "lmhlo", "gpu"):
         STAGES[stage].run(compilation)
     kernels = {kernel.name: kernel for kernel in compilation.kernels}

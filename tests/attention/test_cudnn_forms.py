@@ -22,7 +22,6 @@ BIAS, LENGTHS = normal(4, 48, 48, dtype=BF16), np.int32([20, 48])
 def problems(function, *args, target="sm_90"):
     """Stops before any kernel's code is written."""
     compilation = hlod_compiler.prepare(hlo_of(function, *args), hlod_compiler.Options(target)).compilation
-    compilation.code.emit = lambda kernels: None
     for stage in stages_for(compilation, "tfrt_gpu").values():
         stage.run(compilation)
     assert any(fusion.schedule == "attention" for fusion in compilation.fusions)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from hlod_compiler.estimate import Step, steps_of
 from hlod_compiler.frontends import Translation
@@ -15,6 +16,7 @@ from hlod_compiler.lowering.signature import Signature
 from hlod_compiler.lowering.to_tfrt import Program
 from hlod_compiler.lowering.verify import verify_lmhlo
 from hlod_compiler.options import Limits, Options
+from hlod_compiler.tunable import TunableKernel
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Diagnostic, InvalidModule, Location
@@ -32,7 +34,6 @@ class Compilation:
 
     options: Options
     limits: Limits
-    code: KernelCode
     hlo: Module | None = None  # None where the source is LMHLO
     last_pass: str | None = None  # where the hlo stage is to stop early
     mlir: Op = field(default_factory=core.module)
@@ -43,6 +44,10 @@ class Compilation:
     fusions: list[Fusion] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     program: Program | None = None
+    tunable: list[TunableKernel] = field(default_factory=list)
+    problems: tuple[dict[str, Any], ...] = ()  # all that a plan can be tuned for
+    estimate: dict[str, Any] | None = None
+    code: KernelCode | None = None  # None where the stages are only printed
 
     def steps(self) -> list[Step]:
         """Gives the entry's steps with their estimated costs, once the stage tfrt_gpu has run."""
@@ -54,7 +59,7 @@ def read_module(
     source: str | Translation, options: Options, limits: Limits, canonical: bool, must_run: bool
 ) -> Compilation:
     """Parses and verifies the source. With `must_run`, it also refuses what could be printed but never run."""
-    compilation = Compilation(options, limits, KernelCode(options.machine))
+    compilation = Compilation(options, limits)
     if options.language == "hlo" or isinstance(source, Translation):
         module = _read_hlo(source, options, limits, must_run)
         if canonical:

@@ -5,28 +5,23 @@ import hashlib
 import json
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-import hlod_ir
-import hlod_targets
 from hlod_compiler import backends
 from hlod_compiler.compilation import Compilation, read_module, refusal
-from hlod_compiler.estimate import summarize
 from hlod_compiler.frontends import Translation
 from hlod_compiler.hlo.printer import canonicalize
 from hlod_compiler.hlo.source_map import SourceMap
-from hlod_compiler.kernel_code import KernelCache
-from hlod_compiler.kernels.planning import Fusion
+from hlod_compiler.kernel_cache import KernelCache
+from hlod_compiler.kernel_code import machine_code
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.order import PASSES
 from hlod_compiler.stages import STAGES, stages_for
 from hlod_compiler.tunable import TunableKernel, Variant
+from hlod_compiler.versions import compiler_version, fingerprint
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
@@ -35,6 +30,7 @@ from hlod_targets import HOST
 _USUAL_LIMITS = Limits()
 _OPTIONS_IN_KEY = ("language", "optimize", "precision", "elided_constants")
 _DEEPEST_FUSION = 200_000  # frames; the emitter recurses along operands, in Python frames that take no C stack
+_SWITCH_SECONDS = 1e-4  # LLVM's thread waits this long for Python's lock after each of a kernel's dozen calls
 
 
 class Prepared(NamedTuple):
@@ -125,11 +121,7 @@ def build(
         prepared.compilation.configs = configs
         digest = hashlib.sha256(json.dumps(configs, sort_keys=True).encode()).hexdigest()
         prepared = prepared._replace(key=prepared.key | {"configs": digest})
-    compilation, target, timings = (
-        prepared.compilation,
-        prepared.compilation.options.target,
-        {"parse": prepared.parse_ms},
-    )
+    compilation, timings = prepared.compilation, {"parse": prepared.parse_ms}
 
     @contextmanager
     def timed(stage: str) -> Iterator[None]:
@@ -139,14 +131,12 @@ def build(
         yield
         timings[stage] = (time.perf_counter() - start) * 1e3
 
-    compilation.code.enable_machine_code(kernel_cache, fingerprint(target))
-    with _compiling():
+    with _compiling(), machine_code(compilation.options.machine, kernel_cache) as compilation.code:
         for name, stage in stages_for(compilation).items():
             with timed(name):
                 stage.run(compilation)
         with timed("bundle"):
-            tunable = _tunable_kernels(compilation.fusions, target)
-            return Compiled(_bundle(prepared, tunable), timings, tunable)
+            return Compiled(_bundle(prepared), timings, compilation.tunable)
 
 
 def compile_variant(kernel: TunableKernel, config: Mapping[str, int], cache: KernelCache | None = None) -> Variant:
@@ -155,27 +145,15 @@ def compile_variant(kernel: TunableKernel, config: Mapping[str, int], cache: Ker
         return kernel.variant(config, cache)
 
 
-def fingerprint(target: str) -> dict[str, str]:
-    """Returns the versions of all that decides a bundle's bytes, besides the module and the options."""
-    return {"target": target, "compiler": _source_digest(), **backends.versions(target)}
-
-
 def warm_up() -> None:
-    _source_digest()
+    compiler_version()
     backends.warm_up()
     gc.freeze()
 
 
-def _tunable_kernels(fusions: list[Fusion], target: str) -> list[TunableKernel]:
-    alike: dict[str, list[Fusion]] = defaultdict(list)
-    for fusion in fusions:
-        alike[fusion.digest].append(fusion)
-    return [TunableKernel(group, fingerprint(target)) for group in alike.values() if len(group[0].configs) > 1]
-
-
-def _bundle(prepared: Prepared, tunable: list[TunableKernel]) -> Bundle:
+def _bundle(prepared: Prepared) -> Bundle:
     compilation, target = prepared.compilation, prepared.compilation.options.target
-    assert compilation.signature and compilation.program and compilation.entry
+    assert compilation.signature and compilation.program and compilation.entry and compilation.code
     kernels = compilation.code.compiled()
     manifest = Manifest(
         key=prepared.key,
@@ -187,41 +165,29 @@ def _bundle(prepared: Prepared, tunable: list[TunableKernel]) -> Bundle:
         library_calls=compilation.program.library_calls,
         convolutions=compilation.program.convolutions,
         peak=compilation.peak,
-        problems=(*compilation.program.problems, *(kernel.problem for kernel in tunable)),
+        problems=compilation.problems,
+        estimate=compilation.estimate,
         host_features=backends.host_features() if target == HOST else (),
         **compilation.signature._asdict(),
     )
-    estimate = summarize(compilation.steps(), compilation.program.module, manifest.problems)
-    manifest = replace(manifest, estimate=estimate)
     files = {path: data for kernel in kernels for path, data in kernel.files.items()}
     return Bundle(manifest, print_module(compilation.program.module), compilation.program.files | files)
 
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    """Pauses the garbage collector and raises the recursion limit.
+    """Pauses the garbage collector, raises the recursion limit, and lets the threads take turns more often.
 
     A compile makes millions of objects that live to its end, so looking for garbage among them is time lost.
     """
-    was_collecting, depth = gc.isenabled(), sys.getrecursionlimit()
+    was_collecting, depth, interval = gc.isenabled(), sys.getrecursionlimit(), sys.getswitchinterval()
     gc.disable()
     sys.setrecursionlimit(max(depth, _DEEPEST_FUSION))
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         yield
     finally:
+        sys.setswitchinterval(interval)
         sys.setrecursionlimit(depth)
         if was_collecting:
             gc.enable()
-
-
-@cache
-def _source_digest() -> str:
-    """Hashes the compiler's source, which serves as its version.
-
-    Any change to it makes new ids, so no cache can go stale.
-    """
-    digest = hashlib.sha256()
-    for package in (Path(file).parent for file in (__file__, hlod_ir.__file__, hlod_targets.__file__)):
-        for path in sorted(package.rglob("*.py")):
-            digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
-    return digest.hexdigest()[:16]

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hlod_compiler import backends
 from hlod_compiler.compilation import Compilation, refusal
+from hlod_compiler.estimate import summarize
 from hlod_compiler.fused_graph import number_instructions, print_graph
 from hlod_compiler.hlo.printer import print_hlo
 from hlod_compiler.kernels import add_gpu_module, launch_kernels
@@ -17,6 +19,7 @@ from hlod_compiler.lowering.uninitialized import zero_uninitialized
 from hlod_compiler.lowering.verify import verify_lmhlo
 from hlod_compiler.lowering.verify.races import refuse_races
 from hlod_compiler.passes.order import run_passes
+from hlod_compiler.tunable import tunable_kernels
 from hlod_ir import core
 from hlod_ir.printer import print_module
 from hlod_targets import DEFAULT_GPU
@@ -59,7 +62,6 @@ def _plan_kernels(compilation: Compilation) -> None:
     compilation.fusions, compilation.kernels = launch_kernels(
         functions, compilation.options.machine, compilation.configs
     )
-    compilation.code.emit(compilation.kernels)
 
 
 def _trace_kernels(compilation: Compilation) -> None:
@@ -76,14 +78,33 @@ def _show_graph(compilation: Compilation) -> str:
 
 
 def _show_gpu(compilation: Compilation) -> str:
-    add_gpu_module(compilation.mlir, compilation.code.functions)
+    add_gpu_module(compilation.mlir, [kernel.function() for kernel in compilation.kernels])
     return print_module(compilation.mlir)
+
+
+def _start_machine_code(compilation: Compilation) -> None:
+    if compilation.code:
+        compilation.code.start(compilation.kernels)
+
+
+def _wait_for_llvm(compilation: Compilation) -> None:
+    if compilation.code:
+        compilation.code.wait_for_llvm()
+
+
+def _finish_machine_code(compilation: Compilation) -> None:
+    if compilation.code:
+        compilation.code.finish()
+
+
+def _llvm_ir(compilation: Compilation) -> list[str]:
+    return [backends.llvm_ir(kernel.function(), compilation.options.machine) for kernel in compilation.kernels]
 
 
 def _show_ptx(compilation: Compilation) -> str:
     if compilation.options.machine.is_host:
         raise refusal(f"the host has no PTX; ask for the stage llvm, or for a target such as {DEFAULT_GPU}")
-    return "\n".join(compilation.code.ptx.values())
+    return "\n".join(backends.ptx(text, compilation.options.machine) for text in _llvm_ir(compilation))
 
 
 def _write_program(compilation: Compilation) -> None:
@@ -97,10 +118,17 @@ def _show_program(compilation: Compilation) -> str:
     return print_module(compilation.program.module)
 
 
+def _estimate(compilation: Compilation) -> None:
+    assert compilation.program
+    compilation.tunable = tunable_kernels(compilation.fusions)
+    compilation.problems = (*compilation.program.problems, *(kernel.problem for kernel in compilation.tunable))
+    compilation.estimate = summarize(compilation.steps(), compilation.program.module, compilation.problems)
+
+
 class Stage(NamedTuple):
     source: str | None  # the stage whose output it consumes
     run: Callable[[Compilation], None]
-    show: Callable[[Compilation], str] | None = None  # None for machine code
+    show: Callable[[Compilation], str] | None = None  # None for one that has no text
     makes: str = ""  # `gpu` or `host`, where only that kind of target has the stage
     is_built: bool = True  # False for one that is only shown, and is no step towards a bundle
 
@@ -110,15 +138,13 @@ STAGES = {
     "graph": Stage("hlo", _trace_kernels, _show_graph, is_built=False),
     "lmhlo": Stage("hlo", _assign_buffers, lambda compilation: print_module(compilation.mlir)),
     "gpu": Stage("lmhlo", _plan_kernels, _show_gpu),
+    "llvm": Stage("gpu", _start_machine_code, lambda compilation: "\n".join(_llvm_ir(compilation))),
+    # These two run while LLVM and ptxas work, and the rest wait for those.
     "tfrt_gpu": Stage("gpu", _write_program, _show_program),
-    "llvm": Stage(
-        "gpu",
-        lambda compilation: compilation.code.translate(),
-        lambda compilation: "\n".join(compilation.code.llvm.values()),
-    ),
-    "ptx": Stage("llvm", lambda compilation: compilation.code.generate_ptx(), _show_ptx, makes="gpu"),
-    "cubin": Stage("ptx", lambda compilation: compilation.code.collect_cubins(), makes="gpu"),
-    "object": Stage("llvm", lambda compilation: compilation.code.generate_objects(), makes="host"),
+    "estimate": Stage("tfrt_gpu", _estimate),
+    "ptx": Stage("llvm", _wait_for_llvm, _show_ptx, makes="gpu"),
+    "cubin": Stage("ptx", _finish_machine_code, makes="gpu"),
+    "object": Stage("llvm", _finish_machine_code, makes="host"),
 }
 
 

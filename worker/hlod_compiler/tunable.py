@@ -1,9 +1,11 @@
 """Gives a tuner what it needs of the compiler: a kernel's candidate configs, and the machine code of each."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hlod_compiler.kernel_code import KernelCache, KernelCode
+from hlod_compiler.kernel_cache import KernelCache
+from hlod_compiler.kernel_code import machine_code
 from hlod_compiler.kernels.planning import Fusion
 
 
@@ -23,10 +25,10 @@ class Variant(NamedTuple):
 
 
 class TunableKernel:
-    """A kernel with more than one candidate config. `versions` names all that its machine code depends on."""
+    """A kernel with more than one candidate config."""
 
-    def __init__(self, fusions: list[Fusion], versions: Mapping[str, str]) -> None:
-        self._fusions, self._versions = fusions, versions  # which differ only in which of their buffers overlap
+    def __init__(self, fusions: list[Fusion]) -> None:
+        self._fusions = fusions  # which differ only in which of their buffers overlap
 
     @property
     def problem(self) -> dict[str, Any]:
@@ -44,11 +46,19 @@ class TunableKernel:
 
     def variant(self, config: Mapping[str, int], cache: KernelCache | None = None) -> Variant:
         target, kernels = self._fusions[0].target, self._fusions[0].kernels(config)
-        code = KernelCode(target)
-        code.enable_machine_code(cache, self._versions)
-        files = {path: data for each in code.compile(kernels) for path, data in each.files.items()}
+        with machine_code(target, cache) as code:
+            code.start(kernels)
+            code.finish()
+        files = {path: data for each in code.compiled() for path, data in each.files.items()}
         suffix = "o" if target.is_host else "cubin"
         return Variant(
             files,
             [VariantLaunch(f"kernels/{k.name}.{suffix}", k.name, k.blocks, k.threads, k.shared_bytes) for k in kernels],
         )
+
+
+def tunable_kernels(fusions: Iterable[Fusion]) -> list[TunableKernel]:
+    alike: dict[str, list[Fusion]] = defaultdict(list)
+    for fusion in fusions:
+        alike[fusion.digest].append(fusion)
+    return [TunableKernel(group) for group in alike.values() if len(group[0].configs) > 1]

@@ -3,6 +3,7 @@
 Linking all of it costs more than compiling a kernel, so it is cut up once a process.
 """
 
+import re
 from collections.abc import Collection
 from functools import cache
 from typing import Any
@@ -16,12 +17,13 @@ from hlod_targets import gpu_targets
 TRIPLE = "nvptx64-nvidia-cuda"
 PREFIX = "__nv_"
 _FUNCTIONS = frozenset(f"{PREFIX}{name}{suffix}" for name in LIBRARY_FUNCTIONS for suffix in ("f", ""))
+_DECLARED = re.compile(rf"\ndeclare \w+ @({PREFIX}\w+)")
 _COMMON = ("expf", "logf", "log1pf", "tanhf", "rsqrtf", "erff", "powf", "sinf", "cosf")
 
 
-def link(module: Any, context: Any) -> None:
-    """Gives the module the bodies of the functions that it calls."""
-    names = [function.name for function in module.functions if function.name in _FUNCTIONS]
+def link(module: Any, context: Any, text: str) -> None:
+    """Gives the module, which was parsed from this text, the bodies of the functions that it calls."""
+    names = _DECLARED.findall(text)
     for name in names:
         module.link_in(llvm.parse_bitcode(_function(name), context))
         module.get_function(name).linkage = "internal"

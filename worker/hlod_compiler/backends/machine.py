@@ -29,6 +29,12 @@ def parsed(source: str | bytes) -> Iterator[tuple[Any, Any]]:
         yield module, context
 
 
+@cache
+def disable_passes(*names: str) -> None:
+    """Has this process's LLVM skip some passes of code generation, which are named as on its command line."""
+    llvm.set_option("hlod", f"-opt-disable={','.join(names)}")
+
+
 def run_passes(module: Any, target_machine: Any, *names: str) -> None:
     """Runs some of LLVM's passes, which are named as in llvmlite's `add_NAME_pass`."""
     with _pass_builder(target_machine) as builder, llvm.create_new_module_pass_manager() as passes:

@@ -15,13 +15,28 @@ def number_of(builder: Builder, index: Index) -> Number:
     if found is None:
         builder.largest_index = max(builder.largest_index, index.high - min(index.low, 0), abs(index.constant))
         # What is the same in every lane is summed first, as scalars.
+        constant = index.constant
         for atom, factor in sorted(index.terms, key=lambda term: term[0].lanes):
-            term = _number_of_atom(builder, atom) if factor == 1 else _number_of_atom(builder, atom) * factor
+            number, offset = _without_offset(_number_of_atom(builder, atom), atom.high)
+            term, constant = number if factor == 1 else number * factor, constant + offset * factor
             found = found + term if found else term
-        if found is None or index.constant:
-            found = found + index.constant if found else Number.of(builder, index.constant, "index")
+        if found is None or constant:
+            found = found + constant if found else Number.of(builder, constant, "index")
         builder.known[index] = found
     return found
+
+
+def _without_offset(number: Number, high: int) -> tuple[Number, int]:
+    """Splits `x + constant` in two, so that a position's constants are added last, and become its address's offset.
+
+    A thread that takes `x`, `x + 256` and `x + 512` then computes one address. The constant must be at most `high`,
+    the number's greatest value, or `x` could be large enough to overflow.
+    """
+    if (op := number.value.op) and op.name == "arith.addi":
+        offset = number.holding(op.operands[1]).constant
+        if offset is not None and 0 < offset <= high:
+            return number.holding(op.operands[0]), int(offset)
+    return number, 0
 
 
 def _number_of_atom(builder: Builder, atom: Atom) -> Number:
