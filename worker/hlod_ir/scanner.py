@@ -10,7 +10,7 @@ from hlod_ir.diagnostics import Fault, Location
 T = TypeVar("T")
 
 STRING = r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"'
-_COMMENT = re.compile(rf"({STRING})|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
+_COMMENT = re.compile(rf"{STRING}|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _NOT_NEWLINE = re.compile(r"[^\n]")
 _SPACE = re.compile(r"\s*")
 _NEXT_WORD = re.compile(r"[\w%.\-]{1,40}|.")
@@ -25,13 +25,20 @@ def token(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?:{pattern})\s*", re.ASCII)
 
 
+def _blanked(found: re.Match[str]) -> str:
+    text = found[0]
+    if text[0] == '"':
+        return text
+    return _NOT_NEWLINE.sub(" ", text) if "\n" in text else " " * len(text)
+
+
 class Scanner:
     """A position in a text, always at the start of a token. A syntax error is a Fault at `location()`."""
 
     def __init__(self, text: str, max_depth: int) -> None:
         if "//" in text or "/*" in text:
             # Comments become spaces, so that lines and columns stay true.
-            text = _COMMENT.sub(lambda found: found[1] or _NOT_NEWLINE.sub(" ", found[0]), text)
+            text = _COMMENT.sub(_blanked, text)
         self.text = text
         self.max_depth = max_depth
         self.position = self._depth = self._counted_to = self._line_start = 0
@@ -98,12 +105,14 @@ class Scanner:
         raise UnexpectedToken(f"expected {expected}, " + (f"found {found[0]!r}" if found else "but the text ends"))
 
     def location(self, instruction: str | None = None, position: int | None = None) -> Location:
-        """Returns the line and column of a position. Calls in the order of the text take linear time in all."""
-        position = self.position if position is None else position
+        return Location(*self.line_and_column(self.position if position is None else position), instruction)
+
+    def line_and_column(self, position: int) -> tuple[int, int]:
+        """Finds where a position is. Calls in the order of the text take linear time in all."""
         if position < self._counted_to:
             self._line, self._counted_to, self._line_start = 1, 0, 0
         if newlines := self.text.count("\n", self._counted_to, position):
             self._line += newlines
             self._line_start = self.text.rfind("\n", self._counted_to, position) + 1
         self._counted_to = position
-        return Location(self._line, position - self._line_start + 1, instruction)
+        return self._line, position - self._line_start + 1

@@ -32,7 +32,7 @@ def compare(lhs: Operand, direction: str, rhs: Operand) -> Instruction:
 
 
 def parameter(number: int, shape: Shape) -> Instruction:
-    return op("parameter", shape=shape, number=number)
+    return Instruction("parameter", shape, (), {"number": number})
 
 
 def constant(dtype: str, value: complex) -> Instruction:
@@ -48,17 +48,18 @@ def iota(dtype: str, dims: Sequence[int], dimension: int) -> Instruction:
 
 
 def convert(x: Instruction, dtype: str) -> Instruction:
-    return x if x.dtype == dtype else op("convert", x, shape=Shape(dtype, x.dims))
+    return x if x.dtype == dtype else Instruction("convert", Shape(dtype, x.shape.dims), (x,), {})
 
 
 def reshape(x: Instruction, dims: Sequence[int]) -> Instruction:
-    return x if x.dims == tuple(dims) else op("reshape", x, shape=Shape(x.dtype, tuple(dims)))
+    dims = tuple(dims)
+    return x if x.shape.dims == dims else Instruction("reshape", Shape(x.shape.dtype, dims), (x,), {})
 
 
 def broadcast(x: Instruction, dims: Sequence[int], dimensions: Iterable[int] = ()) -> Instruction:
     if not dims:
         return x
-    return op("broadcast", x, shape=Shape(x.dtype, tuple(dims)), dimensions=tuple(dimensions))
+    return Instruction("broadcast", Shape(x.shape.dtype, tuple(dims)), (x,), {"dimensions": tuple(dimensions)})
 
 
 def transpose(x: Instruction, order: Sequence[int]) -> Instruction:
@@ -88,7 +89,7 @@ def total(x: Instruction, dimensions: Iterable[int]) -> Instruction:
 
 def make_tuple(elements: Iterable[Instruction]) -> Instruction:
     operands = tuple(elements)
-    return Instruction("tuple", tuple_of(operand.shape for operand in operands), operands, {})
+    return Instruction("tuple", tuple_of([operand.shape for operand in operands]), operands, {})
 
 
 def one_or_tuple(elements: Sequence[Instruction]) -> Instruction:

@@ -151,6 +151,7 @@ def convention_of_record(call: LibraryCall) -> Convention:
 
 CHOLESKY = convention_of_record(POTRF)
 _BY_OPCODE = {"triangular-solve": TRIANGULAR_SOLVE, "fft": FFT}
+LIBRARY_OPCODES = ("custom-call", *_BY_OPCODE)
 _BY_TARGET = {custom_calls.CHOLESKY: CHOLESKY, **dict.fromkeys(custom_calls.CONVOLUTIONS, CONVOLUTION)}
 
 

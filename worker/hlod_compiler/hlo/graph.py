@@ -12,8 +12,10 @@ from hlod_runtime.bundle import Sharding
 
 ELIDED = "elided-constant"  # printed as `constant({...})`; its `number` is that of the entry's parameter that gives it
 _EFFECTS = frozenset(name for name, definition in OPS.items() if definition.has_effect)
-_CALLERS = frozenset(name for name, definition in OPS.items() if definition.callee_attrs)
-CONTROL_FLOW = frozenset(name for name in _CALLERS if OPS[name].family == "runtime")
+_CALLEE_ATTRS = {name: definition.callee_attrs for name, definition in OPS.items() if definition.callee_attrs}
+CALLERS = frozenset(_CALLEE_ATTRS)
+MAY_HAVE_EFFECTS = _EFFECTS | CALLERS
+CONTROL_FLOW = frozenset(name for name in CALLERS if OPS[name].family == "runtime")
 
 
 class Instruction:
@@ -45,17 +47,23 @@ class Instruction:
 
     @property
     def callees(self) -> list["Computation"]:
-        if self.opcode not in _CALLERS:
-            return []
-        if self.opcode in ("conditional", "custom-call"):
-            return list(self.attrs["branch_computations" if self.opcode == "conditional" else "called_computations"])
-        return [value for value in self.attrs.values() if isinstance(value, Computation)]
+        found: list[Computation] = []
+        for name in _CALLEE_ATTRS.get(self.opcode, ()):
+            value = self.attrs[name]
+            found += value if isinstance(value, tuple) else (value,)
+        return found
 
     @property
     def has_effect(self) -> bool:
         if self.opcode == "custom-call":
             return bool(self.attrs["custom_call_has_side_effect"])
-        return self.opcode in _EFFECTS or (self.opcode in _CALLERS and any(callee.effects for callee in self.callees))
+        return self.opcode in _EFFECTS or (self.opcode in CALLERS and any(callee.effects for callee in self.callees))
+
+    def distinct_operands(self) -> Iterable["Instruction"]:
+        operands = self.operands
+        if len(operands) < 2 or (len(operands) == 2 and operands[0] is not operands[1]):
+            return operands
+        return dict.fromkeys(operands)
 
     def copy(self, operands: Iterable["Instruction"], shape: Shape | None = None, **attrs: Any) -> "Instruction":
         merged = {**self.attrs, **attrs} if attrs else self.attrs
@@ -66,17 +74,44 @@ class Instruction:
         self.opcode, self.shape, self.operands, self.attrs = other.opcode, other.shape, other.operands, other.attrs
 
     def map_callees(self, replace: Callable[["Computation"], "Computation"]) -> None:
-        if self.opcode in _CALLERS:
-            self.attrs = {name: _with_callees_replaced(value, replace) for name, value in self.attrs.items()}
+        for name in _CALLEE_ATTRS.get(self.opcode, ()):
+            old = self.attrs[name]
+            new = tuple(map(replace, old)) if isinstance(old, tuple) else replace(old)
+            if new != old:
+                self.attrs = self.attrs | {name: new}
 
     def __repr__(self) -> str:
         return f"<{self.name or self.opcode}: {self.shape}>"
 
 
-def _with_callees_replaced(value: Any, replace: Callable[["Computation"], "Computation"]) -> Any:
-    if isinstance(value, tuple) and value and isinstance(value[0], Computation):
-        return tuple(map(replace, value))
-    return replace(value) if isinstance(value, Computation) else value
+class Walk:
+    """Some instructions and all that they need, with operands before their users.
+
+    A walk holds until an edge changes. Seeing that none has takes a tenth of the time of a new walk, and leaves passes
+    free to edit instructions without telling anyone.
+    """
+
+    __slots__ = ("_operands", "_roots", "_users", "order")
+
+    def __init__(self, roots: list[Instruction]) -> None:
+        self._roots, self.order = roots, postorder(roots)
+        self._operands = [op.operands for op in self.order]
+        self._users: dict[Instruction, list[Instruction]] | None = None
+
+    def renewed(self, roots: list[Instruction]) -> "Walk":
+        """Returns the walk from these roots, which is this one if it still holds."""
+        return self if self._roots == roots and self._operands == [op.operands for op in self.order] else Walk(roots)
+
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        """Maps each instruction to those that read it, in order. The lists must not be changed."""
+        if self._users is None:
+            users = self._users = defaultdict(list)
+            for op in self.order:
+                for operand in op.operands:
+                    others = users[operand]
+                    if not others or others[-1] is not op:
+                        others.append(op)
+        return self._users
 
 
 @dataclass(eq=False, slots=True)
@@ -87,10 +122,24 @@ class Computation:
     parameters: list[Instruction]
     root: Instruction
     effects: list[Instruction] = field(default_factory=list)  # in the order in which they must happen
+    _walk: Walk | None = field(default=None, init=False, repr=False)  # the last one
+
+    def walk(self) -> Walk:
+        roots = [*self.parameters, *self.effects, self.root]
+        walk = self._walk = self._walk.renewed(roots) if self._walk else Walk(roots)
+        return walk
 
     def instructions(self) -> list[Instruction]:
         """Returns the instructions, with operands before their users."""
-        return postorder([*self.parameters, *self.effects, self.root])
+        return self.walk().order.copy()
+
+    def find(self, *opcodes: str) -> list[Instruction]:
+        """Returns the instructions that have one of these opcodes, in order."""
+        wanted = frozenset(opcodes)
+        return [op for op in self.walk().order if op.opcode in wanted]
+
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        return self.walk().users()
 
     @property
     def lone_opcode(self) -> str | None:
@@ -98,23 +147,17 @@ class Computation:
         is_direct = len(self.parameters) == 2 and list(self.root.operands) in (self.parameters, self.parameters[::-1])
         return self.root.opcode if is_direct else None
 
-    def users(self) -> dict[Instruction, list[Instruction]]:
-        users: dict[Instruction, list[Instruction]] = defaultdict(list)
-        for instruction in self.instructions():
-            for operand in dict.fromkeys(instruction.operands):
-                users[operand].append(instruction)
-        return users
-
     def cloned_onto(self, arguments: Sequence[Instruction]) -> tuple[Instruction, list[Instruction]]:
         """Copies the computation with `arguments` in place of the parameters, and returns the root and effects."""
         copies = dict(zip(self.parameters, arguments, strict=True))
-        for instruction in self.instructions():
-            if instruction not in copies:
-                operands = [copies[operand] for operand in instruction.operands]
-                is_known = instruction.opcode == "get-tuple-element" and operands[0].opcode == "tuple"
-                copies[instruction] = (
-                    operands[0].operands[instruction.attrs["index"]] if is_known else instruction.copy(operands)
-                )
+        copy_of = copies.__getitem__
+        for op in self.walk().order:
+            if op not in copies:
+                operands = tuple(map(copy_of, op.operands))
+                if op.opcode == "get-tuple-element" and operands[0].opcode == "tuple":
+                    copies[op] = operands[0].operands[op.attrs["index"]]
+                else:
+                    copies[op] = Instruction(op.opcode, op.shape, operands, op.attrs, op.location, op.name)
         return copies[self.root], [copies[effect] for effect in self.effects]
 
 
@@ -147,8 +190,9 @@ class Module:
         def visit(computation: Computation) -> None:
             if computation not in found:
                 for instruction in computation.instructions():
-                    for callee in instruction.callees:
-                        visit(callee)
+                    if instruction.opcode in CALLERS:
+                        for callee in instruction.callees:
+                            visit(callee)
                 found[computation] = None
 
         visit(self.entry)
@@ -158,9 +202,7 @@ class Module:
         """Returns the computations that run op by op, callees first: the entry, loops and branches."""
         found = [self.entry]
         for computation in found:
-            for instruction in computation.instructions():
-                if instruction.opcode in CONTROL_FLOW:
-                    found += instruction.callees
+            found += [callee for op in computation.find(*CONTROL_FLOW) for callee in op.callees]
         return found[::-1]
 
 
@@ -168,17 +210,22 @@ def postorder(roots: Iterable[Instruction], known: Container[Instruction] = ()) 
     """Returns `roots` and all that they need, operands first. It stops at instructions that are `known`."""
     order: list[Instruction] = []
     seen: set[Instruction] = set()
-    stack: list[tuple[Instruction | None, Iterator[Instruction]]] = [(None, iter(roots))]
-    while stack:
-        for operand in stack[-1][1]:
-            if operand not in seen and operand not in known:
-                seen.add(operand)
-                stack.append((operand, iter(operand.operands)))
-                break
+    stack: list[tuple[Instruction, Iterator[Instruction]]] = []  # each one, and the siblings that come after it
+    pending = iter(roots)
+    while True:
+        for op in pending:
+            if op not in seen and op not in known:
+                seen.add(op)
+                if op.operands:
+                    stack.append((op, pending))
+                    pending = iter(op.operands)
+                    break
+                order.append(op)
         else:
-            if finished := stack.pop()[0]:
-                order.append(finished)
-    return order
+            if not stack:
+                return order
+            op, pending = stack.pop()
+            order.append(op)
 
 
 def has_cycle(computation: Computation) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hlod_compiler.hlo.attribute_syntax import integers
 from hlod_compiler.hlo.graph import Computation, Module
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.partitions import Partitioning
 from hlod_compiler.hlo.reader import Reader
 from hlod_compiler.hlo.shapes import Shape, tuple_of
@@ -18,7 +19,7 @@ _MLIR = re.compile(r"(#\w+ =|module\b|func(\.func)? )[^\n]*[@{(]")
 _FILE_NAME_OR_FORM = re.compile(r"[\w~/.\-]{1,4096}\s*\Z|--\S{1,70}\s+Content-Disposition:")
 _TABLE = token(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b")
 _ROW = token(r"(\d+)\s+([{\"][^\n]*)")
-_FIELD = re.compile(r'(\w+)=(?:"([^"]*)"|(\d+))')
+_FIELD = re.compile(r'\b(\w++)=(?:"([^"]*)"|(\d+))')
 _ALIAS = re.compile(r"(\{[\d,\s]*\})\s*:\s*\(\s*(\d{1,9})\s*,\s*(\{[\d,\s]*\})")
 _DONOR = re.compile(r"\(\s*(\d{1,9})\s*,\s*(\{[\d,\s]*\})")
 
@@ -139,5 +140,6 @@ def _arrays(shape: Shape) -> dict[tuple[int, ...], tuple[int, Shape]]:
     return {path: (number, leaf) for number, (path, leaf) in enumerate(leaves) if leaf.is_array}
 
 
+@memoized
 def _fields(text: str) -> dict[str, str]:
     return {name: string or number for name, string, number in _FIELD.findall(text)}

@@ -1,17 +1,20 @@
 """Parses HLO text into a verified graph, and reports at once every fault that can be found."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.advice import why_unknown
 from hlod_compiler.hlo.attribute_syntax import IGNORED_ATTRS, SYNTAX, braced, items_of
 from hlod_compiler.hlo.backend_config import read_config
-from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module, postorder
+from hlod_compiler.hlo.graph import CALLERS, ELIDED, MAY_HAVE_EFFECTS, Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.header import ATTRIBUTE_NAME, Header
 from hlod_compiler.hlo.literals import WHY_ELIDED, parse_literal
+from hlod_compiler.hlo.memo import forget_results
 from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
+from hlod_compiler.hlo.repeats import Repeats
 from hlod_compiler.hlo.rules.custom_calls import is_known
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
 from hlod_compiler.hlo.typos import Typo, closest_op, find_typo
@@ -22,6 +25,8 @@ from hlod_ir.scanner import UnexpectedToken, token
 
 _COMPUTATION = token(r"(ENTRY\s+)?%?([\w.\-]+):?")
 _NAME = token(r"%?([\w.\-]+)")
+_PARAMETER_NAME = re.compile(r"(?<=[( ])[\w.\-]++: ", re.ASCII)
+_FLAT_PARAMETERS = token(r"(\((?:[\w.\-]++: [^ ()]++(?:(?<=,) ++(?=\w)|(?=\))))++\))")
 _DEFINITION = token(r"(ROOT\s+)?%?([\w.\-]+):?\s*=")
 _LINE_OF_A_DEFINITION = re.compile(r"\n[ \t]*+[%\w.\-]++ = ")
 _OPCODE = token(r"([\w\-]+)(?=\s*\()")
@@ -43,6 +48,7 @@ def parse(
 
     With `allow_elided`, each constant that was printed without its values becomes one more parameter of the entry.
     """
+    forget_results()
     parser = _Parser(text.removeprefix("\ufeff"), limits, check_shapes, must_run, allow_elided)
     try:
         module = parser.module()
@@ -64,6 +70,7 @@ class _Parser(Reader):
         self.faults = Faults()
         self.header = Header()
         self.computations: dict[str, Computation] = {}
+        self.repeats = Repeats(self, self.header, self.computations, check_shapes)
         self.values: dict[str, Instruction] = {}
         self.current = NOWHERE
         self.undefined: list[Instruction] | None = None  # the parameters that a lone instruction's operands imply
@@ -115,7 +122,10 @@ class _Parser(Reader):
 
     def check_size(self, instructions: int) -> None:
         if instructions > self.limits.instructions:
-            raise Fault(f"with calls inlined, the module is over the limit of {self.limits.instructions} instructions")
+            raise self.too_large()
+
+    def too_large(self) -> Fault:
+        return Fault(f"with calls inlined, the module is over the limit of {self.limits.instructions} instructions")
 
     def signature(self) -> None:
         """Skips a computation's signature, which only repeats what its instructions say, and its opening brace."""
@@ -126,24 +136,29 @@ class _Parser(Reader):
             self.shape()
 
         if self.peek("("):
-            self.delimited("(", parameter, ")")
+            flat = _FLAT_PARAMETERS.match(self.text, self.position)
+            if flat and self.shape_in(_PARAMETER_NAME.sub("", flat[1])):
+                self.position = flat.end()
+            else:
+                self.delimited("(", parameter, ")")
             self.expect("->")
             self.shape()
         self.expect("{")
 
     def body(self, name: str, closing: str | None) -> Computation:
-        self.values, root, size, depth = {}, None, 0, 0
-        while not self.values or not (self.accept(closing) if closing else self.at_end):
-            is_root, op = self.instruction()
+        self.values, root, size, depth, most = {}, None, 0, 0, self.limits.instructions
+        for is_root, op in self.instructions(closing):
             if self.undefined and not self.at_end:
                 self.faults.add(op.location, _NOT_DEFINED.format(self.undefined[0].name))
             self.undefined = None
             if is_root and root:
                 self.faults.add(op.location, f"{name} has a second ROOT")
             root = op if is_root else root
-            for callee in op.callees:
-                size, depth = size + self.extent[callee][0], max(depth, self.extent[callee][1] + 1)
-            self.check_size(max(size + len(self.values), self.count))
+            if op.opcode in CALLERS:
+                for callee in op.callees:
+                    size, depth = size + self.extent[callee][0], max(depth, self.extent[callee][1] + 1)
+            if size + len(self.values) > most or self.count > most:
+                raise self.too_large()
             if depth > self.max_depth:
                 raise Fault(f"calls nest deeper than the limit of {self.max_depth}")
         self.current = NOWHERE
@@ -153,9 +168,23 @@ class _Parser(Reader):
             if parameter.attrs["number"] != number:
                 self.faults.add(parameter.location, f"the parameters of {name} must be numbered 0, 1, 2 and so on")
                 break
-        computation = Computation(name, parameters, root or written[-1], [op for op in written if op.has_effect])
+        effects = [op for op in written if op.opcode in MAY_HAVE_EFFECTS and op.has_effect]
+        computation = Computation(name, parameters, root or written[-1], effects)
         self.extent[computation] = size + len(written), depth
         return computation
+
+    def instructions(self, closing: str | None) -> Iterator[tuple[bool, Instruction]]:
+        """Yields each instruction of a computation, and whether it is marked as the root."""
+        while True:
+            for is_root, op in self.repeats.read(self.values) if self.undefined is None else ():
+                self.current, self.count = op.location, self.count + 1
+                yield is_root, op
+            if self.values and (self.accept(closing) if closing else self.at_end):
+                return
+            is_root, op = self.instruction()
+            if not self.problems:
+                self.repeats.learn(op)
+            yield is_root, op
 
     def instruction(self) -> tuple[bool, Instruction]:
         self.current, self.problems = NOWHERE, []
@@ -249,9 +278,8 @@ class _Parser(Reader):
                 close = closest_op(op.opcode, len(op.operands), written)
                 hint = f"; did you mean {close}?" if close else ""
                 raise Fault(f"the op {op.opcode[:80]} is unknown or not supported{hint}")
-            if written or OPS[op.opcode].attrs:
-                op.attrs = self.attributes(op, written)
-                self.header.partitioning.note(op, written)
+            op.attrs = self.attributes(op, written)
+            self.header.partitioning.note(op, written)
             if op.opcode == "custom-call" and self.must_run and not is_known(op.attrs["custom_call_target"]):
                 raise Fault(why_unknown(op.attrs["custom_call_target"]))
             if not self.problems and all(operand.shape is not UNKNOWN for operand in op.operands):

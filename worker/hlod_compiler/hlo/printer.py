@@ -9,7 +9,7 @@ from hlod_compiler.hlo.attribute_syntax import SYNTAX, braced, shapes_text
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module
 from hlod_compiler.hlo.literals import literal_text
 from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS
-from hlod_compiler.hlo.shapes import tuple_of
+from hlod_compiler.hlo.shapes import Shape, tuple_of
 
 _IN_PARENTHESES = ("literal", "number")
 _OUR_OWN = ("parts", "schedule", "trip_count")  # XLA keeps such things in a backend_config
@@ -93,16 +93,27 @@ class Digests:
 
     def __init__(self) -> None:
         self._known: dict[Computation, str] = {}
+        self._shapes: dict[Shape, str] = {}
 
     def of(self, computation: Computation) -> str:
         if computation not in self._known:
-            numbers = {op: number for number, op in enumerate(computation.instructions())}
-            rows: list[Any] = [[numbers[op] for op in (computation.root, *computation.effects)]]
-            for op in numbers:
-                operands = [numbers[operand] for operand in op.operands]
-                rows.append((op.opcode, op.shape[:], operands, [*map(self._plain, op.attrs.values())]))
-            self._known[computation] = hashlib.sha256(repr(rows).encode()).hexdigest()
+            self._known[computation] = hashlib.sha256(self._text(computation).encode()).hexdigest()
         return self._known[computation]
+
+    def _text(self, computation: Computation) -> str:
+        """Writes a row for each instruction. Plans name kernels by these digests, so the text must keep its form."""
+        shapes = self._shapes
+        numbers: dict[Instruction, str] = {}
+        attributes: dict[int, str] = {}  # by the dictionary's identity, since many instructions share one
+        rows = []
+        for number, op in enumerate(computation.instructions()):
+            numbers[op] = str(number)
+            shape = shapes.get(op.shape) or shapes.setdefault(op.shape, repr(op.shape.fields))
+            if not (attrs := attributes.get(id(op.attrs)) if op.attrs else "[]"):
+                attrs = attributes[id(op.attrs)] = repr([*map(self._plain, op.attrs.values())])
+            rows.append(f"('{op.opcode}', {shape}, [{', '.join([numbers[x] for x in op.operands])}], {attrs})")
+        results = ", ".join([numbers[op] for op in (computation.root, *computation.effects)])
+        return f"[[{results}], {', '.join(rows)}]"
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, Computation):

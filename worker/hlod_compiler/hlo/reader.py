@@ -10,6 +10,7 @@ from hlod_ir.scanner import STRING, Scanner, token
 
 _ARRAY = token(r"(\w++)\s*+\[([^\[\]]*)\](?:(?:\s++(?=\{\s*+[\d:]))?\{([\d,\s]*)(:[^{}]*)?\})?")
 _BEFORE_VALUES = token(r"(\w+)\[([^\[\]]*)\](?:\{([\d,\s]*)(:[^{}]*)?\})?")  # where braces after a space are no layout
+_FLAT_TUPLE = token(r"(\([^()]*+\))")
 _SIZE = re.compile(r"\s*(<=)?\s*(\d{1,30})\s*", re.ASCII)
 _FLAT_VALUE = token(rf'({STRING}|\{{(?:{STRING}|[^"{{}}]++)*+\}}|[\w%.\-+>]++)(?=[\s,]|\Z)')
 _MESH_VALUE = token(f"({MESH_GROUPS})")  # it has a space, and may have a comma, outside all brackets
@@ -21,7 +22,7 @@ _MOST_DIMENSIONS = 64
 class Reader(Scanner):
     def __init__(self, text: str, max_depth: int) -> None:
         super().__init__(text, max_depth)
-        self._shapes: dict[str, Shape] = {}
+        self.shapes: dict[str, Shape] = {}  # by their texts
 
     @property
     def at_shape(self) -> bool:
@@ -29,11 +30,33 @@ class Reader(Scanner):
 
     def shape(self, *, before_values: bool = False) -> Shape:
         if self.peek("("):
+            if (flat := _FLAT_TUPLE.match(self.text, self.position)) and (shape := self.shape_in(flat[1])):
+                self.position = flat.end()
+                return shape
             return tuple_of(self.delimited("(", self.shape, ")"))
         found = self.take(_BEFORE_VALUES if before_values else _ARRAY, "a shape such as f32[2,3]")
-        if found[0] not in self._shapes:
-            self._shapes[found[0]] = _array_shape(*found.groups())
-        return self._shapes[found[0]]
+        if found[0] not in self.shapes:
+            self.shapes[found[0]] = _array_shape(*found.groups())
+        return self.shapes[found[0]]
+
+    def shape_in(self, text: str) -> Shape | None:
+        """Returns the array or tuple of arrays that is all of `text`, if it is valid and spaced as XLA does it."""
+        if text.startswith("("):
+            if self._depth >= self.max_depth:
+                return None
+            if text not in self.shapes:
+                elements = [self.shape_in(element.lstrip(" ")) for element in text[1:-1].split(", ")]
+                if not all(elements):
+                    return None
+                self.shapes[text] = tuple_of(filter(None, elements))
+        elif text not in self.shapes:
+            if not (found := _ARRAY.fullmatch(text)):
+                return None
+            try:
+                self.shapes[text] = _array_shape(*found.groups())
+            except Fault:
+                return None
+        return self.shapes[text]
 
     def raw_value(self) -> str:
         """Reads an attribute's value, which is the text up to a comma or a space that is outside all brackets."""
@@ -57,7 +80,8 @@ class Reader(Scanner):
 def _array_shape(dtype: str, dims: str, layout: str | None, tiling: str | None) -> Shape:
     if dtype == "token":
         return TOKEN
-    require(dtype in ELEMENT_TYPES, f"the element type {dtype} is not supported; there are {', '.join(ELEMENT_TYPES)}")
+    if dtype not in ELEMENT_TYPES:
+        raise Fault(f"the element type {dtype} is not supported; there are {', '.join(ELEMENT_TYPES)}")
     sizes = []
     for size in dims.split(",") if dims.strip() else ():
         if not (found := _SIZE.fullmatch(size)):
@@ -71,5 +95,6 @@ def _array_shape(dtype: str, dims: str, layout: str | None, tiling: str | None) 
     if layout is None:
         return shape
     order = [int(d[:9]) for d in layout.replace(",", " ").split()]
-    require(sorted(order) == list(range(shape.rank)), f"the layout {{{layout}}} must name each dimension of {shape}")
+    if sorted(order) != list(range(shape.rank)):
+        raise Fault(f"the layout {{{layout}}} must name each dimension of {shape}")
     return shape.with_layout(order)

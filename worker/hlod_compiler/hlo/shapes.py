@@ -1,9 +1,12 @@
 """Defines HLO's element types and shapes."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+from hlod_compiler.hlo.memo import memoized
 from hlod_ir.diagnostics import Fault
 from hlod_ir.floats import FORMATS
 from hlod_ir.types import SCALARS, Type, strides_of
@@ -44,38 +47,72 @@ FRACTION_BITS = {name: narrow.fraction for name, narrow in NARROW_FLOATS.items()
 Layout = tuple[int, ...] | None  # the dimensions from minor to major; None is row-major
 
 
-class Shape(NamedTuple):
+_FIELDS = ("dtype", "dims", "layout", "dynamic", "elements")
+_INTERNED: WeakValueDictionary[tuple[Any, ...], "Shape"] = WeakValueDictionary()
+_INTERNING = threading.Lock()
+
+
+class Shape:
+    """The type of a value. It never changes.
+
+    Shapes are interned: equal ones are one object. So they compare and hash by identity, and what follows from a
+    shape's fields is worked out once for all the instructions that have it.
+    """
+
+    __slots__ = (*_FIELDS, "kind", "is_array", "is_tuple", "rank", "size", "nbytes", "plain", "__weakref__")
+
     dtype: str  # an element type, `token` or `tuple`
-    dims: tuple[int, ...] = ()
-    layout: Layout = None
-    dynamic: tuple[int, ...] = ()  # the dimensions whose size is only a bound
-    elements: tuple["Shape", ...] = ()
+    dims: tuple[int, ...]
+    layout: Layout
+    dynamic: tuple[int, ...]  # the dimensions whose size is only a bound
+    elements: tuple["Shape", ...]
+
+    kind: str  # of an array's element type
+    is_array: bool
+    is_tuple: bool
+    rank: int
+    size: int
+    nbytes: int
+    plain: "Shape"  # without layouts and dynamic sizes, which is what shape rules compare
+
+    def __new__(
+        cls,
+        dtype: str,
+        dims: tuple[int, ...] = (),
+        layout: Layout = None,
+        dynamic: tuple[int, ...] = (),
+        elements: tuple["Shape", ...] = (),
+    ) -> "Shape":
+        fields = dtype, dims, layout, dynamic, elements
+        if known := _INTERNED.get(fields):
+            return known
+        self = super().__new__(cls)
+        self.dtype, self.dims, self.layout, self.dynamic, self.elements = fields
+        self.dims = tuple(map(int, dims))  # NumPy's integers equal Python's, but print differently
+        self.is_array, self.is_tuple = dtype in ELEMENT_TYPES, dtype == "tuple"
+        self.rank, self.size = len(dims), math.prod(self.dims)
+        if self.is_array:
+            self.kind, self.nbytes = ELEMENT_TYPES[dtype].kind, self.size * ELEMENT_TYPES[dtype].nbytes
+            self.plain = Shape(dtype, dims) if layout or dynamic else self
+        else:
+            self.nbytes = sum([element.nbytes for element in elements])
+            plain = tuple([element.plain for element in elements])
+            self.plain = self if plain == elements else tuple_of(plain)
+        with _INTERNING:
+            return _INTERNED.setdefault(fields, self)
 
     @property
-    def is_array(self) -> bool:
-        return self.dtype in ELEMENT_TYPES
+    def fields(self) -> tuple[Any, ...]:
+        return self.dtype, self.dims, self.layout, self.dynamic, self.elements
 
-    @property
-    def is_tuple(self) -> bool:
-        return self.dtype == "tuple"
+    def _replace(self, **changes: Any) -> "Shape":
+        return Shape(**dict(zip(_FIELDS, self.fields, strict=True), **changes))
 
-    @property
-    def kind(self) -> str:
-        return ELEMENT_TYPES[self.dtype].kind
+    def __reduce__(self) -> tuple[type["Shape"], tuple[Any, ...]]:
+        return Shape, self.fields
 
-    @property
-    def rank(self) -> int:
-        return len(self.dims)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.dims)
-
-    @property
-    def nbytes(self) -> int:
-        if self.dtype in ELEMENT_TYPES:
-            return math.prod(self.dims) * ELEMENT_TYPES[self.dtype].nbytes
-        return sum(element.nbytes for element in self.elements)
+    def __repr__(self) -> str:
+        return "Shape(dtype={!r}, dims={}, layout={}, dynamic={}, elements={})".format(*self.fields)
 
     @property
     def minor_to_major(self) -> tuple[int, ...]:
@@ -85,23 +122,20 @@ class Shape(NamedTuple):
     def strides(self) -> tuple[int, ...]:
         return strides_of(self.dims, self.layout)
 
-    @property
-    def plain(self) -> "Shape":
-        """Gives the shape without layouts and dynamic sizes, which is what shape rules compare."""
-        if self.elements:
-            return tuple_of(element.plain for element in self.elements)
-        return Shape(self.dtype, self.dims) if self.layout or self.dynamic else self
-
     def with_layout(self, layout: Sequence[int] | None) -> "Shape":
         row_major = layout is None or list(layout) == sorted(layout, reverse=True)
-        return self._replace(layout=None if layout is None or row_major else tuple(layout))
+        order = None if layout is None or row_major else tuple(layout)
+        return self if order == self.layout else Shape(self.dtype, self.dims, order, self.dynamic, self.elements)
 
     def leaves(self) -> Iterator["Shape"]:
         """Yields the arrays and tokens, depth first."""
         if not self.is_tuple:
             yield self
         for element in self.elements:
-            yield from element.leaves()
+            if element.is_tuple:
+                yield from element.leaves()
+            else:
+                yield element
 
     def map_leaves(self, change: Callable[["Shape"], "Shape"]) -> "Shape":
         return tuple_of(element.map_leaves(change) for element in self.elements) if self.is_tuple else change(self)
@@ -112,6 +146,7 @@ class Shape(NamedTuple):
             return [()]
         return [(index, *path) for index, element in enumerate(self.elements) for path in element.paths()]
 
+    @memoized
     def text(self, layouts: bool = True) -> str:
         if self.is_tuple:
             return f"({', '.join(element.text(layouts) for element in self.elements)})"
@@ -136,7 +171,7 @@ def one_or_tuple(shapes: Sequence[Shape]) -> Shape:
 
 
 def pick(values: Sequence[int], positions: Iterable[int]) -> tuple[int, ...]:
-    return tuple(values[position] for position in positions)
+    return tuple([values[position] for position in positions])
 
 
 def other_dimensions(rank: int, *taken: Iterable[int]) -> tuple[int, ...]:
@@ -147,7 +182,8 @@ def inverse(permutation: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
 
 
-def reshape_groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[range, range]]:
+@memoized
+def reshape_groups(old: tuple[int, ...], new: tuple[int, ...]) -> Sequence[tuple[range, range]]:
     """Returns the shortest runs of dimensions on each side of a reshape that hold the same elements.
 
     A dimension of size 1 between runs pairs with one on the other side if there is one, and else with none.

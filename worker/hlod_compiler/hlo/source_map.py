@@ -6,13 +6,18 @@ holds paths. `(4,)` is the entry's fifth instruction, and `(4, 1, 7)` is the eig
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from hlod_compiler.hlo.graph import Computation, Module
+from hlod_compiler.hlo.graph import CALLERS, Computation, Module
 from hlod_ir.diagnostics import Location
 
-_Listing = list[tuple[Location, list["_Listing"]]]  # each instruction's location, and the listings of its callees
 _NUMBERING = re.compile(r"\.\d+$")  # XLA makes names unique by adding a number
 _UNNAMED = re.compile(r"Arg_\d+")  # what XLA calls a parameter that had no name
+
+
+class _Listing(NamedTuple):
+    locations: list[Location]  # of a computation's instructions
+    callees: dict[int, list["_Listing"]]  # by the number of the instruction that calls them
 
 
 class SourceMap:
@@ -24,18 +29,21 @@ class SourceMap:
     def __init__(self, module: Module) -> None:
         listings: dict[Computation, _Listing] = {}
         for computation in module.computations():
-            listing = listings[computation] = []
+            listing = listings[computation] = _Listing([], {})
             for number, op in enumerate(computation.instructions()):
-                op.location = Location(*op.location[:-1], (number,))
-                listing.append((op.location, [listings[callee] for callee in op.callees]))
+                line, column, name, source, _ = op.location
+                op.location = Location._make((line, column, name, source, (number,)))
+                listing.locations.append(op.location)
+                if op.opcode in CALLERS:
+                    listing.callees[number] = [listings[callee] for callee in op.callees]
         self._entry = listings[module.entry]
         self.parameter_names = _parameter_names(module)
 
     def locate(self, path: Sequence[int]) -> Location:
         listing = self._entry
         for number, callee in zip(path[:-1:2], path[1::2], strict=True):
-            listing = listing[number][1][callee]
-        return listing[path[-1]][0]
+            listing = listing.callees[number][callee]
+        return listing.locations[path[-1]]
 
 
 def _parameter_names(module: Module) -> list[str | None]:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from hlod_compiler.hlo.attributes import DotDimensions
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.shapes import Shape, other_dimensions, pick
 
 # The dimensions of an array that make up a stack of matrices: those of the batch, of the rows and of the columns.
@@ -18,11 +18,13 @@ class Strided(NamedTuple):
     dims: tuple[int, ...]
     strides: tuple[int, ...]
 
-    @classmethod
-    def of(cls, shape: Shape) -> "Strided":
-        return cls(shape.dims, shape.strides)
+    @staticmethod
+    @memoized
+    def of(shape: Shape) -> "Strided":
+        return Strided(shape.dims, shape.strides)
 
     @property
+    @memoized
     def major_to_minor(self) -> tuple[int, ...]:
         return tuple(sorted(range(len(self.dims)), key=lambda d: -self.strides[d]))
 
@@ -32,7 +34,8 @@ class Strided(NamedTuple):
     def transposed(self, order: Sequence[int]) -> "Strided":
         return Strided(pick(self.dims, order), pick(self.strides, order))
 
-    def reshaped(self, dims: Sequence[int]) -> "Strided | None":
+    @memoized
+    def reshaped(self, dims: tuple[int, ...]) -> "Strided | None":
         """Returns the same memory with other dimensions, or None if strides cannot describe that."""
         if 0 in dims:
             return Strided.of(Shape("", tuple(dims)))
@@ -48,13 +51,13 @@ class Strided(NamedTuple):
             left, step = left // size, step * size
         return Strided(tuple(dims), tuple(reversed(strides)))
 
-    @lru_cache(1024)  # noqa: B019 (a network has hundreds of products, of a few shapes)
+    @memoized
     def matrices(self, grouping: Grouping) -> "Strided | None":
         """Returns the array as (batch, rows, columns), or None if BLAS cannot take it so.
 
         BLAS needs the elements of a row, or those of a column, to be adjacent.
         """
-        sizes = [math.prod(pick(self.dims, group)) for group in grouping]
+        sizes = group_sizes(self.dims, grouping)
         stack = self.transposed([d for group in grouping for d in group]).reshaped(sizes)
         return stack if stack and (stack.is_contiguous(1) or stack.is_contiguous(2)) else None
 
@@ -62,6 +65,7 @@ class Strided(NamedTuple):
         return self.dims[dimension] <= 1 or self.strides[dimension] == 1
 
 
+@memoized
 def dot_groupings(numbers: DotDimensions, lhs_rank: int, rhs_rank: int) -> tuple[Grouping, Grouping, Grouping]:
     """Groups the dimensions of a dot's operands and result as (batch, m, k), (batch, k, n) and (batch, m, n)."""
     lhs_free = other_dimensions(lhs_rank, numbers.lhs_batch, numbers.lhs_contracting)
@@ -78,6 +82,11 @@ def dot_groupings(numbers: DotDimensions, lhs_rank: int, rhs_rank: int) -> tuple
 def has_layout(shape: Shape, minor_to_major: Sequence[int]) -> bool:
     """Says whether the array's elements lie as they would in that layout."""
     return not shape.size or Strided.of(shape).has_strides(shape.with_layout(minor_to_major).strides)
+
+
+@memoized
+def group_sizes(dims: tuple[int, ...], grouping: Grouping) -> tuple[int, ...]:
+    return tuple(math.prod(pick(dims, group)) for group in grouping)
 
 
 def column_major(rank: int) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction
+from hlod_compiler.hlo.graph import CONTROL_FLOW, MAY_HAVE_EFFECTS, Computation, Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL
 from hlod_compiler.hlo.printer import Digests
 
@@ -19,7 +19,7 @@ class Combiners:
 
 
 class Subexpressions:
-    """A rewrite rule for one computation: an instruction gives way to the first that computes the same."""
+    """Gives a rewrite rule for one computation: an instruction gives way to the first that computes the same."""
 
     def __init__(self, combiners: Combiners) -> None:
         self._combiners = combiners
@@ -27,13 +27,15 @@ class Subexpressions:
         self._loops: dict[Hashable, list[Instruction]] = {}  # by what they start from
         self._digests = Digests()  # not the combiners', since a loop's body changes once this computation is done
 
-    def __call__(self, op: Instruction) -> Instruction | None:
-        if op.opcode == "while" and not op.has_effect:
-            return self._first_loop_like(op)
-        if op.opcode not in ELEMENTAL and (op.opcode in CONTROL_FLOW or op.has_effect):
-            return None
-        op.map_callees(self._combiners.first_like)
-        return self._first.setdefault((op.opcode, op.shape, op.operands, *op.attrs.values()), op)
+    def first_alike(self, op: Instruction) -> Instruction | None:
+        if op.opcode in MAY_HAVE_EFFECTS:
+            if op.opcode == "while" and not op.has_effect:
+                return self._first_loop_like(op)
+            if op.opcode not in ELEMENTAL and (op.opcode in CONTROL_FLOW or op.has_effect):
+                return None
+            op.map_callees(self._combiners.first_like)
+        key = op.opcode, op.shape, op.operands
+        return self._first.setdefault((*key, *op.attrs.values()) if op.attrs else key, op)
 
     def _first_loop_like(self, loop: Instruction) -> Instruction | None:
         """Finds an earlier loop that does the same.

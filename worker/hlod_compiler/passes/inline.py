@@ -4,11 +4,11 @@ It copies from the entry down, so its work is the size of its result, which the 
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from hlod_compiler.hlo.custom_calls import HOST_EXECUTE
-from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction
-from hlod_compiler.hlo.ops import ELEMENTAL
+from hlod_compiler.hlo.graph import CONTROL_FLOW, MAY_HAVE_EFFECTS, Computation, Instruction
+from hlod_compiler.hlo.ops import ELEMENTAL, ELEMENTWISE
 from hlod_ir.diagnostics import Location
 
 _SOLE_CALLERS = CONTROL_FLOW | {"fusion"}
@@ -25,7 +25,7 @@ def flattened(computation: Computation, keep_fusions: bool = False) -> Computati
 class _Inliner:
     def __init__(self, keep_fusions: bool) -> None:
         self.keep_fusions = keep_fusions
-        self.combiners: dict[Computation, Computation] = {}
+        self.combiners: dict[Hashable, Computation] = {}
 
     def flattened(self, computation: Computation, path: Path) -> Computation:
         parameters = [_copy(parameter, (), path) for parameter in computation.parameters]
@@ -33,19 +33,23 @@ class _Inliner:
         return Computation(computation.name, parameters, self.spliced(computation, parameters, effects, path), effects)
 
     def shared(self, combiner: Computation) -> Computation:
-        if combiner not in self.combiners:
-            self.combiners[combiner] = (_Inliner(False) if self.keep_fusions else self).flattened(combiner, None)
-        return self.combiners[combiner]
+        key = _identity(combiner)
+        if key not in self.combiners:
+            self.combiners[key] = (_Inliner(False) if self.keep_fusions else self).flattened(combiner, None)
+        return self.combiners[key]
 
     def spliced(
         self, callee: Computation, arguments: Sequence[Instruction], effects: list[Instruction], path: Path
     ) -> Instruction:
         """Returns a copy of the callee's root over `arguments`. Its effects are added to `effects`."""
         copies = dict(zip(callee.parameters, arguments, strict=True))
+        copy_of = copies.__getitem__
         for op in callee.instructions()[len(copies) :]:
-            operands = [copies[operand] for operand in op.operands]
+            operands = tuple(map(copy_of, op.operands))
             if op.opcode == "get-tuple-element" and operands[0].opcode == "tuple":
                 copies[op] = operands[0].operands[op.attrs["index"]]
+            elif op.opcode not in MAY_HAVE_EFFECTS:  # so it calls nothing either
+                copies[op] = _copy(op, operands, path)
             elif _is_call(op) or (op.opcode == "fusion" and not self.keeps(op)):
                 copies[op] = self.spliced(op.callees[0], operands, effects, _path_of_callee(op, 0, path))
             else:
@@ -78,11 +82,20 @@ def _is_call(op: Instruction) -> bool:
     return op.opcode == "call" or (op.opcode == "custom-call" and op.attrs["custom_call_target"] == HOST_EXECUTE)
 
 
-def _copy(op: Instruction, operands: Sequence[Instruction], path: Path) -> Instruction:
-    copy = op.copy(operands)
-    if path != () and op.location.path:
-        copy.location = Location(*op.location[:-1], path + op.location.path if path else ())
-    return copy
+def _identity(combiner: Computation) -> Hashable:
+    """Gives a key that the plainest combiners share with their equals. JAX writes `add` anew for each reduce."""
+    root = combiner.root
+    if combiner.lone_opcode not in ELEMENTWISE or combiner.effects:
+        return combiner
+    return root.opcode, root.shape, *root.attrs.values(), *[(x.attrs["number"], x.shape) for x in root.operands]
+
+
+def _copy(op: Instruction, operands: tuple[Instruction, ...], path: Path) -> Instruction:
+    location = op.location
+    if path != () and location.path:
+        line, column, name, source, own = location
+        location = Location._make((line, column, name, source, path + own if path else ()))
+    return Instruction(op.opcode, op.shape, operands, op.attrs, location, op.name)
 
 
 def _path_of_callee(caller: Instruction, callee: int, path: Path) -> Path:

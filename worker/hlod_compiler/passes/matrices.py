@@ -1,13 +1,12 @@
 """Views a dot's arrays as stacks of matrices, for both the pass that makes a product's fusion and its kernel."""
 
-import math
 from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
-from hlod_compiler.hlo.shapes import SMALL_FLOATS, other_dimensions, pick
-from hlod_compiler.hlo.strided import Grouping, dot_groupings
+from hlod_compiler.hlo.shapes import SMALL_FLOATS, other_dimensions
+from hlod_compiler.hlo.strided import Grouping, dot_groupings, group_sizes
 
 FEW_ROWS, RAGGED = "few-rows", "ragged-product"  # the names of the schedules
 
@@ -24,7 +23,7 @@ class Matrices(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(math.prod(pick(self.array.dims, group)) for group in self.grouping)
+        return group_sizes(self.array.shape.dims, self.grouping)
 
     def transposed(self) -> "Matrices":
         batch, rows, columns = self.grouping
@@ -37,7 +36,7 @@ class Matrices(NamedTuple):
 
 def matrices_of(dot: Instruction) -> list[Matrices]:
     """Gives a dot's left operand, its right operand and its result."""
-    groupings = dot_groupings(dot_dimensions(dot), *(x.shape.rank for x in dot.operands))
+    groupings = dot_groupings(dot_dimensions(dot), dot.operands[0].shape.rank, dot.operands[1].shape.rank)
     return list(map(Matrices, (*dot.operands, dot), groupings))
 
 

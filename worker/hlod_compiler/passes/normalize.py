@@ -1,6 +1,7 @@
 """Brings any module that verifies down to the few ops and forms that the rest of the compiler knows."""
 
-from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Module
+from hlod_compiler.hlo.graph import CALLERS, CONTROL_FLOW, Computation, Instruction, Module
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.elided_constants import pass_elided_constants
@@ -22,7 +23,7 @@ from hlod_compiler.passes.expand.dynamic_shapes import make_static
 from hlod_compiler.passes.expand.given_layouts import spell_out_layouts
 from hlod_compiler.passes.expand.scalars import scalarized
 from hlod_compiler.passes.inline import flattened
-from hlod_compiler.passes.rewrite import by_opcode, rewrite
+from hlod_compiler.passes.rewrite import by_opcode, rewrite, rules_by_opcode
 from hlod_ir.diagnostics import Fault, Faults
 
 _EXPANSIONS = (
@@ -36,6 +37,7 @@ _EXPANSIONS = (
     solvers.RULES,
     scaled_dots.RULES,
 )
+_SET_SIZES = frozenset(("set-dimension-size", "dynamic-reshape"))
 _TAKE_COMBINERS = frozenset(("reduce", "reduce-window", "select-and-scatter", "scatter", "sort"))
 
 
@@ -62,17 +64,19 @@ def expand_ops(module: Module, options: Options, limits: Limits) -> None:
 
 
 def _has_dynamic_shapes(computation: Computation) -> bool:
+    ops = computation.instructions()
+    if not _SET_SIZES.isdisjoint([op.opcode for op in ops]):
+        return True
     return any(
-        op.shape.dynamic
-        or op.opcode in ("set-dimension-size", "dynamic-reshape")
-        or (op.shape.elements and any(leaf.dynamic for leaf in op.shape.leaves()))
-        for op in computation.instructions()
+        leaf.dynamic for shape in {op.shape for op in ops} if shape is not shape.plain for leaf in shape.leaves()
     )
 
 
 class _Expander:
     def __init__(self, module: Module, options: Options, limits: Limits) -> None:
-        self.expansion = by_opcode(*_EXPANSIONS, collectives.rules(module.replicas), ragged.rules(options))
+        tables = *_EXPANSIONS, collectives.rules(module.replicas), ragged.rules(options)
+        self.expansion = by_opcode(*tables)
+        self.opcodes = {*rules_by_opcode(*tables), *CALLERS}  # that may have a rule or a callee
         self.keep_layouts, self.limits = not options.optimize, limits
         self.combiners: dict[Computation, Computation] = {}
         self.faults = Faults()
@@ -82,8 +86,10 @@ class _Expander:
         return computation
 
     def rule(self, op: Instruction) -> Instruction | None:
-        if not self.keep_layouts:
+        if op.shape is not op.shape.plain and not self.keep_layouts:
             op.shape = _row_major(op.shape)
+        if op.opcode not in self.opcodes:
+            return empty.without_empty_arrays(op)
         try:
             if op.opcode in _TAKE_COMBINERS:
                 op.map_callees(self.combiner)
@@ -102,6 +108,7 @@ class _Expander:
         return self.combiners[computation]
 
 
+@memoized
 def _row_major(shape: Shape) -> Shape:
     if shape.elements:
         return tuple_of(map(_row_major, shape.elements))

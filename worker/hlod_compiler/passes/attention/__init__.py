@@ -33,22 +33,23 @@ def fuse_attention(module: Module, options: Options) -> None:
         maxima = _maxima(computation, fewest)
         if split_extra_logits(computation, maxima):
             maxima = _maxima(computation, fewest)
-        implied = [op for op in implied_maxima(computation.instructions()) if op.operands[0].shape.size >= fewest]
+        implied = [op for op in implied_maxima(computation) if op.operands[0].shape.size >= fewest]
         for starts in filter(None, (maxima, implied)):
             _fuse_in(computation, starts, options.machine)
 
 
 def _maxima(computation: Computation, fewest_scores: int) -> list[Instruction]:
-    ops = computation.instructions()
-    return [op for op in ops if is_row_maximum(op) and op.operands[0].shape.size >= fewest_scores]
+    return [
+        op for op in computation.find("reduce") if is_row_maximum(op) and op.operands[0].shape.size >= fewest_scores
+    ]
 
 
 def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target) -> None:
-    users, known = computation.users(), set(computation.instructions())
+    users, known = computation.users().copy(), set(computation.instructions())
     originals: dict[Instruction, Instruction] = {}
     for maximum in maxima:
         if maximum not in known:
-            users[maximum.operands[0]].append(maximum)
+            users[maximum.operands[0]] = [*users[maximum.operands[0]], maximum]
         try:
             found = _replacements(Region(maximum, users, computation.root), users, computation.root, target)
         except Mismatch:

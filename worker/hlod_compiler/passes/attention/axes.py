@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.shapes import inverse
 
 MOVES = ("reshape", "transpose")
@@ -29,31 +30,43 @@ class Axis(NamedTuple):
 Order = tuple[Axis, ...]
 
 
+@memoized
 def whole(name: int, size: int) -> Order:
     return (Axis(name, 1, size),) if size != 1 else ()
 
 
 def size_of(order: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in order)
+    return math.prod([axis.size for axis in order])
 
 
 def joined(parts: Iterable[Iterable[Axis]]) -> Order:
     """Puts the parts end to end, and joins the pieces of an axis that follow one another."""
+    return _joined(*itertools.chain(*parts))
+
+
+@memoized
+def _joined(*axes: Axis) -> Order:
     order: list[Axis] = []
-    for axis in itertools.chain(*parts):
+    for axis in axes:
         if order and order[-1][:2] == (axis.name, axis.stride * axis.size):
             axis = axis._replace(size=axis.size * order.pop().size)
         order.append(axis)
     return tuple(order)
 
 
-def as_set(order: Iterable[Axis]) -> Order:
+@memoized
+def as_set(order: Order) -> Order:
     """Gives a form that is equal for two orders that cover the same axes."""
     return joined([sorted(order, reverse=True)])
 
 
 def by_dimension(order: Order, dims: Sequence[int]) -> list[Order]:
     """Gives the axes in each dimension of an array that has this order."""
+    return list(_by_dimension(order, tuple(dims)))
+
+
+@memoized
+def _by_dimension(order: Order, dims: tuple[int, ...]) -> list[Order]:
     rest, found = list(order), []
     for size in dims:
         taken = []
@@ -98,7 +111,8 @@ def source_of(
     return x, order
 
 
-def cut_alike(*orders: Order) -> list[Order]:
+@memoized
+def cut_alike(*orders: Order) -> Sequence[Order]:
     """Gives the same orders, with each axis cut wherever any of them cuts it."""
     cuts = {(axis.name, at) for order in orders for axis in order for at in (axis.stride, axis.stride * axis.size)}
 
@@ -112,6 +126,7 @@ def cut_alike(*orders: Order) -> list[Order]:
     return [tuple(piece for axis in order for piece in pieces(axis)) for order in orders]
 
 
+@memoized
 def without(order: Order, others: Order) -> Order:
     order, others = cut_alike(order, others)
     return tuple(axis for axis in order if axis not in others)

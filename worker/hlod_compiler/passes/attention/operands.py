@@ -19,9 +19,7 @@ Test = Callable[[Instruction], bool]
 
 def absorb_operands(module: Module) -> None:
     for computation in module.sequences():
-        fusions = [
-            op for op in computation.instructions() if op.opcode == "fusion" and op.attrs["schedule"] == SCHEDULE
-        ]
+        fusions = [op for op in computation.find("fusion") if op.attrs["schedule"] == SCHEDULE]
         users = computation.users() if fusions else {}
         for fusion in fusions:
             drop_unused_results(fusion, users[fusion])

@@ -10,9 +10,9 @@ _COMPUTED = ("elementwise", "movement", "reduction", "contraction", "own kernel"
 
 
 def without_empty_arrays(op: Instruction) -> Instruction | None:
-    if 0 not in op.shape.dims:
+    if op.shape.size:
         for operand in op.operands:
-            if 0 in operand.shape.dims:
+            if not operand.shape.size:
                 return _FROM_EMPTY_OPERAND(op)
         if op.opcode != "reduce-window" or not op.shape.is_tuple or op.shape.elements[0].size:
             return None

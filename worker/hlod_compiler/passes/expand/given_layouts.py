@@ -10,8 +10,8 @@ from hlod_ir.diagnostics import Faults, require
 
 def spell_out_layouts(computation: Computation) -> None:
     faults = Faults()
-    for op in computation.instructions():
-        if op.opcode == "bitcast" or (op.opcode == "custom-call" and _has_bias_along_rows(op)):
+    for op in computation.find("bitcast", "custom-call"):
+        if op.opcode == "bitcast" or _has_bias_along_rows(op):
             with faults.at(op.location):
                 value = _from_memory_order(op) if op.opcode == "bitcast" else _transposed_product(op)
                 for made in postorder([value], op.operands):

@@ -27,9 +27,8 @@ _RESHAPINGS = {
 
 def fuse(module: Module, options: Options) -> None:
     for computation in module.sequences():
-        for op in computation.instructions():
-            if op.opcode == "reduce":
-                combine_in_order(op)
+        for op in computation.find("reduce"):
+            combine_in_order(op)
         for op, replacement in (
             _fused(computation, options.machine) if options.optimize else _one_kernel_per_op(computation)
         ):
@@ -38,14 +37,14 @@ def fuse(module: Module, options: Options) -> None:
 
 def _fused(computation: Computation, target: Target) -> Replacements:
     splits = {"reduce": partial(split_long_reduction, target), "reduce-window": partial(split_long_scan, target)}
-    rewrite(computation, by_opcode({"select-and-scatter": select_then_collect}, _RESHAPINGS, splits))
+    rewrite(computation, by_opcode({"select-and-scatter": select_then_collect}, _RESHAPINGS, splits), _RESHAPINGS)
     order = computation.instructions()
     stored = {computation.root, *computation.effects}
     clusters = find_clusters(order, stored, target)
     unfused = [op for op in order if op in stored and op not in clusters]
     kernels = find_kernels(computation, order, clusters, unfused, target)
     results = _read_by_others(computation, unfused, kernels)
-    position = {op: number for number, op in enumerate(order)}
+    position = dict(zip(order, range(len(order)), strict=True))
 
     replacements = [
         (op, build.op("bitcast", *op.operands, shape=op.shape)) for op in order if op in stored and is_view(op)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.passes.fusion.costs import Costs, ends_a_kernel, fan_in, is_fusible, repeats, weight
 from hlod_compiler.passes.fusion.in_place import updated_count
 from hlod_compiler.passes.fusion.spaces import (
@@ -38,28 +38,17 @@ class Cluster:
 
     root: Instruction
     space: Space | None
+    updated: Instruction | None  # the array that the root updates in place
     members: list[Instruction] = field(default_factory=list)
     reads: dict[Instruction, list[Access]] = field(default_factory=dict)
     weight: int = 1
 
 
-class Demand(NamedTuple):
-    """How much of a value a cluster asks for, and how deep in that cluster it is read."""
-
-    elements: int  # in all
-    repeats: int = 1  # for each element of the cluster's root
-    moves: int = 0  # how many ops on the way from the root read their operands out of order
-
-    def passed_on(self, op: Instruction, position: int, in_order: bool) -> "Demand":
-        """Returns the demand that `op` then makes on one of its operands."""
-        size, elements = op.operands[position].shape.size, self.elements * fan_in(op)
-        if op.opcode == "concatenate":
-            elements = elements * size // op.shape.size
-        return Demand(
-            size if updated_count(op) else elements, self.repeats * repeats(op, position), self.moves + (not in_order)
-        )
-
-
+# How much of a value a cluster asks for, and how deep in that cluster it is read:
+# - the elements in all;
+# - the repeats, which are the elements for each one of the cluster's root;
+# - the moves, which are the ops on the way from the root that read their operands out of order.
+Demand = tuple[int, int, int]
 Uses = dict[tuple[Cluster, Access], Demand]  # what is asked of a value, by whom and how
 
 
@@ -82,8 +71,8 @@ class _Finder:
         self.accesses: dict[Hashable, int] = {}
 
     def visit(self, op: Instruction) -> None:
-        uses = self.uses.pop(op, {})
-        if uses and not (is_fusible(op) and self.inlines(op, uses)):
+        uses = self.uses.pop(op, None) or {}
+        if uses and not self.inlines(op, uses):
             self.stored.add(op)
             for cluster, access in uses:
                 cluster.reads.setdefault(op, []).append(access)
@@ -92,58 +81,83 @@ class _Finder:
             if not is_fusible(op) or is_view(op):
                 self.stored.update(op.operands)
             elif op.opcode != "constant":
-                self.clusters[op] = Cluster(op, reduction_of(op) or scan_of(op))
-                uses[self.clusters[op], IN_ORDER] = Demand(domain_of(op))
+                updated = _viewed(op.operands[0]) if updated_count(op) else None
+                cluster = self.clusters[op] = Cluster(op, reduction_of(op) or scan_of(op), updated)
+                uses[cluster, IN_ORDER] = domain_of(op), 1, 0
         if uses:
             self.inline(op, uses)
 
     def inlines(self, op: Instruction, uses: Uses) -> bool:
-        if not op.operands:
+        is_elementwise = op.opcode in ELEMENTWISE
+        if not is_elementwise:
+            if not is_fusible(op) or ends_a_kernel(op):
+                return False
+            if not op.operands:
+                return True
+        asked, is_full = 0, False
+        for (cluster, _), (elements, _, moves) in uses.items():
+            # A read of the array that the root updates must be over before the update starts.
+            if cluster.updated and cluster.updated in map(_viewed, op.operands):
+                return False
+            asked += elements
+            is_full = is_full or cluster.weight > MOST_WEIGHT or moves >= _MOST_MOVES
+        if not is_elementwise and (op.opcode == "broadcast" or is_relabelling(op)):
             return True
-        if ends_a_kernel(op) or any(_reads_what_is_updated(cluster.root, op) for cluster, _ in uses):
-            return False
-        if op.opcode in ("broadcast", "reshape") or is_relabelling(op):
-            return True
-        asked = sum(demand.elements for demand in uses.values())
         is_sparse = 2 * asked <= op.shape.size and len(uses) <= _MOST_COPIES  # most of it is never read here
         if is_sparse and op.opcode == "convert" and op.operands[0].opcode == "parameter":
             return True  # so that a lookup in a table does not keep the converted table waiting for its other reader
-        if op in self.stored or any(cluster.weight > MOST_WEIGHT for cluster, _ in uses) or _nests_too_deeply(op, uses):
+        if op in self.stored or is_full or (not is_elementwise and _nests_too_deeply(op, uses)):
             return False
         if is_sparse:
             return True
-        if (tiles := _tiles_needed(op)) and not all(_can_tile(*use, tiles) for use in uses):
+        if not is_elementwise and (tiles := _tiles_needed(op)) and not all(_can_tile(*use, tiles) for use in uses):
             return False
-        if op.opcode == "slice" or (len(uses) <= _MOST_COPIES and self.costs.is_cheap(op)):
+        if op.opcode == "slice" or (len(uses) == 1 and asked <= op.shape.size):
             return True
-        return len(uses) == 1 and (
-            asked <= op.shape.size or asked * self.costs.work(op) * _BYTES_PER_OP <= self.costs.small_bytes
-        )
+        if len(uses) <= _MOST_COPIES and self.costs.is_cheap(op):
+            return True
+        return len(uses) == 1 and asked * self.costs.work(op) * _BYTES_PER_OP <= self.costs.small_bytes
 
     def inline(self, op: Instruction, uses: Uses) -> None:
-        in_order, tiles, updated = not op.operands or keeps_order(op), _tiles_needed(op), updated_count(op)
-        self.stored.update(op.operands[:updated])
-        for (cluster, access), demand in uses.items():
-            if cluster.members[-1:] != [op]:
+        added = weight(op)
+        for cluster, _ in uses:
+            if not cluster.members or cluster.members[-1] is not op:
                 cluster.members.append(op)
-            cluster.weight += weight(op)
-            cluster.space = tiles if tiles and _can_tile(cluster, access, tiles) else cluster.space
-            for position, operand in enumerate(op.operands):
-                through = access if in_order else self.access_through(op, position, access)
-                if position < updated:
-                    cluster.reads.setdefault(operand, []).append(through)
-                else:
-                    self.uses[operand][cluster, through] = demand.passed_on(op, position, in_order)
+            cluster.weight += added
+        if not op.operands or keeps_order(op):
+            for operand in op.operands:
+                self.uses[operand] |= uses
+            return
+        if tiles := _tiles_needed(op):
+            for cluster, access in uses:
+                cluster.space = tiles if _can_tile(cluster, access, tiles) else cluster.space
+        for position in range(len(op.operands)):
+            self.pass_on(op, position, uses)
 
-    def access_through(self, op: Instruction, position: int, access: Access) -> Access:
-        if access == IN_ORDER:
-            if op.opcode == "broadcast" and (space := broadcast_space(op)):
-                return space
-            if position < len(op.operands) // 2 and (reduction_of(op) or scan_of(op)):
-                return IN_ORDER
+    def pass_on(self, op: Instruction, position: int, uses: Uses) -> None:
+        """Asks for an operand on behalf of an op that reads it out of order."""
+        operand, updated = op.operands[position], updated_count(op)
+        each, turns, size = fan_in(op), repeats(op, position), operand.shape.size
+        direct = _direct_access(op, position)
         # Two equal slices of different values read their operands alike, but two gathers need not.
-        way = (op.opcode, op.operands[0].dims, op.dims, *op.attrs.values()) if len(op.operands) == 1 else op
-        return self.accesses.setdefault((access, way, position), len(self.accesses) + 1)
+        way = (op.opcode, operand.shape.dims, op.shape.dims, *op.attrs.values()) if len(op.operands) == 1 else op
+        for (cluster, access), (elements, outer, moves) in uses.items():
+            through = direct
+            if access != IN_ORDER or direct is None:
+                through = self.accesses.setdefault((access, way, position), len(self.accesses) + 1)
+            if position < updated:
+                self.stored.add(operand)
+                cluster.reads.setdefault(operand, []).append(through)
+                continue
+            asked = elements * size // op.shape.size if op.opcode == "concatenate" else elements * each
+            self.uses[operand][cluster, through] = size if updated else asked, outer * turns, moves + 1
+
+
+def _direct_access(op: Instruction, position: int) -> Access | None:
+    """Says how an op that is computed in order reads an operand, if that is in a way which clusters can share."""
+    if op.opcode == "broadcast":
+        return broadcast_space(op)
+    return IN_ORDER if position < len(op.operands) // 2 and (reduction_of(op) or scan_of(op)) else None
 
 
 def is_view(op: Instruction) -> bool:
@@ -156,19 +170,9 @@ def _viewed(op: Instruction) -> Instruction:
     return op
 
 
-def _reads_what_is_updated(root: Instruction, op: Instruction) -> bool:
-    """Says whether the op reads the array that the root updates.
-
-    Such a read has to be over before the update starts, or the update could not be made in place.
-    """
-    return bool(updated_count(root)) and _viewed(root.operands[0]) in map(_viewed, op.operands)
-
-
 def _nests_too_deeply(op: Instruction, uses: Uses) -> bool:
-    """Says whether inlining the op would put it behind too many moves, or its loop in one that is long enough."""
-    if any(demand.moves >= _MOST_MOVES for demand in uses.values()):
-        return True
-    outer = max(demand.repeats for demand in uses.values())
+    """Says whether inlining the op would put its loop in one that is long enough."""
+    outer = max([turns for _, turns, _ in uses.values()])
     inner = max(repeats(op, position) for position in range(len(op.operands))) if outer > 1 else 1
     return inner > 1 and outer * inner > _MOST_REPEATS
 
@@ -178,4 +182,4 @@ def _tiles_needed(op: Instruction) -> Space | None:
 
 
 def _can_tile(cluster: Cluster, access: Access, tiles: Space) -> bool:
-    return access == IN_ORDER and cluster.space in (None, tiles) and not updated_count(cluster.root)
+    return access == IN_ORDER and cluster.space in (None, tiles) and not cluster.updated

@@ -1,14 +1,12 @@
 """Weighs the cost of computing a value again against that of writing it once and reading it back."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.ops import ELEMENTAL, ELEMENTWISE, INEXACT, OPS
 from hlod_compiler.hlo.shapes import pick
-from hlod_compiler.passes.fusion.in_place import updated_count
+from hlod_compiler.passes.fusion.in_place import UPDATERS, updated_count
 from hlod_compiler.passes.fusion.spaces import reduction_of, scan_of
 from hlod_targets import Target
 
@@ -21,13 +19,14 @@ _SLOW_OPS = _TRANSCENDENTAL | {"divide", "remainder", "power", "atan2", "cbrt", 
 _BRANCHING_OPS = dict.fromkeys(("sine", "cosine", "tan", "atan2", "asinh", "acosh", "power", "remainder"), 24)
 _SLOW_TYPES = {"f64": 4, "c64": 16, "c128": 32}
 _SHIFTING_OPS = frozenset(("transpose", "reverse", "pad", "concatenate"))  # what they read is not read again in place
+_SELECTING_OPS = frozenset(("slice", "dynamic-slice", "gather"))
 _MOST_TRACKED = 8  # stored values, of which a second read by the same thread is free
 _FREE_OPS = frozenset(("constant", "iota", "reshape", "broadcast", "transpose", "slice", "reverse", "copy"))
+_WORK = dict.fromkeys(_FREE_OPS, 0) | dict.fromkeys(_SLOW_OPS, 2 * _CHEAP_WORK)  # any other op is one addition
+_MAY_END_A_KERNEL = UPDATERS | {"reduce", "reduce-window"}
 
-
-class Cost(NamedTuple):
-    work: int  # for one element, in additions
-    reads: dict[Instruction, int]  # the bytes that the whole array needs of each stored value
+# The additions for one element, and the bytes that the whole array needs of each stored value.
+Cost = tuple[int, dict[Instruction, int]]
 
 
 def small_bytes(target: Target) -> int:
@@ -43,6 +42,8 @@ def is_fusible(op: Instruction) -> bool:
 
 def ends_a_kernel(op: Instruction) -> bool:
     """Says whether the op must be the last in its cluster, since no one thread should compute an element of it."""
+    if op.opcode not in _MAY_END_A_KERNEL:
+        return op.shape.is_tuple
     return op.shape.is_tuple or bool(updated_count(op) or reduction_of(op) or scan_of(op))
 
 
@@ -74,7 +75,8 @@ def weight(op: Instruction) -> int:
     """Says how much the op adds to a kernel's code. That is also at least what it can add to the kernel's arguments."""
     if op.opcode in _SLOW_OPS and op.shape.kind in INEXACT:
         return max(_BRANCHING_OPS.get(op.opcode, 1), _SLOW_TYPES.get(op.dtype, 1))
-    return max(len(op.operands) - 1, op.opcode not in _FREE_OPS)
+    count = len(op.operands)
+    return count - 1 if count > 1 else 0 if op.opcode in _FREE_OPS else 1
 
 
 class Costs:
@@ -82,32 +84,41 @@ class Costs:
 
     def __init__(self, order: Sequence[Instruction], target: Target) -> None:
         self.small_bytes = small_bytes(target)
-        readers = Counter(operand for op in order for operand in dict.fromkeys(op.operands))
         self._of: dict[Instruction, Cost] = {}
+        shared = _read_by_several(order)
         inlined: dict[Instruction, Cost] = {}
         for op in order:
-            if not is_fusible(op) or ends_a_kernel(op):
+            is_elementwise = op.opcode in ELEMENTWISE
+            if not is_elementwise and (not is_fusible(op) or ends_a_kernel(op)):
                 continue
-            work = 0 if op.opcode in _FREE_OPS else 2 * _CHEAP_WORK if op.opcode in _SLOW_OPS else 1
+            work = _WORK.get(op.opcode, 1)
             reads: dict[Instruction, int] = {}
-            for operand in dict.fromkeys(op.operands):
-                cost = inlined.get(operand) or Cost(0, {operand: operand.shape.nbytes})
-                work, reads = work + cost.work, reads | cost.reads
-            if op.opcode in ("slice", "dynamic-slice", "gather"):
+            for operand in op.distinct_operands():
+                if cost := inlined.get(operand):
+                    work += cost[0]
+                    reads |= cost[1]
+                else:
+                    reads[operand] = operand.shape.nbytes
+            if op.opcode in _SELECTING_OPS:
                 reads = {op: sum(reads.values()) * op.shape.size // max(op.operands[0].shape.size, op.shape.size, 1)}
             elif len(reads) > _MOST_TRACKED or (reads and op.opcode in _SHIFTING_OPS):
                 reads = {op: sum(reads.values())}
-            self._of[op] = Cost(work * fan_in(op), reads)
-            if readers[op] == 1 or self.is_cheap(op):
-                inlined[op] = self._of[op]
+            cost = self._of[op] = work if is_elementwise else work * fan_in(op), reads
+            if op not in shared or self.is_cheap(op):
+                inlined[op] = cost
 
     def work(self, op: Instruction) -> int:
-        return self._of[op].work
+        return self._of[op][0]
 
     def is_cheap(self, op: Instruction) -> bool:
         """Says whether the op is so cheap that every reader may compute it for itself."""
-        work, reads = self._of[op].work, sum(self._of[op].reads.values())
-        size, stored = op.shape.size, op.shape.nbytes
+        work, reads = self._of[op]
+        read, stored = sum(reads.values()), op.shape.nbytes
         # Storing it would move its bytes twice, out and back in.
-        saved = max(2 * stored - reads, 0) / size if stored > self.small_bytes else 0
-        return work <= _CHEAP_WORK + _WORK_PER_BYTE * saved and reads <= 1.25 * stored + 1024
+        saved = max(2 * stored - read, 0) / op.shape.size if stored > self.small_bytes else 0
+        return work <= _CHEAP_WORK + _WORK_PER_BYTE * saved and read <= 1.25 * stored + 1024
+
+
+def _read_by_several(order: Sequence[Instruction]) -> set[Instruction]:
+    first_reader: dict[Instruction, Instruction] = {}
+    return {x for op in order for x in op.operands if first_reader.setdefault(x, op) is not op}

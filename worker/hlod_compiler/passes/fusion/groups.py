@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.passes.fusion.clusters import IN_ORDER, MOST_WEIGHT, Cluster
 from hlod_compiler.passes.fusion.costs import small_bytes
-from hlod_compiler.passes.fusion.in_place import updated_count
 from hlod_compiler.passes.fusion.spaces import Space, domain_of
 from hlod_targets import Target
 
@@ -30,17 +29,18 @@ class Group:
     space: Space | None
     size: int  # of its first root; where there is no space, of them all
     weight: int
+    large_results: int
 
     @property
     def updates_in_place(self) -> bool:
-        return bool(updated_count(self.clusters[0].root))
+        return self.clusters[0].updated is not None
 
     @property
     def traffic(self) -> int:
         root = self.clusters[0].root
         if root.opcode == "dynamic-update-slice":
             return 2 * root.operands[1].shape.nbytes
-        return _bytes({op: None for cluster in self.clusters for op in (cluster.root, *cluster.reads)})
+        return _bytes({op for cluster in self.clusters for op in (cluster.root, *cluster.reads)})
 
 
 def find_kernels(
@@ -67,7 +67,7 @@ def find_kernels(
 def _updates_of_private_arrays(order: Sequence[Instruction], root: Instruction) -> set[Instruction]:
     """Gives the updates of windows that may share a kernel: no other part can be reading the array that they change."""
     updates = [op for op in order if op.opcode == "dynamic-update-slice"]
-    reads = Counter([root, *(operand for op in order for operand in op.operands)]) if updates else Counter()
+    reads = Counter([root, *[operand for op in order for operand in op.operands]]) if updates else Counter()
     return {op for op in updates if reads[op.operands[0]] == 1 and op.operands[0].opcode in _WHOLE_ARRAYS}
 
 
@@ -80,19 +80,24 @@ def _merge_with_producers(
     earlier_effect = dict(zip(computation.effects[1:], computation.effects, strict=False))
     for op in order:
         if not (cluster := clusters.get(op)):
-            waves[op] = max([0, *[waves[x] for x in (*op.operands, earlier_effect.get(op)) if x]])
+            wave = waves[earlier_effect[op]] if op in earlier_effect else 0
+            for operand in op.operands:
+                if waves[operand] > wave:
+                    wave = waves[operand]
+            waves[op] = wave
             continue
-        wave = max([waves[read] for read in cluster.reads], default=0)
+        wave = max(map(waves.__getitem__, cluster.reads)) if cluster.reads else 0
         latest = [read for read in cluster.reads if waves[read] == wave]
-        groups[op] = Group([cluster], wave + 1, cluster.space, domain_of(op), cluster.weight)
-        if latest and all(read in groups for read in latest):
+        is_large = op.shape.nbytes > _LARGE_BYTES
+        groups[op] = Group([cluster], wave + 1, cluster.space, domain_of(op), cluster.weight, is_large)
+        if latest and all(map(groups.__contains__, latest)):
             accesses = [access for read in latest for access in cluster.reads[read]]
             _try_merging([*[groups[read] for read in latest], groups[op]], accesses, groups)
         waves[op] = groups[op].wave
     return groups
 
 
-def _merge_with_consumers(groups: dict[Instruction, Group], pinned: Container[Instruction]) -> None:
+def _merge_with_consumers(groups: dict[Instruction, Group], pinned: set[Instruction]) -> None:
     """Merges a group that nothing else waits for with its first readers, unless that would hold more memory."""
     readers: dict[Instruction, list[Cluster]] = defaultdict(list)
     distinct = list(dict.fromkeys(groups.values()))
@@ -102,7 +107,7 @@ def _merge_with_consumers(groups: dict[Instruction, Group], pinned: Container[In
     for group in sorted(distinct, key=lambda group: -group.wave):
         roots = [cluster.root for cluster in group.clusters]
         edges = [(root, x) for root in roots for x in readers[root] if groups[x.root] is not group]
-        if not edges or groups[roots[0]] is not group or any(root in pinned for root in roots):
+        if not edges or groups[roots[0]] is not group or not pinned.isdisjoint(roots):
             continue
         held = {
             read: None for x in group.clusters for read in x.reads if read.operands and groups.get(read) is not group
@@ -115,7 +120,7 @@ def _merge_with_consumers(groups: dict[Instruction, Group], pinned: Container[In
 
 
 def _bytes(values: Iterable[Instruction]) -> int:
-    return sum(op.shape.nbytes for op in values)
+    return sum([op.shape.nbytes for op in values])
 
 
 def _merge_siblings(groups: dict[Instruction, Group]) -> None:
@@ -125,24 +130,23 @@ def _merge_siblings(groups: dict[Instruction, Group]) -> None:
         for read, accesses in cluster.reads.items():
             if IN_ORDER in accesses and read.dims:
                 key = (read, groups[root].wave, groups[root].space)
-                if sibling := last_reader.get(key):
+                if (sibling := last_reader.get(key)) and groups[sibling] is not groups[root]:
                     _try_merging([groups[sibling], groups[root]], (), groups)
                 last_reader[key] = root
 
 
 def _try_merging(candidates: Iterable[Group], accesses: Iterable[object], groups: dict[Instruction, Group]) -> None:
     first, *others = everyone = list(dict.fromkeys(candidates))
-    space = next((group.space for group in everyone if group.space), None)
-    sizes = space.result_sizes if space else [first.size]
-    weight = sum(group.weight for group in everyone)
-    if (
-        weight > MOST_WEIGHT
-        or sum(c.root.shape.nbytes > _LARGE_BYTES for group in everyone for c in group.clusters) > _MOST_LARGE_RESULTS
-        or any(access not in (IN_ORDER, space) for access in accesses)
-        or any(g.space not in (None, space) or g.size not in sizes or g.updates_in_place for g in everyone)
-    ):
+    space, weight, large_results = None, 0, 0
+    for group in everyone:
+        space, weight, large_results = space or group.space, weight + group.weight, large_results + group.large_results
+    if weight > MOST_WEIGHT or large_results > _MOST_LARGE_RESULTS or not {IN_ORDER, space}.issuperset(accesses):
         return
-    first.space, first.weight = space, weight
+    sizes = space.result_sizes if space else (first.size,)
+    for group in everyone:
+        if group.space not in (None, space) or group.size not in sizes or group.updates_in_place:
+            return
+    first.space, first.weight, first.large_results = space, weight, large_results
     for cluster in [cluster for group in others for cluster in group.clusters]:
         first.clusters.append(cluster)
         groups[cluster.root] = first
@@ -154,12 +158,15 @@ def _fuse_horizontally(
     """Packs the groups that are too small to be worth a launch into kernels, where each takes a range of the blocks."""
     alone: list[list[Group]] = []
     shared: list[list[Group]] = []
+    weight = 0  # of the last of those
     # In this order, waves that are alike make kernels that are equal, and those compile once.
     for group in sorted(wave, key=lambda group: (group.weight, group.size)):
         if (group.updates_in_place and group.clusters[0].root not in shareable_updates) or group.traffic > most_bytes:
             alone.append([group])
-        elif shared and len(shared[-1]) < _MOST_PARTS and sum(g.weight for g in [*shared[-1], group]) <= MOST_WEIGHT:
+        elif shared and len(shared[-1]) < _MOST_PARTS and weight + group.weight <= MOST_WEIGHT:
             shared[-1].append(group)
+            weight += group.weight
         else:
             shared.append([group])
+            weight = group.weight
     return alone + shared

@@ -9,6 +9,8 @@ from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.fusion.spaces import Reduction, broadcast_space, keeps_order, reduction_of, scan_of
 
+UPDATERS = frozenset(("sort", "scatter", "dynamic-update-slice"))
+
 
 def results_of(computation: Computation) -> Sequence[Instruction]:
     return computation.root.operands if computation.root.opcode == "tuple" else [computation.root]
@@ -39,9 +41,9 @@ def updated_values(computation: Computation, parts: Sequence[int]) -> dict[int, 
 
 def updated_count(op: Instruction) -> int:
     """Says how many of its first operands the op updates to make its results."""
-    if op.opcode == "sort":
-        return len(op.operands)
-    return len(op.operands) // 2 if op.opcode == "scatter" else int(op.opcode == "dynamic-update-slice")
+    if op.opcode not in UPDATERS:
+        return 0
+    return len(op.operands) if op.opcode == "sort" else len(op.operands) // 2 if op.opcode == "scatter" else 1
 
 
 def updated_operands(op: Instruction) -> dict[int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Computation, Instruction
 from hlod_compiler.hlo.ops import ELEMENTWISE
-from hlod_compiler.passes.fusion.in_place import updated_count
+from hlod_compiler.passes.fusion.in_place import UPDATERS, updated_count
 
 _HAVE_THEIR_OWN_OP = ELEMENTWISE | {"iota", "reduce", "scatter", "select-and-scatter"}
 
@@ -17,9 +17,9 @@ def outline(
 
     `inside` has operands before their users.
     """
-    roots = [root for part in parts for root in part if root in results]
     if len(inside) == 1 and inside[0].opcode in _HAVE_THEIR_OWN_OP:
         return []
+    roots = [root for part in parts for root in part if root in results]
     parameters: dict[Instruction, Instruction] = {}
     copies: dict[Instruction, Instruction] = {}
 
@@ -28,18 +28,22 @@ def outline(
             parameters[operand] = build.parameter(len(parameters), operand.shape)
         return parameters[operand]
 
+    kind = "kLoop"
     for op in inside:
-        updated = updated_count(op)
-        copies[op] = op.copy(
-            [copies[x] if n >= updated and x in copies else parameter_for(x) for n, x in enumerate(op.operands)]
-        )
+        operands: list[Instruction] = []
+        updated = updated_count(op) if op.opcode in UPDATERS else 0  # what it updates always comes from a buffer
+        for x in op.operands:
+            operands.append(copies[x] if x in copies and len(operands) >= updated else parameter_for(x))
+        copies[op] = Instruction(op.opcode, op.shape, tuple(operands), op.attrs, op.location, op.name)
+        if op.opcode in ("reduce", "scatter"):
+            kind = "kInput"
     root = build.one_or_tuple([leaf for root in roots for leaf in build.leaves(copies[root])])
-    counts = [sum(len(root.shape.elements) or 1 for root in part if root in results) for part in parts]
+    counts = [sum([len(root.shape.elements) or 1 for root in part if root in results]) for part in parts]
     fusion = build.op(
         "fusion",
         *parameters,
         shape=root.shape,
-        kind="kInput" if any(op.opcode in ("reduce", "scatter") for op in inside) else "kLoop",
+        kind=kind,
         calls=Computation("fused", list(parameters.values()), root),
         parts=tuple(counts) if len(counts) > 1 else (),
     )

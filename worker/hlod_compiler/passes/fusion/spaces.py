@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.passes.expand.cumulative import window_of
 
@@ -83,7 +84,12 @@ def reduction_of(op: Instruction) -> Reduction | None:
     """Returns the op's space if it is a reduce that threads should work on together."""
     if op.opcode != "reduce" or not op.operands[0].shape.size:
         return None
-    space = Reduction.of(op.operands[0].dims, op.attrs["dimensions"])
+    return _reduction(op.operands[0].shape.dims, op.attrs["dimensions"])
+
+
+@memoized
+def _reduction(dims: tuple[int, ...], reduced: tuple[int, ...]) -> Reduction | None:
+    space = Reduction.of(dims, reduced)
     return space if space.reduced > FEW_TO_REDUCE else None
 
 
@@ -110,9 +116,13 @@ def transposition_of(op: Instruction) -> Transposition | None:
 
 def merged_dimensions(transpose: Instruction) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Returns the operand's sizes and their new order, with the dimensions that stay side by side merged."""
-    dims = transpose.operands[0].dims
+    return _merged(transpose.operands[0].shape.dims, transpose.attrs["dimensions"])
+
+
+@memoized
+def _merged(dims: tuple[int, ...], order: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     ranks = {d: rank for rank, d in enumerate(d for d, size in enumerate(dims) if size != 1)}
-    moved = [d for d in transpose.attrs["dimensions"] if d in ranks]
+    moved = [d for d in order if d in ranks]
     runs = [[d for _, d in run] for _, run in groupby(enumerate(moved), lambda pair: ranks[pair[1]] - pair[0])]
     before = sorted(runs)
     return tuple([math.prod([dims[d] for d in run]) for run in before]), tuple(map(before.index, runs))
@@ -122,9 +132,11 @@ def is_relabelling(op: Instruction) -> bool:
     """Says whether the op gives its operand's elements in their order, only under other dimensions."""
     if op.opcode not in ("transpose", "broadcast"):
         return op.opcode == "reshape"
+    if op.shape.size != op.operands[0].shape.size:
+        return False
     sizes = (op if op.opcode == "transpose" else op.operands[0]).dims
     moved = [d for d, size in zip(op.attrs["dimensions"], sizes, strict=True) if size != 1]
-    return moved == sorted(moved) and op.shape.size == op.operands[0].shape.size
+    return moved == sorted(moved)
 
 
 def keeps_order(op: Instruction) -> bool:
@@ -141,5 +153,10 @@ def domain_of(op: Instruction) -> int:
 
 def broadcast_space(op: Instruction) -> Reduction | None:
     """Returns the space of the reduction that would undo a broadcast, or None if the broadcast also transposes."""
-    mapped = [d for d, size in zip(op.attrs["dimensions"], op.operands[0].dims, strict=True) if size != 1]
-    return Reduction.of(op.dims, set(range(len(op.dims))).difference(mapped)) if mapped == sorted(mapped) else None
+    return _undoing(op.operands[0].shape.dims, op.shape.dims, op.attrs["dimensions"])
+
+
+@memoized
+def _undoing(source: tuple[int, ...], dims: tuple[int, ...], kept: tuple[int, ...]) -> Reduction | None:
+    mapped = [d for d, size in zip(kept, source, strict=True) if size != 1]
+    return Reduction.of(dims, set(range(len(dims))).difference(mapped)) if mapped == sorted(mapped) else None

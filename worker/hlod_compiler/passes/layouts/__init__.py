@@ -8,7 +8,7 @@ from hlod_compiler.hlo.graph import Computation, Instruction, Module, postorder
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 from hlod_compiler.options import Options
 from hlod_compiler.passes.layouts.conversions import as_row_major, laid_out, lies_as
-from hlod_compiler.passes.layouts.demands import demand_of
+from hlod_compiler.passes.layouts.demands import MAY_DEMAND, demand_of
 from hlod_compiler.passes.rewrite import rewrite
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, Fault, InvalidModule
 
@@ -17,7 +17,7 @@ def assign_layouts(module: Module, options: Options) -> None:
     if options.optimize:
         lay_out_signature(module)
         for computation in module.sequences():
-            rewrite(computation, partial(_meet_demand, options))
+            rewrite(computation, partial(_meet_demand, options), MAY_DEMAND | {"get-tuple-element"})
     else:
         _keep_declared(options, module.entry, module.parameter_shapes, module.result_shape)
 

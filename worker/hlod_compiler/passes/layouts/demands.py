@@ -7,6 +7,7 @@ from dataclasses import replace
 from hlod_compiler.hlo.backend_config import flag
 from hlod_compiler.hlo.conventions import (
     CHOLESKY,
+    LIBRARY_OPCODES,
     Convention,
     Demand,
     convention_of,
@@ -52,6 +53,7 @@ _DEMANDS: dict[str, Callable[[Instruction], Demand]] = {
     "SliceToDynamic": _slice_to_dynamic,
     "PadToStatic": _pad_to_static,
 }
+MAY_DEMAND = frozenset((*_DEMANDS, *LIBRARY_OPCODES))  # the opcodes of which `demand_of` can give anything
 
 
 def _with_lower_triangle(convention: Convention, op: Instruction) -> Convention:

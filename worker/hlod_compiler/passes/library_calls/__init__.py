@@ -21,7 +21,7 @@ def use_libraries(module: Module, options: Options) -> None:
     if options.optimize:
         lay_out_signature(module)  # now, so that the calls can absorb its transposes
     for computation in module.sequences():
-        instructions = computation.instructions()
+        instructions = computation.find("custom-call", *_CONTRACTIONS)
         if any(map(is_gesvd, instructions)):
             rewrite(computation, lambda op: as_gesvdj(op) if is_gesvd(op) else None)
         contractions = [op for op in instructions if op.opcode in _CONTRACTIONS]

@@ -23,7 +23,7 @@ Sizes = dict[str, int]  # of b, m, n and k
 
 
 def pad_products(computation: Computation, target: Target) -> None:
-    products = [(op, sizes) for op in computation.instructions() if (sizes := _padded_sizes(op, target))]
+    products = [(op, sizes) for op in computation.find("custom-call") if (sizes := _padded_sizes(op, target))]
     if not products:
         return
     users, known = computation.users(), set(computation.instructions())

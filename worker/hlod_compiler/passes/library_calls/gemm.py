@@ -1,6 +1,5 @@
 """Turns a dot into a cuBLAS call, which absorbs the transposes around it, and the scale, sums and activation after."""
 
-import math
 from typing import NamedTuple
 
 from hlod_compiler.hlo import build
@@ -9,7 +8,7 @@ from hlod_compiler.hlo.custom_calls import GEMM, GEMM_EPILOGUE
 from hlod_compiler.hlo.graph import Instruction
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
 from hlod_compiler.hlo.shapes import REAL_PART, Shape, inverse, pick
-from hlod_compiler.hlo.strided import Grouping, Strided, dot_groupings
+from hlod_compiler.hlo.strided import Grouping, Strided, dot_groupings, group_sizes
 from hlod_compiler.passes.library_calls.dots_as_sums import matrix_times_vector, multiply_and_sum
 from hlod_compiler.passes.library_calls.editor import Editor
 from hlod_compiler.passes.library_calls.element_types import HALVES, library_types
@@ -38,7 +37,7 @@ class _Operand(NamedTuple):
 def dot_to_library(editor: Editor, dot: Instruction) -> None:
     lhs, rhs = dot.operands
     groupings = dot_groupings(dot_dimensions(dot), lhs.shape.rank, rhs.shape.rank)
-    (count, m, k), (_, _, n) = _sizes(lhs.dims, groupings[0]), _sizes(rhs.dims, groupings[1])
+    (count, m, k), (_, _, n) = group_sizes(lhs.dims, groupings[0]), group_sizes(rhs.dims, groupings[1])
     types = library_types(dot)
     if 0 in (count, m, n, k):
         return
@@ -82,7 +81,7 @@ def _to_gemm(editor: Editor, dot: Instruction, groupings: tuple[Grouping, ...], 
         _write_in_place(editor, dot, operands, output.stack, Epilogue(moves[-1] if moves else dot))
         return
     grouping = _keeping_minor(destination, output.grouping)
-    order, stack = sum(grouping, ()), Strided.of(Shape(sum_dtype, _sizes(dot.dims, grouping)))
+    order, stack = sum(grouping, ()), Strided.of(Shape(sum_dtype, group_sizes(dot.dims, grouping)))
     operands = operands if grouping == output.grouping else operands[::-1]
     call = _call(operands, _result_shape(sum_dtype, stack), Epilogue(dot), editor.precision(dot))
     result = build.transpose(build.reshape(call, pick(dot.dims, order)), inverse(order))
@@ -104,10 +103,6 @@ def _write_in_place(
     call = _call(operands, _result_shape(dot.dtype, stack), epilogue, editor.precision(dot))
     last = epilogue.last
     editor.replace(last, _viewed(call, last.shape) if call.shape.layout else build.reshape(call, last.dims), dot)
-
-
-def _sizes(dims: tuple[int, ...], grouping: Grouping) -> tuple[int, ...]:
-    return tuple(math.prod(pick(dims, group)) for group in grouping)
 
 
 def _operand(view: View, arrangement: Arrangement, contracting: int) -> _Operand:

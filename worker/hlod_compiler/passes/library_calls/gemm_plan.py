@@ -6,9 +6,10 @@ group becomes one dimension, in any order that its arrays agree on. An array who
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.shapes import pick
 from hlod_compiler.hlo.strided import Grouping, Strided
 
@@ -22,7 +23,8 @@ class Arrangement(NamedTuple):
     stack: Strided | None  # None if the array cannot be used where it lies
 
 
-def arrange(arrays: tuple[Strided, ...], groupings: tuple[Grouping, ...]) -> list[Arrangement]:
+@memoized
+def arrange(arrays: tuple[Strided, ...], groupings: tuple[Grouping, ...]) -> Sequence[Arrangement]:
     """Returns the arrangements of lhs, rhs and the result that copy the least. `groupings` are the dot's own."""
     preferred_orders: dict[str, dict[tuple[int, ...], None]] = {name: {} for name in "bmnk"}
     for array, grouping, names in zip(arrays, groupings, _GROUPS, strict=True):

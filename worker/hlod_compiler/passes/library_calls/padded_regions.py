@@ -23,6 +23,8 @@ def work_on_padded_arrays(computation: Computation, slices: Sequence[Instruction
 
     `slices` cut the results of padded products to size, and `pads` fill their operands up with zeros.
     """
+    if not slices:
+        return
     order = computation.instructions()
     widener = _Widener(_padded_dims(order, {op: op.operands[0].dims for op in slices}))
     widener.wide.update((op, op.operands[0]) for op in slices)
@@ -52,9 +54,9 @@ def _padded_dims(order: Sequence[Instruction], sources: dict[Instruction, Dims])
     """Returns the dimensions that each value would have, if it were computed from the sources as they are padded."""
     found = dict(sources)
     for op in order:
-        padded = next((found[x] for x in op.operands if x in found), None)
-        if padded is None or op in found:
+        if op in found or found.keys().isdisjoint(op.operands):
             continue
+        padded = next(found[x] for x in op.operands if x in found)
         if op.opcode in ELEMENTWISE:
             found[op] = padded
         elif op.opcode == "transpose":

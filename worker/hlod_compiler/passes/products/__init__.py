@@ -12,7 +12,7 @@ from hlod_compiler.passes.products.ragged import fuse_ragged_dots
 def rewrite_products(module: Module, options: Options) -> None:
     on_a_gpu = not options.machine.is_host
     for computation in module.sequences():
-        products = [op for op in computation.instructions() if op.opcode in ("dot", "ragged-dot")]
+        products = computation.find("dot", "ragged-dot")
         if on_a_gpu and any(op.opcode == "ragged-dot" for op in products):
             lay_out_signature(module)  # now, so that the kernels can absorb its transposes
             fuse_ragged_dots(computation)
@@ -21,5 +21,5 @@ def rewrite_products(module: Module, options: Options) -> None:
             fuse_few_rows(computation, options.machine)
         if any(map(is_quantised, products)):
             editor = Editor(computation, options)
-            for dot in filter(is_quantised, computation.instructions()):
+            for dot in filter(is_quantised, computation.find("dot")):
                 quantised_to_library(editor, dot)

@@ -50,7 +50,7 @@ def has_few_rows(op: Instruction) -> bool:
 def fuse_few_rows(computation: Computation, target: Target) -> None:
     _prepare_dots(computation)
     neighbours = Neighbours(computation, target)
-    products = {op: Product.of(op) for op in neighbours.order if _suits(op)}
+    products = {op: Product.of(op) for op in computation.find("dot") if _suits(op)}
     waves = _waves(computation, neighbours.order, products)
     fusions = [(group[0].dot, *_gather(neighbours, group, waves, target)) for group in _siblings(products, waves)]
     for dot, roots, inside in fusions:
@@ -89,7 +89,7 @@ def _suits_a_library(product: Product) -> bool:
 
 def _prepare_dots(computation: Computation) -> None:
     users = computation.users()
-    for dot in filter(has_few_rows, computation.instructions()):
+    for dot in filter(has_few_rows, computation.find("dot")):
         has_siblings = sum(user.opcode == "dot" for user in users[Product.of(dot).x.array]) > 1
         _skip_widening(dot)
         if dot is not computation.root and not has_siblings:
@@ -128,7 +128,11 @@ def _waves(
     waves: dict[Instruction, int] = {}
     earlier_effect = {later: earlier for earlier, later in pairwise(computation.effects)}
     for op in order:
-        waves[op] = max([0, *[waves[x] for x in (*op.operands, earlier_effect.get(op)) if x]]) + (op in products)
+        wave = waves[earlier_effect[op]] if op in earlier_effect else 0
+        for operand in op.operands:
+            if waves[operand] > wave:
+                wave = waves[operand]
+        waves[op] = wave + (op in products)
     return waves
 
 

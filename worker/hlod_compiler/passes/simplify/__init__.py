@@ -2,12 +2,12 @@
 
 from hlod_compiler.hlo.graph import CONTROL_FLOW, Computation, Instruction, Module
 from hlod_compiler.passes.cse import Combiners, Subexpressions
-from hlod_compiler.passes.rewrite import by_opcode, rewrite
+from hlod_compiler.passes.rewrite import rewrite, rules_by_opcode
 from hlod_compiler.passes.simplify import arithmetic, constants, control, movement, scatters, sinking, updates
 from hlod_compiler.passes.simplify.loops import LoopRewriter
 from hlod_compiler.passes.simplify.raising import raise_transposes
 
-_SIMPLER = by_opcode(
+_SIMPLER = rules_by_opcode(
     constants.RULES, arithmetic.RULES, movement.RULES, sinking.RULES, scatters.RULES, updates.RULES, control.RULES
 )
 
@@ -20,13 +20,16 @@ def simplify(module: Module) -> None:
         _apply_rules(module, computation, combiners)
         if raise_transposes(computation):
             _apply_rules(module, computation, combiners)
-        pending += [callee for op in computation.instructions() if op.opcode in CONTROL_FLOW for callee in op.callees]
+        pending += [callee for op in computation.find(*CONTROL_FLOW) for callee in op.callees]
 
 
 def _apply_rules(module: Module, computation: Computation, combiners: Combiners) -> None:
-    first_alike, rewrite_loop = Subexpressions(combiners), LoopRewriter(module, computation)
+    first_alike, rewrite_loop = Subexpressions(combiners).first_alike, LoopRewriter(module, computation)
 
     def rule(op: Instruction) -> Instruction | None:
-        return (None if op.shape.layout else _SIMPLER(op)) or rewrite_loop(op) or first_alike(op)
+        for simpler in () if op.shape.layout else _SIMPLER.get(op.opcode, ()):
+            if replacement := simpler(op):
+                return replacement
+        return (rewrite_loop(op) if op.opcode == "while" else None) or first_alike(op)
 
     rewrite(computation, rule)

@@ -12,6 +12,7 @@ from hlod_compiler.passes.simplify.constants import splat_value
 _SHIFTS = ("shift-left", "shift-right-logical", "shift-right-arithmetic")
 _NEUTRAL_ON_THE_RIGHT = {"subtract": 0, "divide": 1, "power": 1, **dict.fromkeys(_SHIFTS, 0)}
 _ABSORBING = {"multiply": "add", "and": "or", "or": "and"}  # each op's zero is the other's identity
+_MAY_BE_CONSTANT = ("broadcast", "constant")
 _NORMAL_EXPONENTS = {"f16": 14, "bf16": 126, "f32": 126, "f64": 1022}
 
 
@@ -33,9 +34,10 @@ def _is_identity(x: Instruction, opcode: str) -> bool:
 
 def _without_identity(op: Instruction) -> Instruction | None:
     lhs, rhs = op.operands
-    if _is_identity(rhs, op.opcode):
+    if rhs.opcode in _MAY_BE_CONSTANT and _is_identity(rhs, op.opcode):
         return lhs
-    return rhs if op.opcode not in _NEUTRAL_ON_THE_RIGHT and _is_identity(lhs, op.opcode) else None
+    may_be_neutral = lhs.opcode in _MAY_BE_CONSTANT and op.opcode not in _NEUTRAL_ON_THE_RIGHT
+    return rhs if may_be_neutral and _is_identity(lhs, op.opcode) else None
 
 
 def _absorbing_operand(op: Instruction) -> Instruction | None:

@@ -92,7 +92,7 @@ def _rearranged(op: Instruction) -> Instruction | None:
 
 def _scalars(op: Instruction) -> list[Any] | None:
     """Returns the operands' values, if all are real, finite scalar constants of a type that NumPy computes in."""
-    if op.shape.dims or any(x.opcode != "constant" or x.shape.kind == "complex" for x in op.operands):
+    if any(x.opcode != "constant" or x.shape.kind == "complex" for x in op.operands):
         return None
     values = [array_of(x.attrs["literal"], x.shape) for x in op.operands]
     is_plain = all(ELEMENT_TYPES[x.dtype].bits not in (2, 4) for x in op.operands)
@@ -100,7 +100,7 @@ def _scalars(op: Instruction) -> list[Any] | None:
 
 
 def _arithmetic(op: Instruction) -> Instruction | None:
-    if not (values := _scalars(op)):
+    if op.shape.dims or not (values := _scalars(op)):
         return None
     is_float = op.shape.kind == "float"
     if not any(values) and op.opcode in ("maximum", "minimum") if is_float else op.opcode == "divide":
@@ -110,13 +110,13 @@ def _arithmetic(op: Instruction) -> Instruction | None:
 
 
 def _comparison(op: Instruction) -> Instruction | None:
-    values = _scalars(op) if op.attrs["order"] == "PARTIAL" else None
+    values = _scalars(op) if not op.shape.dims and op.attrs["order"] == "PARTIAL" else None
     return _folded(op, _DIRECTIONS[op.attrs["direction"]](*values)) if values else None
 
 
 def _conversion(op: Instruction) -> Instruction | None:
     """Folds a conversion that keeps its value, or rounds once to f32 or f64."""
-    if not (values := _scalars(op)) or op.shape.kind == "complex":
+    if op.shape.dims or not (values := _scalars(op)) or op.shape.kind == "complex":
         return None
     value, (lowest, highest) = values[0].item(), extremes(op.dtype)
     if not lowest <= value <= highest:

@@ -18,7 +18,7 @@ def reshaped_broadcast(x: Instruction, dims: Sequence[int]) -> Instruction | Non
     """Writes a reshape of the broadcast `x` as another broadcast, unless it merges a kept dimension with a new one."""
     source, kept = x.operands[0], x.attrs["dimensions"]
     images: dict[int, Sequence[int]] = {}
-    for old, new in reshape_groups(x.dims, dims) if kept else ():
+    for old, new in reshape_groups(x.dims, tuple(dims)) if kept else ():
         if inside := [d for d in old if d in kept]:
             first = kept.index(inside[0])
             if list(kept[first : first + len(inside)]) != [d for d in old if x.dims[d] != 1 or d in kept]:

@@ -10,18 +10,22 @@ from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.shapes import Shape, inverse
 from hlod_compiler.passes.simplify.updates import update_before_transpose
 
+_MAY_LEAD_TO_A_TRANSPOSE = ELEMENTWISE | {"transpose"}
+
 
 def raise_transposes(computation: Computation) -> bool:
     """Moves the transposes, and says whether it moved any. It leaves those that met for the other rules to cancel."""
-    instructions = computation.instructions()
-    reads = Counter(operand for op in instructions for operand in op.operands)
+    transposes = computation.find("transpose")
+    if len(transposes) < 2:
+        return False
+    reads = Counter([operand for op in computation.instructions() for operand in op.operands])
     moved = False
-    for op in instructions:
-        if op.opcode == "transpose" and (updates := _updates_between_transposes(op, reads)):
+    for op in transposes:
+        if updates := _updates_between_transposes(op, reads):
             for update in updates:
                 update_before_transpose(update)
             moved = True
-        elif op.opcode == "transpose":
+        elif op.operands[0].opcode in _MAY_LEAD_TO_A_TRANSPOSE:
             inputs = _inputs_above(op, reads)
             if _leaves_fewer_transposes(inputs, op.attrs["dimensions"]):
                 op.become(_raised(op, inputs))
@@ -41,10 +45,10 @@ def _updates_between_transposes(transpose: Instruction, reads: Counter[Instructi
 
 def _inputs_above(transpose: Instruction, reads: Counter[Instruction]) -> list[Instruction]:
     """Returns the values that are read by `transpose` and by the elementwise ops that serve nothing else."""
-    region, reads_inside = [transpose], Counter[Instruction]()
+    region, reads_inside = [transpose], dict[Instruction, int]()
     for op in region:
         for operand in op.operands:
-            reads_inside[operand] += 1
+            reads_inside[operand] = reads_inside.get(operand, 0) + 1
             if operand.opcode in ELEMENTWISE and reads_inside[operand] == reads[operand]:
                 region.append(operand)
     inside = set(region)

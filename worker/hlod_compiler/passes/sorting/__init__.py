@@ -1,6 +1,5 @@
 """Decides how each sort is done: as a selection, a merge sort, a radix sort or a network."""
 
-from collections import defaultdict
 from functools import partial
 
 from hlod_compiler.hlo import build
@@ -15,18 +14,18 @@ from hlod_compiler.passes.sorting.ties import without_ties
 
 def plan_sorts(module: Module, options: Options) -> None:
     for computation in module.sequences():
-        if sorts := [op for op in computation.instructions() if op.opcode == "sort"]:
+        if sorts := computation.find("sort"):
             users = _users(computation)
             for sort in sorts if options.optimize else ():
                 if keys := keys_of(sort.attrs["to_apply"]):
                     select_sliced_end(sort, keys, users)
-            rewrite(computation, partial(_planned, options, _users(computation)))
+            rewrite(computation, partial(_planned, options, _users(computation)), ["sort"])
 
 
 def _users(computation: Computation) -> Users:
     """Gives each op's users. The root counts as read by a tuple."""
-    users = defaultdict(list, computation.users())
-    users[computation.root].append(build.make_tuple([computation.root]))
+    users = computation.users().copy()
+    users[computation.root] = [*users[computation.root], build.make_tuple([computation.root])]
     return users
 
 

@@ -18,7 +18,7 @@ class LoopRewriter:
     """A rewrite rule for the loops that a computation holds now."""
 
     def __init__(self, module: Module, computation: Computation) -> None:
-        self._loops = {op for op in computation.instructions() if op.opcode == "while" and op.shape.is_tuple}
+        self._loops = {op for op in computation.find("while") if op.shape.is_tuple}
         self._surroundings = (
             Surroundings.of(computation, self._loops, _writable(module, computation)) if self._loops else {}
         )
@@ -40,8 +40,8 @@ def _writable(module: Module, computation: Computation) -> set[Instruction]:
     paths = tuple_of(module.parameter_shapes).paths()
     donated = {paths[leaf] for leaf in module.aliases.values()}
     root, loops, writable = computation.root, Loops(), set()
-    for op in computation.instructions():
-        if op.opcode in ("parameter", "get-tuple-element") and op.shape.is_array:
+    for op in computation.find("parameter", "get-tuple-element"):
+        if op.shape.is_array:
             source, path, _ = loops.source(op)
             if source.opcode != "parameter":
                 continue

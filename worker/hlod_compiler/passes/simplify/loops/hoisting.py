@@ -22,7 +22,7 @@ def hoist_invariant_work(loop: OpenLoop) -> None:
         )
 
     for op in loop.body():
-        if op.opcode in ELEMENTAL and op.shape.is_array and all(operand in before for operand in op.operands):
+        if op.opcode in ELEMENTAL and op.shape.is_array and all(map(before.__contains__, op.operands)):
             if not is_costly(op):
                 before[op] = op.copy(before[operand] for operand in op.operands)
             elif op.shape.nbytes <= room:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Container
 from typing import NamedTuple
 
 from hlod_compiler.hlo import build
-from hlod_compiler.hlo.graph import Computation, Instruction, postorder
+from hlod_compiler.hlo.graph import Computation, Instruction, Walk, postorder
 from hlod_compiler.passes.simplify.loops.windows import Users, WindowAnalysis
 
 
@@ -67,6 +67,7 @@ class OpenLoop:
         self._unchanging = {slot: self.initial[slot] for slot in self.invariants}
         self._successors: dict[Instruction, tuple[Instruction, Callable[[Instruction], Instruction]]] = {}
         self._slot_of = {value: slot for slot, value in self._unchanging.items()}
+        self._walk = self._body = Walk([])  # the last ones, with the condition and without
         self.is_edited = False
         self.windows = WindowAnalysis()
 
@@ -80,19 +81,18 @@ class OpenLoop:
 
     def body(self) -> list[Instruction]:
         """Returns the instructions of one turn, without the slots."""
-        return postorder([*self._effects, *self.next.values()], self.next)
+        self._body = self._body.renewed([*self._effects, *self.next.values()])
+        return [op for op in self._body.order if op not in self.next]
 
     def users(self) -> Users:
         """Maps each value to its users in the body and the condition.
 
         A carried slot counts as a user of its next value.
         """
-        users: Users = defaultdict(list)
-        for op in postorder([self._test, *self._test_effects, *self._effects, *self.next.values()], self.next):
-            for operand in dict.fromkeys(op.operands):
-                users[operand].append(op)
+        self._walk = self._walk.renewed([self._test, *self._test_effects, *self._effects, *self.next.values()])
+        users = self._walk.users().copy()
         for slot in self.carried:
-            users[self.next[slot]].append(slot)
+            users[self.next[slot]] = [*users[self.next[slot]], slot]
         return users
 
     def add_slot(self, initial: Instruction, placeholder: Instruction | None = None) -> Instruction:
