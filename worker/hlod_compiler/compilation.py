@@ -36,6 +36,7 @@ class Compilation:
     limits: Limits
     hlo: Module | None = None  # None where the source is LMHLO
     last_pass: str | None = None  # where the hlo stage is to stop early
+    prints_lmhlo: bool = False
     mlir: Op = field(default_factory=core.module)
     entry: str | None = None  # None while all functions are lowered
     signature: Signature | None = None

@@ -80,6 +80,7 @@ def lower(
         with _compiling():
             compilation = read_module(source, options, limits, canonical, must_run=canonical)
             compilation.last_pass, compilation.configs = after, configs or {}
+            compilation.prints_lmhlo = stage == "lmhlo"
             for each in stages_for(compilation, stage).values():
                 each.run(compilation)
             return show(compilation)

@@ -16,7 +16,7 @@ from hlod_compiler.lowering.signature import read_signature
 from hlod_compiler.lowering.to_lmhlo import to_lmhlo
 from hlod_compiler.lowering.to_tfrt import to_tfrt
 from hlod_compiler.lowering.uninitialized import zero_uninitialized
-from hlod_compiler.lowering.verify import verify_lmhlo
+from hlod_compiler.lowering.verify import verify_calls, verify_lmhlo
 from hlod_compiler.lowering.verify.races import refuse_races
 from hlod_compiler.passes.order import run_passes
 from hlod_compiler.tunable import tunable_kernels
@@ -42,12 +42,13 @@ def _assign_buffers(compilation: Compilation) -> None:
             plan = plan_with_double_buffers(compilation.hlo)
         else:
             plan = plan_memory(compilation.hlo, reduce_parameters_in_place=True)
-        compilation.mlir, compilation.peak = to_lmhlo(compilation.hlo, plan), peak_of(plan)
-        (compilation.entry,) = core.symbols(compilation.mlir)
-        if compilation.options.verify:
-            verify_lmhlo(compilation.mlir)
+        compilation.mlir = to_lmhlo(compilation.hlo, plan, with_repeats=not compilation.prints_lmhlo)
+        (compilation.entry,), compilation.peak = core.symbols(compilation.mlir), peak_of(plan)
         if compilation.options.verify_passes:  # what we print must pass as a user's LMHLO too
-            refuse_races(compilation.mlir)
+            verify_lmhlo(printed := to_lmhlo(compilation.hlo, plan))
+            refuse_races(printed)
+        if compilation.options.verify:
+            verify_calls(compilation.mlir)
     if compilation.entry:
         compilation.signature = read_signature(core.symbols(compilation.mlir)[compilation.entry])
 

@@ -9,7 +9,7 @@ from hlod_ir.floats import FORMATS
 
 
 class Type:
-    __slots__ = ("__weakref__", "bits", "element", "kind", "shape", "strides", "text")
+    __slots__ = ("__weakref__", "bits", "element", "kind", "nbytes", "shape", "size", "strides", "text")
 
     def __init__(self, text: str, kind: str, bits: int = 0) -> None:
         self.text = text
@@ -18,15 +18,8 @@ class Type:
         self.element = self
         self.shape: tuple[int, ...] = ()
         self.strides: tuple[int, ...] | None = None  # of a memref that is not row-major
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """Gives the size in bytes, where an element narrower than a byte takes a whole one."""
-        return self.size * -(-self.bits // 8)
+        self.size = 1  # in elements
+        self.nbytes = -(-bits // 8)  # an element narrower than a byte takes a whole one
 
     def __repr__(self) -> str:
         return self.text
@@ -93,5 +86,7 @@ def _shaped(kind: str, shape: tuple[int, ...], element: Type, strides: tuple[int
         layout = f", {affine_map(strides)}" if strides else ""
         found = Type(f"{kind}<{''.join(f'{size}x' for size in shape)}{element}{layout}>", kind, element.bits)
         found.element, found.shape, found.strides = element, shape, strides
+        found.size = math.prod(shape)
+        found.nbytes = found.size * element.nbytes
         _interned[key] = found
     return found

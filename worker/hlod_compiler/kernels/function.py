@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Computation
@@ -47,11 +48,11 @@ class Kernel:
     computation: Computation  # what it computes, alone or with other kernels; parameter i is inputs[i]
     location: Location
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.opcode.replace('-', '_')}_{self.digest[:12]}"
 
-    @property
+    @cached_property
     def blocks(self) -> int:
         return sum(schedule.blocks for schedule in self.schedules)
 
@@ -59,7 +60,7 @@ class Kernel:
     def threads(self) -> int:
         return self.schedules[0].threads
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         """Gives the dynamic shared memory that a launch must ask for. It is 0 where a static buffer is enough."""
         needed: int = max(getattr(schedule, "shared_bytes", 0) for schedule in self.schedules)

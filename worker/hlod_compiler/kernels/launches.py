@@ -3,16 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.printer import Digests
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
 from hlod_compiler.kernels.cudnn_attention import Candidate, candidate_for
 from hlod_compiler.kernels.function import Argument, Kernel
 from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT
 from hlod_compiler.lowering.buffers_of import extent
-from hlod_compiler.lowering.regions import KernelSource, is_kernel, read_kernel
+from hlod_compiler.lowering.regions import is_kernel, read_kernel
+from hlod_compiler.lowering.repeats import REPEAT
 from hlod_compiler.lowering.value_types import memref_of, shape_of_type
 from hlod_compiler.passes.fusion.in_place import updated_values
 from hlod_compiler.passes.fusion.spaces import is_relabelling
@@ -48,61 +50,96 @@ def add_gpu_module(module: Op, functions: Iterable[Op]) -> None:
     module.body.add("gpu.module", attrs={"sym_name": "kernels"}, regions=[body])
 
 
+class _Body(NamedTuple):
+    """What a kernel op computes, whatever its buffers."""
+
+    computation: Computation  # in the form that kernels are written for
+    structure: str  # a hash of it
+    parts: tuple[int, ...]
+    schedule: str
+    added: list[Shape]  # results that the form has added, which need buffers
+    updated: dict[int, "_Body"]  # what a result's buffer must hold before the kernel starts, by the result's number
+
+
 class _Launcher:
     def __init__(self, target: Target, configs: Configs) -> None:
         self.target, self.configs, self.faults = target, configs, Faults()
         self.planned: dict[Hashable, tuple[Fusion, list[Kernel]]] = {}
         self.candidates: dict[str, Candidate] = {}  # by the names of the attention kernels that cuDNN can replace
+        self._bodies: dict[Op, tuple[_Body, int]] = {}  # with their counts of inputs
 
     def replace_in(self, region: Region) -> None:
         ops, region.ops = region.ops, []
         for op in ops:
-            if is_kernel(op):
+            if op.name == REPEAT or is_kernel(op):
                 with self.faults.at(op.location):
-                    region.ops += self.lower(read_kernel(op), op.location)
+                    region.ops += self._replacement(op)
                 continue
             region.ops.append(op)
             for inner in op.regions:
                 self.replace_in(inner)
 
-    def lower(self, source: KernelSource, location: Location) -> list[Op]:
-        body, ops = source.computation, []
-        if not any(output.type.size for output in source.outputs):
+    def _replacement(self, op: Op) -> list[Op]:
+        if op.name != REPEAT:
+            source = read_kernel(op)
+            body, inputs, outputs = (
+                _body(source.computation, source.parts, source.schedule),
+                source.inputs,
+                source.outputs,
+            )
+            self._bodies[op] = body, len(inputs)
+        elif op.attrs["of"] in self._bodies:
+            body, count = self._bodies[op.attrs["of"]]
+            inputs, outputs = list(op.operands[:count]), list(op.operands[count:])
+        else:
+            return []  # the first one's fault has been reported
+        return self._lower(body, inputs, outputs, op.location)
+
+    def _lower(self, body: _Body, inputs: list[Value], outputs: list[Value], location: Location) -> list[Op]:
+        if not any(output.type.size for output in outputs):
             return []
-        if added := to_kernel_form(body, source.schedule):
-            ops += [Op("memref.alloc", (), [memref_of(shape)], location=location) for shape in added]
-            source = source._replace(outputs=[*source.outputs, *(op.result for op in ops)])
-        if len(source.outputs) == 1 and (plain := _copy_or_fill(source, location)) is not None:
+        ops = [Op("memref.alloc", (), [memref_of(shape)], location=location) for shape in body.added]
+        outputs = outputs + [op.result for op in ops]
+        if len(outputs) == 1 and (plain := _copy_or_fill(body.computation, inputs, outputs[0], location)) is not None:
             return plain
-        for number, operand in ({} if source.schedule else updated_values(body, source.parts)).items():
-            before = Computation(body.name, body.parameters, operand)
-            ops += self.lower(KernelSource(before, source.inputs, [source.outputs[number]]), location)
-        for kernel in self.kernels_for(source, location):
+        for number, before in body.updated.items():
+            ops += self._lower(before, inputs, [outputs[number]], location)
+        for kernel in self._kernels_for(body, inputs, outputs, location):
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
             attrs |= {"dynamic_shared_memory_size": kernel.shared_bytes} if kernel.shared_bytes else {}
             if candidate := self.candidates.get(kernel.name):
                 attrs["attention"] = candidate.attrs_beside(kernel)
-            ops.append(Op("gpu.launch_func", [*source.inputs, *source.outputs], attrs=attrs, location=location))
+            ops.append(Op("gpu.launch_func", [*inputs, *outputs], attrs=attrs, location=location))
         return ops
 
-    def kernels_for(self, source: KernelSource, location: Location) -> list[Kernel]:
-        inputs, outputs = _arguments(source)
-        identity = Digests().of(source.computation), source.parts, source.schedule, tuple(inputs), tuple(outputs)
-        if identity not in self.planned:
-            fusion = Fusion(self.target, source.computation, *identity, location)
-            self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))
+    def _kernels_for(self, body: _Body, inputs: list[Value], outputs: list[Value], location: Location) -> list[Kernel]:
+        identity = body.structure, body.parts, body.schedule, *_arguments(inputs, outputs)
+        if (planned := self.planned.get(identity)) is None:
+            fusion = Fusion(self.target, body.computation, *identity, location)
+            planned = self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))
             if candidate := candidate_for(fusion):
-                self.candidates[self.planned[identity][1][0].name] = candidate
-        return self.planned[identity][1]
+                self.candidates[planned[1][0].name] = candidate
+        return planned[1]
 
 
-def _copy_or_fill(source: KernelSource, location: Location) -> list[Op] | None:
+def _body(computation: Computation, parts: tuple[int, ...] = (), schedule: str = "") -> _Body:
+    added = to_kernel_form(computation, schedule)
+    updated = {
+        number: _body(Computation(computation.name, computation.parameters, operand))
+        for number, operand in ({} if schedule else updated_values(computation, parts)).items()
+    }
+    return _Body(computation, Digests().of(computation), parts, schedule, added, updated)
+
+
+def _copy_or_fill(
+    computation: Computation, inputs: Sequence[Value], output: Value, location: Location
+) -> list[Op] | None:
     """Returns a memcpy, a memset or no ops at all, if that does the work. Returns None if a kernel is needed."""
-    op, (output,) = source.computation.root, source.outputs
+    op = computation.root
     while op.opcode == "copy" or (is_relabelling(op) and not output.type.strides):
         op = op.operands[0]
     if op.opcode == "parameter":
-        given = source.inputs[op.attrs["number"]]
+        given = inputs[op.attrs["number"]]
         if given.type.strides != output.type.strides:
             return None
         return [] if extent(given) == extent(output) else [Op("gpu.memcpy", [output, given], location=location)]
@@ -116,23 +153,24 @@ def _copy_or_fill(source: KernelSource, location: Location) -> list[Op] | None:
     return [Op("gpu.memset", [output], attrs={"bits": int.from_bytes(word, "little")}, location=location)]
 
 
-def _arguments(source: KernelSource) -> tuple[list[Argument], list[Argument]]:
-    memrefs, first_output = [*source.inputs, *source.outputs], len(source.inputs)
+def _arguments(inputs: list[Value], outputs: list[Value]) -> tuple[tuple[Argument, ...], tuple[Argument, ...]]:
+    memrefs, first_output = inputs + outputs, len(inputs)
     require(len(memrefs) <= _MOST_ARGUMENTS, f"a kernel takes at most {_MOST_ARGUMENTS} buffers, not {len(memrefs)}")
-    shared, arguments = _overlapping(memrefs, first_output), []
+    extents, arguments = list(map(extent, memrefs)), []
+    shared = _overlapping(extents, first_output)
     for number, memref in enumerate(memrefs):
-        shape, alignment = shape_of_type(memref.type), math.gcd(extent(memref)[1], BUFFER_ALIGNMENT)
+        shape, alignment = shape_of_type(memref.type), math.gcd(extents[number][1], BUFFER_ALIGNMENT)
         if alignment < ELEMENT_TYPES[shape.dtype].nbytes:
             raise Fault(f"a view as {memref.type} must start at a whole element")
         arguments.append(Argument(shape, alignment, number not in shared))
-    return arguments[:first_output], arguments[first_output:]
+    return tuple(arguments[:first_output]), tuple(arguments[first_output:])
 
 
-def _overlapping(memrefs: Sequence[Value], first_output: int) -> set[int]:
+def _overlapping(extents: Sequence[tuple[Value, int, int]], first_output: int) -> set[int]:
     """Returns the numbers of the memrefs that share bytes with another, where one of the two is an output."""
     spans: dict[Value, list[tuple[int, int, int]]] = defaultdict(list)
     found: set[int] = set()
-    for number, (root, start, size) in enumerate(map(extent, memrefs)):
+    for number, (root, start, size) in enumerate(extents):
         for other, other_start, other_end in spans[root] if number >= first_output else ():
             if start < other_end and other_start < start + size:
                 found |= {number, other}

@@ -1,11 +1,12 @@
 """Lowers fused HLO to one LMHLO function, whose arguments are the parameters, the results and an arena, as bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hlod_compiler.hlo.graph import Instruction, Module
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.lowering.memory.plan import MemoryPlan
 from hlod_compiler.lowering.memory.steps import Array, Block, LogicalBuffer, Step
+from hlod_compiler.lowering.repeats import Repeats
 from hlod_compiler.lowering.signature import REPLICAS, argument_attributes, sharding_attributes
 from hlod_compiler.lowering.value_types import memref_of, tensor_of
 from hlod_compiler.lowering.write_calls import CALLS, Call
@@ -15,8 +16,10 @@ from hlod_ir.attributes import Dense, Symbol
 from hlod_ir.core import Op, Region, Value
 from hlod_ir.types import INDEX, Type
 
+KernelWriter = Callable[[Instruction, Sequence[Value], Sequence[Value]], Op]
 
-def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
+
+def to_lmhlo(module: Module, plan: MemoryPlan, *, with_repeats: bool = False) -> Op:
     attributes = argument_attributes(plan)
     body = Region([memref_of(_bytes(buffer)) for buffer in attributes])
     function = core.function(module.entry.name, body)
@@ -26,7 +29,7 @@ def to_lmhlo(module: Module, plan: MemoryPlan) -> Op:
     if module.shardings:
         function.attrs |= sharding_attributes(module.shardings)
     memory = _Memory(plan, dict(zip(attributes, body.arguments, strict=True)), module.entry.name)
-    _Writer(memory, body).write(plan.program.body)
+    _Writer(memory, body, Repeats().kernel_op if with_repeats else kernel_op).write(plan.program.body)
     lowered = core.module(module.name)
     lowered.body.ops = [*memory.globals.values(), function]
     return lowered
@@ -52,9 +55,10 @@ class _Memory:
 class _Writer:
     """Fills one region. Each view is made once, just before its first use."""
 
-    def __init__(self, memory: _Memory, region: Region) -> None:
+    def __init__(self, memory: _Memory, region: Region, kernel_op: KernelWriter) -> None:
         self.memory = memory
         self.region = region
+        self.kernel_op = kernel_op
         self.views: dict[tuple[LogicalBuffer, int, Shape], Value] = {}
         self.offsets: dict[int, Value] = {}
         self.reductions: dict[Instruction, Op] = {}  # those that have started
@@ -73,7 +77,7 @@ class _Writer:
     def plain(self, step: Step) -> Op:
         op, inputs, outputs = step.instruction, self.memrefs(step.inputs), self.memrefs(step.outputs)
         if op.opcode not in CALLS:
-            return kernel_op(op, inputs, outputs)
+            return self.kernel_op(op, inputs, outputs)
         return CALLS[op.opcode](Call(op, inputs, outputs, [array.shape for array in (*step.inputs, *step.outputs)]))
 
     def copy(self, step: Step) -> Op | None:
@@ -104,7 +108,7 @@ class _Writer:
         return Op("lmhlo_gpu.all_reduce_done", operands, location=step.instruction.location)
 
     def regions(self, step: Step) -> list[Region]:
-        return [_Writer(self.memory, Region()).write(block) for block in step.blocks]
+        return [_Writer(self.memory, Region(), self.kernel_op).write(block) for block in step.blocks]
 
     def memrefs(self, arrays: Sequence[Array]) -> list[Value]:
         found = []

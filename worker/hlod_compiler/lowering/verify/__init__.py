@@ -3,6 +3,8 @@
 The ops that become kernels are checked when they are read back as HLO, by `regions.read_kernel`.
 """
 
+from collections.abc import Iterator
+
 from hlod_compiler.lowering.fields import shape_of
 from hlod_compiler.lowering.regions import is_kernel
 from hlod_compiler.lowering.verify import buffers, collectives, convolution, linear_algebra, runtime
@@ -35,6 +37,24 @@ def verify_lmhlo(module: Op) -> None:
             else:
                 buffers.check_global(op)
     verifier.faults.raise_any()
+
+
+def verify_calls(module: Op) -> None:
+    """Checks the library calls in LMHLO that was lowered from verified HLO, which has vouched for the other ops."""
+    faults = Faults()
+    for function in core.symbols(module).values():
+        for op in _outside_kernels(function.body):
+            if op.name in _CHECKS and op.name not in buffers.CHECKS:
+                with faults.at(op.location):
+                    _CHECKS[op.name](op)
+    faults.raise_any()
+
+
+def _outside_kernels(region: Region) -> Iterator[Op]:
+    for op in region.ops:
+        yield op
+        for inner in op.regions if op.name in _CONTROL_FLOW else ():
+            yield from _outside_kernels(inner)
 
 
 class _Verifier:
