@@ -43,6 +43,16 @@ def free_port():
                 return port
 
 
+def is_alive(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    return False
+
+
+def children_of(pid):
+    return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
+
+
 def redis_server():
     unpacked = ROOT / ".tools" / "redis" / "bin" / "redis-server"
     if not (shutil.which("redis-server") or unpacked.exists()):
@@ -118,10 +128,13 @@ class Node(Process):
     def ready(self):
         return self.wait_for(lambda: self.http.get("/readyz").status_code == 200)
 
+    def fork_server(self):
+        (pid,) = [pid for pid in children_of(self.pid) if "forkserver" in Path(f"/proc/{pid}/cmdline").read_text()]
+        return pid
+
     def children(self):
-        """Returns the processes that do this node's jobs."""
-        pids = [pid for file in Path(f"/proc/{self.pid}/task").glob("*/children") for pid in file.read_text().split()]
-        return [int(pid) for pid in pids if "spawn_main" in Path(f"/proc/{pid}/cmdline").read_text()]
+        """Returns the processes that do this node's jobs, and the one that holds its contexts."""
+        return children_of(self.fork_server())
 
     def events(self):
         return [json.loads(line) for line in self.log().splitlines()]

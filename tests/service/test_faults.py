@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from hlod_schemas.jobs import job_id_of
 from hlod_store.jobs import MAX_ATTEMPTS
-from tests.service.processes import temporary_site, until
+from tests.service.processes import children_of, is_alive, temporary_site, until
 from tests.service.programs import (
     assert_works,
     compiled,
@@ -44,11 +45,6 @@ def cluster(_cluster):
     for node in _cluster.workers + _cluster.apis:
         node.ready()
     return _cluster
-
-
-def is_alive(pid):
-    stat = Path(f"/proc/{pid}/stat")
-    return stat.exists() and ") Z " not in stat.read_text()
 
 
 def child_of(api, *, busy=False, other_than=()):
@@ -87,6 +83,33 @@ def test_an_idle_child_is_killed(api):
     until(lambda: len({each["pid"] for each in api.workers()} - {child}) == 2)
 
 
+def test_the_fork_server_is_killed_in_a_job(cluster):
+    api, (worker,) = cluster.apis[0], cluster.workers
+    job_id, child = held_job(api, 6)
+    os.kill(worker.fork_server(), signal.SIGKILL)
+    assert_succeeds(api, job_id, 6)
+    assert not is_alive(child)
+    assert child_of(api) in worker.children()
+
+
+def test_a_child_starts_cold_when_the_fork_server_is_out_of_reach(site):
+    with tempfile.TemporaryDirectory() as folder:
+        api = site.start_api(environment={"TMPDIR": folder}).ready()
+    os.kill(child := child_of(api), signal.SIGKILL)
+    assert child_of(api, other_than=[child]) in children_of(api.pid)
+    assert_works(api)
+    assert "a process starts cold" in api.log()
+
+
+def test_the_fork_server_has_nothing_that_its_forks_could_not_share(cluster):
+    (worker,) = cluster.workers
+    server = Path(f"/proc/{worker.fork_server()}")
+    assert len(list(server.glob("task/*"))) == 1
+    assert not any(str(cluster.data) in os.readlink(each) for each in server.glob("fd/*"))
+    assert "libcuda" not in (server / "maps").read_text()
+    assert os.getpgid(worker.fork_server()) != os.getpgid(worker.pid)  # so Ctrl-C drains, and kills no child
+
+
 def test_a_job_that_always_crashes_fails_with_the_signal(cluster):
     api, crashed = cluster.apis[0], []
     job_id = submit(api, endless())
@@ -103,8 +126,9 @@ def test_a_worker_is_killed_in_a_job(cluster):
     api, (worker,) = cluster.apis[0], cluster.workers
     job_id, child = held_job(api, 4)
     executable = compiled(api, scale(2))
+    orphans = [worker.fork_server(), child, ok(api.http.post("/v1/contexts"), 201)["pid"]]
     worker.kill()
-    until(lambda: not is_alive(child), "the orphan's death")
+    until(lambda: not any(map(is_alive, orphans)), "the orphans' death")
     until(lambda: not api.workers())
     assert compiled(api, scale(2)) == executable  # needs no worker
     worker.start()

@@ -15,6 +15,7 @@ from hlod_schemas.executables import Executable
 from hlod_schemas.jobs import Capabilities, JobRecord
 from hlod_schemas.settings import Settings
 from hlod_worker import child_main
+from hlod_worker.fork_server import ProcessContext
 from hlod_worker.outcome import Outcome, Part
 from hlod_worker.self_check import Environment
 
@@ -31,7 +32,7 @@ class Child:
     pid = 0  # until it is warm
     capabilities: Capabilities
 
-    def __init__(self) -> None:
+    def __init__(self, context: ProcessContext) -> None:
         self.needs_replacing = asyncio.Event()
         self._on_stage: Callable[[str], None] = lambda _: None  # of the job in hand
         self._in_job = asyncio.Lock()
@@ -41,16 +42,16 @@ class Child:
             1,
             initializer=child_main.initialize,
             initargs=(os.getpid(), self._childs_end),
-            context=multiprocessing.get_context("spawn"),
+            context=context,
         )
 
     async def start(self, settings: Settings) -> None:
         """Starts the process, and waits until it is warm.
 
-        Call this on the event loop's thread, since the child is killed when the thread that started it ends.
+        Call this on the event loop's thread, since a child that is not forked is killed when the thread that started it ends.
         """
         warming = self._pool.schedule(child_main.warm_up, [settings])
-        # Now the pipe ends when the child does, and pebble cannot start a cold process in its place.
+        # Now the pipe ends when the child does, and pebble cannot start another process in its place.
         self._childs_end.close()
         self.pid, self.capabilities = await _result(warming)
         asyncio.get_running_loop().add_reader(self._progress, self._read_progress)

@@ -1,6 +1,5 @@
 """Holds the functions that run in a child process. The parent imports it too, so the compiler is imported late."""
 
-import ctypes
 import os
 import signal
 import threading
@@ -14,6 +13,7 @@ from hlod_schemas.jobs import Capabilities, JobRecord
 from hlod_schemas.logs import request_id, start_logging
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings
+from hlod_worker.lifetime import follow_worker
 from hlod_worker.outcome import Outcome, Part
 from hlod_worker.self_check import Environment
 
@@ -21,28 +21,16 @@ if TYPE_CHECKING:
     from hlod_worker.handler import JobHandler
     from hlod_worker.steps import Control
 
-_PR_SET_PDEATHSIG = 1
-
-
 _progress: Connection
 _handler: "JobHandler"
 _owns_gpu: bool
 _controls: dict[int, "Control"] = {}  # of the job in hand, by its number
 
 
-def initialize(parent: int, progress: Connection) -> None:
+def initialize(worker: int, progress: Connection) -> None:
     global _progress
     _progress = progress
-    follow_parent(parent)
-
-
-def follow_parent(parent: int) -> None:
-    """Makes this process end with its parent, and ignore the signals that are sent to the parent's group."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler would never run inside native code
-    os.setsid()  # a signal to the parent's group means "drain", and must not end the jobs
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before that took effect
-        os._exit(1)
+    follow_worker(worker)
 
 
 def warm_up(settings: Settings) -> tuple[int, Capabilities]:

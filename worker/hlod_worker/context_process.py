@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import multiprocessing
 import os
 import secrets
 import socket
@@ -14,7 +13,8 @@ from hlod_schemas.jobs import Endpoint
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings
 from hlod_store.shutdown import Shutdown, wait_or_cancel
-from hlod_worker import child_main
+from hlod_worker.fork_server import process_context
+from hlod_worker.lifetime import follow_worker
 
 _LOOPBACK = "127.0.0.1"
 
@@ -46,8 +46,13 @@ class ContextProcess:
             while True:
                 await _readable(self._listener.fileno())
                 arguments = os.getpid(), self._listener, self.endpoint, self._settings
-                process = multiprocessing.get_context("spawn").Process(target=_main, args=arguments, daemon=True)
-                process.start()
+                process = (await process_context()).Process(target=_main, args=arguments, daemon=True)
+                try:
+                    process.start()
+                except (OSError, EOFError) as error:  # the fork server has just died, or processes have run out
+                    log.warning("the contexts' process cannot start", extra={"reason": repr(error)})
+                    self._turn_away_waiting()
+                    continue
                 try:
                     await _readable(process.sentinel)
                 except asyncio.CancelledError:
@@ -69,8 +74,8 @@ class ContextProcess:
                 self._listener.accept()[0].close()
 
 
-def _main(parent: int, listener: socket.socket, endpoint: Endpoint, settings: Settings) -> None:
-    child_main.follow_parent(parent)
+def _main(worker: int, listener: socket.socket, endpoint: Endpoint, settings: Settings) -> None:
+    follow_worker(worker)
     from hlod_worker.context_server import serve  # the runtime, which the parent does without
 
     serve(listener, endpoint, settings)

@@ -9,6 +9,7 @@ from hlod_schemas.jobs import Capabilities
 from hlod_schemas.problems import ErrorCode, Failure
 from hlod_schemas.settings import Settings
 from hlod_worker.child import Child, ChildDied
+from hlod_worker.fork_server import process_context
 
 _RESTART_PAUSE = 1.0
 _OWNER = 0  # the slot of the child that opens the GPU
@@ -145,7 +146,7 @@ class Pool:
                 await asyncio.sleep(_RESTART_PAUSE)
 
     async def _start_child(self, slot: int) -> Child:
-        child = Child()
+        child = Child(await process_context())
         settings = self._settings if slot == _OWNER else self._settings.model_copy(update={"device": "host"})
         try:
             await child.start(settings)

@@ -121,7 +121,7 @@ def install_faults():
     runner.check_program, hlod_runtime.Executable.run_replicas = noting, run_with_fault
 
 
-if {"--multiprocessing-fork", "doctor"} & set(sys.orig_argv):
+if {"--multiprocessing-fork", "doctor"} & set(sys.orig_argv) or "multiprocessing.forkserver" in sys.orig_argv[-1]:
     install_device()
     install_compiler()
     install_faults()
