@@ -143,6 +143,66 @@ def test_a_fault_is_reported_with_its_line(old, new, line, message):
     assert refusal.value.diagnostics[0].location.line == line
 
 
+REPEATS = """\
+module {
+  func.func @main(%arg0: !tfrt_gpu.buffer, %arg1: !tfrt_gpu.buffer, %arg2: !tfrt_gpu.context) {
+    %0 = tfrt.constant.ui64 8
+    %1 = tfrt.constant.ui64 18446744073709551615
+    %2 = tfrt.constant.i32 2147483647
+    %3 = tfrt_gpu.mem.view %arg0, %0, %1
+    %4 = tfrt_gpu.mem.view %arg1, %1, %0
+    %5 = tfrt_gpu.mem.view %4, %0, %0
+    %6 = tfrt_gpu.module.load %arg2 {file = "%arg0"}
+    %7 = tfrt_gpu.module.load %arg2 {file = "%arg1"}
+    %8 = tfrt_gpu.dnn.create %arg2
+    %9 = tfrt_gpu.dnn.create %arg2
+    %10:2 = tfrt.call @f(%5) : (!tfrt_gpu.buffer) -> (i32, i32)
+    %11 = tfrt.call @g(%10#0) : (i32) -> (i32)
+    %12 = tfrt.call @g(%10#1) : (i32) -> (i32)
+    tfrt.return %12 : i32
+  }
+}
+"""
+
+
+def test_lines_that_repeat_keep_their_own_operands_attributes_and_places():
+    module = parse_module(REPEATS, verify=True)
+    assert print_module(module) == REPEATS
+    ops = module.body.ops[0].body.ops
+    assert [op.location[:3] for op in ops] == [(line, 5, op.name) for line, op in enumerate(ops, 3)]
+    assert ops[8].attrs is not ops[9].attrs
+
+
+def test_an_op_that_starts_like_an_earlier_one_may_go_on_in_the_next_line():
+    text = REPEATS.replace("%7 = tfrt_gpu.module.load %arg2", "%7 = tfrt_gpu.module.load %arg2\n")
+    module = parse_module(text.replace(' {file = "%arg0"}', ""))
+    assert [op.attrs for op in module.walk() if op.name == "tfrt_gpu.module.load"] == [{}, {"file": "%arg1"}]
+
+
+def test_an_alias_that_is_defined_again_changes_the_lines_after_it():
+    function = 'func.func @f() {\n  "lmhlo.terminator"() {a = #a} : () -> ()\n}\n'
+    module = parse_module(f"#a = 1\n{function}#a = 2\n{function}")
+    assert [each.body.ops[0].attrs for each in module.body.ops] == [{"a": 1}, {"a": 2}]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lines", "message"),
+    [
+        ("%4, %0, %0", "%4, %0, %2", [8], "must be ui64, not i32"),
+        ("%4, %0, %0", "%4, %0, %9", [8], "%9 is not defined"),
+        ("%5 =", "%4 =", [8], "%4 is defined twice"),
+        ("%2 =", "%1 =", [5], "%1 is defined twice"),
+        ("i32 2147483647", "i32 4294967296", [5], "not a value of type i32"),
+        ("create %arg2", "create %arg0", [11, 12], "must be !tfrt_gpu.context"),
+        ("%11 =", "tfrt.return %2 : i32\n    %11 = tfrt.return %2 : i32\n    %13 =", [15], "has 0 results, but 1"),
+    ],
+)
+def test_a_fault_in_a_line_that_repeats_is_reported(old, new, lines, message):
+    with pytest.raises(InvalidModule, match=message) as refusal:
+        parse_module(REPEATS.replace(old, new), verify=True)
+    assert [each.location.line for each in refusal.value.diagnostics] == lines
+
+
 def test_text_that_is_cut_short_is_refused():
     for length in range(MODULE.index("module") + 1, len(MODULE) - 1, 7):
         with pytest.raises(InvalidModule):

@@ -13,25 +13,39 @@ from hlod_ir.dialects import FORMS
 from hlod_ir.forms import Form
 from hlod_ir.numbers import part_of
 from hlod_ir.scanner import STRING, UnexpectedToken, token
-from hlod_ir.types import Type, tensor
+from hlod_ir.types import SCALARS, Type, tensor
+from hlod_ir.verifier import verify_form
 
-_VALUE = token(r"(%[\w$.\-]+)(?:#(\d{1,9}))?")
-_RESULT = token(r"(%[\w$.\-]+)(?::(\d{1,9}))?")
+_VALUE_NAME = r"(%[0-9A-Za-z_$.\-]++)"
+_VALUE = token(_VALUE_NAME + r"(?:#(\d{1,9}))?")
+_RESULT = token(_VALUE_NAME + r"(?::(\d{1,9}))?")
 _ALIAS = token(r"#([\w.$]+)\s*=")
 _BLOCK = token(r"\^\w+")
 _VISIBILITY = token(r'"?(?:private|public)"?')
 _LOCATION = token(rf'loc\((?:{STRING}|[^"\n])*\)')
+# A line with at most one result. It may hold a whole op, since what follows can only start an op or end a block.
+# Its length is bounded, or many ops on one line would take quadratic time.
+_LINE = re.compile(rf'(?:{_VALUE_NAME} = )?(["a-z].{{,4000}}+)(?<!{{)\n\s*+(?=[%"}}]|\w++\.)', re.ASCII)
+_OPERAND = re.compile(_VALUE_NAME)
+_INTEGER_CONSTANT = re.compile(r"(tfrt\.constant\.(u?i32|u?i64)) ([0-9]{1,19})")
 _OLDER_NAMES = {"module": "builtin.module", "func": "func.func", "builtin.func": "func.func", "return": "func.return"}
 
+_KnownOp = tuple[str, list[Type], dict[str, Any]]  # a name, the types of the results, and the attributes
 
-def parse_module(text: str, max_depth: int = 200) -> Op:
-    """Parses a module. Raises InvalidModule at the first fault of syntax."""
-    parser, faults = _Parser(text, max_depth), Faults()
+
+def parse_module(text: str, max_depth: int = 200, *, verify: bool = False) -> Op:
+    """Parses a module. Raises InvalidModule at the first fault of syntax.
+
+    With `verify` it does the work of `verify_forms` too, in less time, since a line that repeats is checked once.
+    """
+    parser = _Parser(text, max_depth, verify)
+    faults = parser.faults
     module = core.module()
     try:
         while not parser.at_end:
             if alias := parser.match(_ALIAS):
                 parser.aliases[alias[1]] = parser.match(_LOCATION) or parser.attribute()
+                parser.known_lines.clear()
             else:
                 module.body.ops.append(parser.op())
     except Fault as fault:
@@ -46,11 +60,48 @@ def parse_module(text: str, max_depth: int = 200) -> Op:
 
 
 class _Parser(AttributeParser):
-    def __init__(self, text: str, max_depth: int) -> None:
+    def __init__(self, text: str, max_depth: int, verify: bool) -> None:
         super().__init__(text, max_depth)
+        self.verify, self.faults = verify, Faults()
         self.scope: dict[str, list[Value]] = {}
         self.shadowed: dict[str, list[Value]] = {}  # what the current block's names stood for outside it
         self.current_op: str | None = None
+        self.known_lines: dict[tuple[str | Type, ...], _KnownOp] = {}  # by their text, with types for operands
+
+    def ops(self) -> list[Op]:
+        """Reads the ops of a block, and its closing brace."""
+        ops = []
+        while (line := _LINE.match(self.text, self.position)) or not self.accept("}"):
+            ops.append(self.op_in_line(line) if line else self.op())
+        return ops
+
+    def op_in_line(self, line: re.Match[str]) -> Op:
+        """Reads the op that starts a line.
+
+        Most lines differ from an earlier one only in their values' names. Such an op is copied, and not read again.
+        """
+        label, text = line.groups()
+        if "%" in text:
+            parts, scope = _OPERAND.split(text), self.scope
+            try:
+                operands = [scope[name][0] for name in parts[1::2]]
+            except LookupError:
+                return self.op()
+            parts[1::2] = [operand.type for operand in operands]
+            known = self.known_lines.get(key := tuple(parts))
+        else:
+            operands, known = [], self.known_lines.get(key := (text,)) or _integer_constant(text)
+        if known is None or (label and len(known[1]) != 1):
+            op = self.op()
+            if self.position == line.end() and op.operands == operands and not op.regions and not self.faults.found:
+                self.known_lines[key] = op.name, [result.type for result in op.results], op.attrs
+            return op
+        name, result_types, attrs = known
+        op = Op(name, operands, result_types, attrs.copy(), (), self.location(name))
+        self.current_op, self.position = name, line.end()
+        if label:
+            self.bind(label, op.results)
+        return op
 
     def op(self) -> Op:
         start, results = self.location(), []
@@ -78,6 +129,11 @@ class _Parser(AttributeParser):
             named += count
         if results and named != len(op.results):
             raise Fault(f"{name} has {len(op.results)} results, but {named} are named")
+        if self.verify:
+            try:
+                verify_form(op)
+            except Fault as fault:
+                self.faults.add(op.location, str(fault))
         return op
 
     def module(self) -> Op:
@@ -180,8 +236,7 @@ class _Parser(AttributeParser):
             region.arguments.append(Value(type))
             self.bind(label, region.arguments[-1:])
         with self.nested():
-            while not self.accept("}"):
-                region.ops.append(self.op())
+            region.ops += self.ops()
         self.scope.update(self.shadowed)
         self.shadowed = outer
         return region
@@ -226,6 +281,13 @@ class _Parser(AttributeParser):
 
 
 _SPECIAL_SYNTAX = {"builtin.module": _Parser.module, "func.func": _Parser.function, "memref.global": _Parser.constant}
+
+
+def _integer_constant(text: str) -> _KnownOp | None:
+    """Reads a size or an offset in one step. Such lines are many, and few of them are equal."""
+    if (found := _INTEGER_CONSTANT.fullmatch(text)) and (value := int(found[3])) < 1 << SCALARS[found[2]].bits - 1:
+        return found[1], [SCALARS[found[2]]], {"value": value}
+    return None
 
 
 @cache

@@ -3,20 +3,20 @@
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, Faults
 from hlod_ir.dialects import FORMS
-from hlod_ir.forms import Form
 
 
 def verify_forms(module: Op) -> None:
     faults = Faults()
     for op in module.walk():
         try:
-            _verify(op, FORMS[op.name])
+            verify_form(op)
         except Fault as fault:
             faults.add(op.location, str(fault))
     faults.raise_any()
 
 
-def _verify(op: Op, form: Form) -> None:
+def verify_form(op: Op) -> None:
+    form = FORMS[op.name]
     for name, required, kind in form.known_attrs:
         if name not in op.attrs:
             if required:

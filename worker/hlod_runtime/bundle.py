@@ -163,7 +163,7 @@ class Manifest:
     def for_callers(self) -> dict[str, Any]:
         """Returns the fields as the API shows them, with the shapes of whole arrays."""
         parameters, results = (tuple(spec.whole for spec in specs) for specs in (self.parameters, self.results))
-        return asdict(replace(self, parameters=parameters, results=results)) | {"devices": self.devices}
+        return _fields_of(replace(self, parameters=parameters, results=results)) | {"devices": self.devices}
 
 
 @dataclass(frozen=True)
@@ -174,12 +174,15 @@ class Bundle:
 
     def to_bytes(self) -> bytes:
         """Returns the bundle's file. It has no dates and no compression, so equal bundles give equal bytes anywhere."""
-        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "id": self.manifest.id, **asdict(self.manifest)}
+        manifest = {"format_version": FORMAT_VERSION, "id": self.manifest.id, **_fields_of(self.manifest)}
         for spec in () if self.manifest.is_sharded else (*manifest["parameters"], *manifest["results"]):
             del spec["sharding"]
         if not self.manifest.needs_zeroing:
             del manifest["needs_zeroing"]
-        entries = {MANIFEST: json.dumps(manifest, sort_keys=True).encode(), PROGRAM: self.program.encode()}
+        entries = {
+            MANIFEST: json.dumps(manifest, sort_keys=True, default=vars).encode(),
+            PROGRAM: self.program.encode(),
+        }
         archive = io.BytesIO()
         with zipfile.ZipFile(archive, "w") as bundle:
             for path, data in [*entries.items(), *sorted(self.files.items())]:
@@ -202,6 +205,14 @@ class Bundle:
 
 def executable_id(key: dict[str, str]) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+
+
+def _fields_of(manifest: Manifest) -> dict[str, Any]:
+    """Does the work of `asdict` without its slow deep copies. A spec's sharding stays an object."""
+    fields = vars(manifest).copy()
+    for name in ("arguments", "parameters", "results", "kernels"):
+        fields[name] = tuple(vars(each).copy() for each in fields[name])
+    return fields | {"peak": manifest.peak and asdict(manifest.peak)}
 
 
 def _read_spec(spec: dict[str, Any]) -> TensorSpec:

@@ -48,7 +48,7 @@ class Child:
     async def start(self, settings: Settings) -> None:
         """Starts the process, and waits until it is warm.
 
-        Call this on the event loop's thread, since a child that is not forked is killed when the thread that started it ends.
+        Call this on the event loop's thread, since a cold child is killed when the thread that started it ends.
         """
         warming = self._pool.schedule(child_main.warm_up, [settings])
         # Now the pipe ends when the child does, and pebble cannot start another process in its place.

@@ -1,10 +1,12 @@
 """Compiles into the store, unless the executable is there already."""
 
+import gc
 import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 
 import hlod_compiler as compiler
@@ -50,7 +52,8 @@ class CachingCompiler:
         if known := self._executables.cached_response(request, [this_compiler]):
             executable = Executable.model_validate_json(known)
         else:
-            executable = self._from_source(source, options)
+            with _without_garbage_collection():
+                executable = self._from_source(source, options)
             self._executables.cache_response(request, this_compiler, executable)
         self._counts["compiles/hit" if executable.cached else "compiles/miss"] += 1
         return executable
@@ -141,6 +144,18 @@ class _KernelCache:
             self._artifacts.put_many({_KERNELS + key: kernel for key, kernel in kernels.items()})
         except Failure as failure:
             log.warning("the kernel cache cannot be written", extra={"reason": str(failure)})
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pauses the collector until a compile's objects are all garbage, so that it walks them once and not thrice."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _options(options: CompileOptions, verify: bool = True) -> compiler.Options:

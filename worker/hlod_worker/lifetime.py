@@ -1,4 +1,4 @@
-"""Makes a worker's processes end with it, even if it is killed: the fork server follows it, and each fork the server."""
+"""Makes a worker's processes end with it, even if it is killed. The fork server follows it, and the forks follow."""
 
 import ctypes
 import os

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import InvalidModule
 from hlod_ir.parser import parse_module
-from hlod_ir.verifier import verify_forms
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices.calls import Buffer
 from hlod_runtime.program import (
@@ -33,11 +32,9 @@ HANDLERS: dict[str, Handler] = {
 
 def parse(bundle: Bundle) -> Op:
     try:
-        module = parse_module(bundle.program)
-        verify_forms(module)
+        return parse_module(bundle.program, verify=True)
     except InvalidModule as error:
         raise BadBundle(f"the program cannot be read: {error}") from error
-    return module
 
 
 def bind(module: Op, context: BindContext, arguments: Sequence[Buffer]) -> Block:
