@@ -8,7 +8,20 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import attention, bounds, compile_time, dumps, growth, loops, memory_bound, page, peer, run_time, tuning
+from benchmarks import (
+    attention,
+    bounds,
+    compile_time,
+    dumps,
+    growth,
+    load,
+    loops,
+    memory_bound,
+    page,
+    peer,
+    run_time,
+    tuning,
+)
 from benchmarks.corpus import Unavailable
 from benchmarks.estimates import accuracy, beside_xla
 from benchmarks.figures import Section, at_most, summary, table
@@ -26,6 +39,12 @@ def _service() -> Section:
     return Section(figures, table(["Request", "p50 ms"], p50.items()))
 
 
+def _child() -> Section:
+    from benchmarks import child  # it starts a service too
+
+    return child.replacement()
+
+
 def _contexts() -> Section:
     from benchmarks import contexts  # it needs the service's dependencies too
 
@@ -36,7 +55,9 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "compile": compile_time.cold,
     "edit": compile_time.after_an_edit,
     "growth": growth.growth,
+    "load": load.networks,
     "service": _service,
+    "child": _child,
     "contexts": _contexts,
     "host": run_time.on_the_host,
     "tuning": tuning.on_the_host,
@@ -55,8 +76,8 @@ def _machine() -> Section:
     level, tools = backends.versions("host")["cpu"].split()[0], backends.versions("sm_90")
     hardware = f"{len(os.sched_getaffinity(0))} cores of an {model} ({level})"
     software = f"Python {platform.python_version()}, LLVM {tools['llvm']} and ptxas {tools['ptxas']}"
-    load = f"The load average, with this run in it, was {os.getloadavg()[1]:.1f}."
-    return Section([], f"Measured on {hardware}, with {software}.\nXLA is that of JAX {peer.version()}. {load}")
+    busy = f"The load average, with this run in it, was {os.getloadavg()[1]:.1f}."
+    return Section([], f"Measured on {hardware}, with {software}.\nXLA is that of JAX {peer.version()}. {busy}")
 
 
 def main() -> int:
