@@ -8,6 +8,7 @@ from typing import Any
 from hlod_compiler.hlo.attribute_syntax import SYNTAX, braced, shapes_text
 from hlod_compiler.hlo.graph import ELIDED, Computation, Instruction, Module
 from hlod_compiler.hlo.literals import literal_text
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS
 from hlod_compiler.hlo.shapes import Shape, tuple_of
 
@@ -93,7 +94,6 @@ class Digests:
 
     def __init__(self) -> None:
         self._known: dict[Computation, str] = {}
-        self._shapes: dict[Shape, str] = {}
 
     def of(self, computation: Computation) -> str:
         if computation not in self._known:
@@ -102,17 +102,17 @@ class Digests:
 
     def _text(self, computation: Computation) -> str:
         """Writes a row for each instruction. Plans name kernels by these digests, so the text must keep its form."""
-        shapes = self._shapes
-        numbers: dict[Instruction, str] = {}
+        order = computation.instructions()
+        number_of = dict(zip(order, map(str, range(len(order))), strict=True)).__getitem__
         attributes: dict[int, str] = {}  # by the dictionary's identity, since many instructions share one
         rows = []
-        for number, op in enumerate(computation.instructions()):
-            numbers[op] = str(number)
-            shape = shapes.get(op.shape) or shapes.setdefault(op.shape, repr(op.shape.fields))
+        for op in order:
             if not (attrs := attributes.get(id(op.attrs)) if op.attrs else "[]"):
                 attrs = attributes[id(op.attrs)] = repr([*map(self._plain, op.attrs.values())])
-            rows.append(f"('{op.opcode}', {shape}, [{', '.join([numbers[x] for x in op.operands])}], {attrs})")
-        results = ", ".join([numbers[op] for op in (computation.root, *computation.effects)])
+            rows.append(
+                f"('{op.opcode}', {_fields_text(op.shape)}, [{', '.join(map(number_of, op.operands))}], {attrs})"
+            )
+        results = ", ".join(map(number_of, (computation.root, *computation.effects)))
         return f"[[{results}], {', '.join(rows)}]"
 
     def _plain(self, value: Any) -> Any:
@@ -125,6 +125,11 @@ class Digests:
             if value and isinstance(value, tuple) and isinstance(value[0], Computation)
             else value
         )
+
+
+@memoized
+def _fields_text(shape: Shape) -> str:
+    return repr(shape.fields)
 
 
 def canonicalize(module: Module) -> str:

@@ -12,11 +12,13 @@ _ARRAY = token(r"(\w++)\s*+\[([^\[\]]*)\](?:(?:\s++(?=\{\s*+[\d:]))?\{([\d,\s]*)
 _BEFORE_VALUES = token(r"(\w+)\[([^\[\]]*)\](?:\{([\d,\s]*)(:[^{}]*)?\})?")  # where braces after a space are no layout
 _FLAT_TUPLE = token(r"(\([^()]*+\))")
 _SIZE = re.compile(r"\s*(<=)?\s*(\d{1,30})\s*", re.ASCII)
+_STATIC_SIZES = re.compile("[0-9]{1,30}+(?:,[0-9]{1,30}+)*+")
 _FLAT_VALUE = token(rf'({STRING}|\{{(?:{STRING}|[^"{{}}]++)*+\}}|[\w%.\-+>]++)(?=[\s,]|\Z)')
 _MESH_VALUE = token(f"({MESH_GROUPS})")  # it has a space, and may have a comma, outside all brackets
 _VALUE_PIECE = re.compile(rf'{STRING}|[^"\s,(){{}}\[\]]+|\s+|.')
 _MOST_BYTES = 1 << 48
 _MOST_DIMENSIONS = 64
+_ROW_MAJOR = [",".join(map(str, reversed(range(rank)))) for rank in range(_MOST_DIMENSIONS + 1)]  # by rank
 
 
 class Reader(Scanner):
@@ -82,19 +84,28 @@ def _array_shape(dtype: str, dims: str, layout: str | None, tiling: str | None) 
         return TOKEN
     if dtype not in ELEMENT_TYPES:
         raise Fault(f"the element type {dtype} is not supported; there are {', '.join(ELEMENT_TYPES)}")
-    sizes = []
-    for size in dims.split(",") if dims.strip() else ():
-        if not (found := _SIZE.fullmatch(size)):
-            raise Fault(f"a dimension is a size such as 8, or a bound such as <=8, not {size.strip()[:40]!r}")
-        sizes.append(found)
-    require(len(sizes) <= _MOST_DIMENSIONS, f"an array has more dimensions than the limit of {_MOST_DIMENSIONS}")
-    shape = Shape(dtype, tuple(int(size[2]) for size in sizes), None, tuple(d for d, s in enumerate(sizes) if s[1]))
-    if math.prod(size or 1 for size in shape.dims) * ELEMENT_TYPES[dtype].nbytes > _MOST_BYTES:
+    sizes, dynamic = _sizes(dims)
+    if len(sizes) > _MOST_DIMENSIONS:
+        raise Fault(f"an array has more dimensions than the limit of {_MOST_DIMENSIONS}")
+    shape = Shape(dtype, sizes, None, dynamic)
+    if math.prod(filter(None, sizes)) * ELEMENT_TYPES[dtype].nbytes > _MOST_BYTES:
         raise Fault(f"{shape} is too large: the limit for one array is 2^48 bytes")
     require("T(" not in (tiling or ""), "tiled layouts, which TPUs use, are not supported: send the unoptimised module")
-    if layout is None:
+    if layout is None or layout == _ROW_MAJOR[shape.rank]:
         return shape
     order = [int(d[:9]) for d in layout.replace(",", " ").split()]
     if sorted(order) != list(range(shape.rank)):
         raise Fault(f"the layout {{{layout}}} must name each dimension of {shape}")
     return shape.with_layout(order)
+
+
+def _sizes(dims: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the dimensions' sizes, and which of them are only bounds."""
+    if _STATIC_SIZES.fullmatch(dims):
+        return tuple(map(int, dims.split(","))), ()
+    sizes = []
+    for size in dims.split(",") if dims.strip() else ():
+        if not (found := _SIZE.fullmatch(size)):
+            raise Fault(f"a dimension is a size such as 8, or a bound such as <=8, not {size.strip()[:40]!r}")
+        sizes.append(found)
+    return tuple(int(size[2]) for size in sizes), tuple(d for d, size in enumerate(sizes) if size[1])

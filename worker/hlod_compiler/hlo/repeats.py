@@ -60,7 +60,8 @@ class Repeats:
                 try:
                     operands = tuple(map(value_of, _BETWEEN_OPERANDS.split(inside.removeprefix("%"))))
                 except KeyError:
-                    return
+                    if not (operands := self._with_shapes(inside, values)):
+                        return
 
             form: Hashable = opcode if before is None else (opcode, before, not callee, between, after)
             if opcode == "constant" or opcode == "custom-call":  # their attributes depend on their shapes
@@ -70,7 +71,7 @@ class Repeats:
                 return
 
             source = self._header.source_of(metadata) if metadata else None
-            location = Location._make((row, column + len(lead), name, source, ()))
+            location = Location(row, column + len(lead), name, source)
             op = Instruction(model.opcode, shape, operands, model.attrs, location, name)
             if opcode == "parameter":
                 if not _NUMBER.fullmatch(inside):
@@ -92,6 +93,17 @@ class Repeats:
         form = self._new_forms.pop(self._reader.position, None)
         if form and (op.opcode in _REPEATABLE or is_annotation):
             self._models[form] = op
+
+    def _with_shapes(self, text: str, values: Mapping[str, Instruction]) -> tuple[Instruction, ...]:
+        """Reads operands that each follow their shape, as older printers write them. It gives none if that fails."""
+        operands = []
+        for written in text.split(", "):
+            shape_text, _, name = written.lstrip(" ").partition(" ")
+            shape, operand = self._reader.shape_in(shape_text), values.get(name.removeprefix("%"))
+            if not shape or not operand or shape.plain is not operand.shape.plain or " " in name:
+                return ()
+            operands.append(operand)
+        return tuple(operands)
 
     def _add_callee(self, op: Instruction, model: Instruction, name: str) -> bool:
         if not (callee := self._callees.get(name)):

@@ -32,7 +32,7 @@ class SourceMap:
             listing = listings[computation] = _Listing([], {})
             for number, op in enumerate(computation.instructions()):
                 line, column, name, source, _ = op.location
-                op.location = Location._make((line, column, name, source, (number,)))
+                op.location = Location(line, column, name, source, (number,))
                 listing.locations.append(op.location)
                 if op.opcode in CALLERS:
                     listing.callees[number] = [listings[callee] for callee in op.callees]

@@ -22,7 +22,7 @@ def pass_elided_constants(module: Module) -> None:
 
 
 def _supply(computation: Computation, values: Values) -> Computation:
-    rewrite(computation, partial(_supplied, values))
+    rewrite(computation, partial(_supplied, values), {ELIDED, "get-tuple-element", *CONTROL_FLOW})
     return computation
 
 
@@ -45,7 +45,7 @@ def _supplied(values: Values, op: Instruction) -> Instruction | None:
 def _numbers_in(op: Instruction) -> set[int]:
     if op.opcode == ELIDED:
         return {op.attrs["number"]}
-    inner = (each for callee in op.callees for each in callee.instructions()) if op.opcode in CONTROL_FLOW else ()
+    inner = (each for callee in op.callees for each in callee.find(ELIDED, *CONTROL_FLOW))
     return set().union(*map(_numbers_in, inner))
 
 

@@ -94,7 +94,7 @@ def _copy(op: Instruction, operands: tuple[Instruction, ...], path: Path) -> Ins
     location = op.location
     if path != () and location.path:
         line, column, name, source, own = location
-        location = Location._make((line, column, name, source, path + own if path else ()))
+        location = Location(line, column, name, source, path + own if path else ())
     return Instruction(op.opcode, op.shape, operands, op.attrs, location, op.name)
 
 

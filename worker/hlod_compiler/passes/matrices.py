@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo import build
 from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.memo import memoized
 from hlod_compiler.hlo.rules.reductions import dot_dimensions
 from hlod_compiler.hlo.shapes import SMALL_FLOATS, other_dimensions
 from hlod_compiler.hlo.strided import Grouping, dot_groupings, group_sizes
@@ -139,6 +140,7 @@ class RaggedProduct(NamedTuple):
         return min((self.length + (self.groups + more_groups) * (tile - 1)) // tile, self.length)
 
 
+@memoized
 def half_holding(*dtypes: str) -> str | None:
     """Gives bf16 or f16, if it holds every value of these types exactly."""
     return next((half for half, held in _EXACT_IN.items() if held.issuperset(dtypes)), None)

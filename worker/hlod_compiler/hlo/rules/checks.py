@@ -49,10 +49,10 @@ def check_rank(what: str, values: Sequence[object], shape: Shape) -> None:
 
 
 def check_call(role: str, callee: ComputationLike, arguments: Iterable[Shape], result: Shape | None = None) -> Shape:
-    takes, given = tuple_of(parameter.shape.plain for parameter in callee.parameters), tuple_of(arguments)
+    takes, given = [parameter.shape.plain for parameter in callee.parameters], list(arguments)
     gives = callee.root.shape.plain
     if takes != given:
-        raise Fault(f"the {role} {callee.name} takes {takes}, but is given {given}")
+        raise Fault(f"the {role} {callee.name} takes {tuple_of(takes)}, but is given {tuple_of(given)}")
     if result is not None and gives != result:
         raise Fault(f"the {role} {callee.name} must give {result}, but gives {gives}")
     return gives

@@ -23,6 +23,8 @@ from hlod_compiler.hlo.shapes import (
 )
 from hlod_ir.diagnostics import Fault, require
 
+_DOT_ATTRS = [f"{name}_dims" for name in DotDimensions._fields]
+
 
 def _reduced_inputs(op: InstructionLike) -> list[Shape]:
     found, count = shapes(op), len(op.operands) // 2
@@ -66,7 +68,7 @@ def select_and_scatter(op: InstructionLike) -> Shape:
 
 
 def dot_dimensions(op: InstructionLike) -> DotDimensions:
-    return DotDimensions(*(op.attrs[f"{name}_dims"] for name in DotDimensions._fields))
+    return DotDimensions(*map(op.attrs.__getitem__, _DOT_ATTRS))
 
 
 def dot_result(lhs: Sequence[int], rhs: Sequence[int], numbers: DotDimensions) -> tuple[int, ...]:

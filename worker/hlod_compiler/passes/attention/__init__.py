@@ -45,7 +45,8 @@ def _maxima(computation: Computation, fewest_scores: int) -> list[Instruction]:
 
 
 def _fuse_in(computation: Computation, maxima: list[Instruction], target: Target) -> None:
-    users, known = computation.users().copy(), set(computation.instructions())
+    walk = computation.walk()
+    users, known = walk.users().copy(), set(walk.order)
     originals: dict[Instruction, Instruction] = {}
     for maximum in maxima:
         if maximum not in known:

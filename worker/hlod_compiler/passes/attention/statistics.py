@@ -13,8 +13,9 @@ def implied_maxima(computation: Computation) -> list[Instruction]:
     Nothing reads these maxima, so the kernel that is made for one is dropped.
     """
     maxima = []
-    differences = [op.operands[0] for op in computation.find("exponential")]
-    taken = {op.operands[0] for op in computation.find("reduce") if is_row_maximum(op)} if differences else set()
+    ops = computation.find("exponential", "reduce")
+    differences = [op.operands[0] for op in ops if op.opcode == "exponential"]
+    taken = {op.operands[0] for op in ops if is_row_maximum(op)} if differences else set()
     for difference in differences:
         if difference.opcode != "subtract" or difference.dtype != "f32" or difference.operands[0] in taken:
             continue

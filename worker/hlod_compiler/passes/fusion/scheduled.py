@@ -55,7 +55,7 @@ def _copied(
     inputs |= left
     copies: dict[Instruction, Instruction] = {}
     for op in postorder([root], left):
-        copies[op] = op.copy(copies.get(x, x) for x in op.operands)
+        copies[op] = op.copy(map(copies.get, op.operands, op.operands))
     return copies.get(root, root)
 
 
@@ -66,5 +66,5 @@ def _outlined(root: Instruction, inputs: Container[Instruction]) -> tuple[Comput
         for x in op.operands:
             if x not in copies:
                 copies[x] = parameters[x] = build.parameter(len(parameters), x.shape)
-        copies[op] = op.copy(copies[x] for x in op.operands)
+        copies[op] = op.copy(map(copies.__getitem__, op.operands))
     return Computation("fused", list(parameters.values()), copies[root]), list(parameters)

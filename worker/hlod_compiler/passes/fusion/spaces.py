@@ -34,10 +34,12 @@ class Reduction(NamedTuple):
         return [size for size, flag in zip(self.sizes, self.is_reduced, strict=True) if flag == reduced]
 
     @property
+    @memoized
     def kept(self) -> int:
         return math.prod(self.runs(reduced=False))
 
     @property
+    @memoized
     def reduced(self) -> int:
         return math.prod(self.runs(reduced=True))
 

@@ -14,8 +14,8 @@ class Editor:
     """
 
     def __init__(self, computation: Computation, options: Options) -> None:
-        self._users = computation.users()
-        self._known = set(computation.instructions())
+        walk = computation.walk()
+        self._users, self._known = walk.users(), set(walk.order)
         self._kept = {computation.root}  # what the caller or a library call reads, and so must stay as it is
         self.options = options
 

@@ -26,7 +26,8 @@ class Neighbours:
     """Finds the neighbours of products, in a computation that does not change meanwhile."""
 
     def __init__(self, computation: Computation, target: Target) -> None:
-        self.order, self.users = computation.instructions(), computation.users()
+        walk = computation.walk()
+        self.order, self.users = walk.order, walk.users()
         self._root, self._target = computation.root, target
         self._place = {op: number for number, op in enumerate(self.order)}
         self._claimed: set[Instruction] = set()

@@ -1,6 +1,6 @@
 """Does costly work on values that never change once, ahead of the loop."""
 
-from hlod_compiler.hlo.graph import Instruction
+from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.hlo.ops import ELEMENTAL
 from hlod_compiler.passes.simplify.loops.open_loop import OpenLoop
 
@@ -21,11 +21,14 @@ def hoist_invariant_work(loop: OpenLoop) -> None:
             op.opcode == "concatenate" and not loop.windows.is_read_in_windows(op, users)
         )
 
+    unchanging = set(before)
     for op in loop.body():
-        if op.opcode in ELEMENTAL and op.shape.is_array and all(map(before.__contains__, op.operands)):
+        if unchanging.issuperset(op.operands) and op.opcode in ELEMENTAL and op.shape.is_array:
             if not is_costly(op):
-                before[op] = op.copy(before[operand] for operand in op.operands)
+                unchanging.add(op)
             elif op.shape.nbytes <= room:
                 room -= op.shape.nbytes
-                before[op] = op.copy(before[operand] for operand in op.operands)
+                unchanging.add(op)
+                for needed in postorder([op], before):
+                    before[needed] = needed.copy(before[operand] for operand in needed.operands)
                 loop.add_slot(before[op], placeholder=op)

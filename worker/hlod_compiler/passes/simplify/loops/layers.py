@@ -12,6 +12,8 @@ from hlod_compiler.passes.simplify.scatters import as_update
 
 
 def update_counted_layers(loop: OpenLoop) -> None:
+    if not loop.op.attrs["body"].find("scatter"):
+        return
     scatters = [op for op in loop.body() if op.opcode == "scatter" and op.operands[1].shape.size == 1]
     counters = counters_of(loop) if scatters else {}
     for op in scatters if counters else ():
