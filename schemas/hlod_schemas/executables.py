@@ -1,14 +1,14 @@
 """Defines the requests to compile or lower a module, and the executable that comes back."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from hlod_schemas.base import Digest, JobOptions, RequestModel, ResponseModel, is_absent
 from hlod_schemas.estimates import Estimate
 from hlod_schemas.plans import ConvolutionProblem, PlanProblem
 from hlod_schemas.problems import Diagnostic
-from hlod_schemas.sources import Language, Sizes, source_of
+from hlod_schemas.sources import MAX_ENTRY_LENGTH, Language, canonical_sizes, source_of
 from hlod_schemas.tensors import DType
 from hlod_targets import DEFAULT_GPU, HOST, TARGETS
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 else:
     Target = Literal[*TARGETS, "auto"]
 Stage = Literal["hlo", "graph", "lmhlo", "gpu", "llvm", "ptx", "tfrt_gpu"]
+# Text, since a query cannot hold a mapping. JSON and Python may give one all the same.
+Sizes = Annotated[str, BeforeValidator(canonical_sizes)]
 
 
 class CompileOptions(RequestModel):
@@ -29,7 +31,9 @@ class CompileOptions(RequestModel):
     sizes: Sizes = Field(
         default="", exclude_if=lambda value: not value, description="The values of symbolic sizes, such as `b=8,n=128`"
     )
-    entry: str | None = Field(default=None, max_length=1024, description="The LMHLO or StableHLO function to compile")
+    entry: str | None = Field(
+        default=None, max_length=MAX_ENTRY_LENGTH, description="The LMHLO or StableHLO function to compile"
+    )
     optimize: bool = Field(default=True, description="`false` keeps only the passes that running needs")
     precision: Literal["default", "highest"] = Field(default="default", description="`highest` forbids TF32")
     elided_constants: Literal["refuse", "parameters"] = Field(

@@ -1,15 +1,16 @@
-"""Defines how a request gives its module: its language, its symbolic sizes and its bytes."""
+"""Defines how a request gives its module: its language, its symbolic sizes and its bytes.
+
+`hlod compile` checks its flags with this, so it does not import pydantic.
+"""
 
 import base64
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
-
-from pydantic import BeforeValidator
-
-from hlod_schemas.problems import ErrorCode, Failure
+from typing import Any, Literal
 
 Language = Literal["auto", "hlo", "lmhlo", "stablehlo", "proto", "jax_export"]
+
+MAX_ENTRY_LENGTH = 1024
 
 _SIZE = re.compile(r"\s*([A-Za-z_][\w.]{0,99})\s*=\s*(\d{1,14})\s*", re.ASCII)
 _MOST_SIZES = 10_000
@@ -23,16 +24,12 @@ def parse_sizes(text: str) -> dict[str, int]:
     return sizes
 
 
-def _canonical_sizes(value: Any) -> Any:
+def canonical_sizes(value: Any) -> Any:
     if isinstance(value, Mapping):
         value = ",".join(f"{name}={size}" for name, size in value.items())
     if not isinstance(value, str):
         return value
     return ",".join(f"{name}={size}" for name, size in sorted(parse_sizes(value).items()))
-
-
-# Text, since a query cannot hold a mapping. JSON and Python may give one all the same.
-Sizes = Annotated[str, BeforeValidator(_canonical_sizes)]
 
 
 def source_of(fields: Mapping[str, Any]) -> bytes:
@@ -42,4 +39,6 @@ def source_of(fields: Mapping[str, Any]) -> bytes:
     try:
         return base64.b64decode("".join(fields["source_b64"].split()), validate=True)
     except ValueError:
+        from hlod_schemas.problems import ErrorCode, Failure
+
         raise Failure.of(ErrorCode.INVALID_REQUEST, "source_b64: this is not base64") from None

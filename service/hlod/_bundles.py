@@ -13,9 +13,11 @@ import numpy as np
 from hlod._contexts import Context
 from hlod._error_mapping import as_client_errors
 from hlod._errors import error_of
-from hlod._executable import SOURCE_NOTES, Executable, Inputs
+from hlod._executable import Executable, Inputs
 from hlod._files import decompressed
+from hlod._missing_packages import advice_on_missing_packages
 from hlod._service import ContextService
+from hlod._source_notes import SOURCE_NOTES
 from hlod_runtime.bundle import BadBundle, Bundle, Manifest
 from hlod_schemas import executables
 from hlod_schemas.executables import Stage
@@ -33,6 +35,7 @@ T = TypeVar("T")
 class LoadedExecutable(Executable):
     """An executable that was loaded from a bundle."""
 
+    @advice_on_missing_packages()
     def context(self, *, emulate: bool = False, max_bytes: int | None = None) -> Context:
         """Opens a context in this process, in which this and other loaded executables can run."""
         from hlod._local_contexts import LocalContexts, local_settings
@@ -66,6 +69,7 @@ class _LoadedBundle:
             raise error_of(ErrorCode.INVALID_MODULE.problem(str(error))) from None
         self._data, self._program, self._lock = data, bundle.program, threading.Lock()
 
+    @advice_on_missing_packages()
     def run(self, inputs: Inputs, options: RunOptions) -> bytes:
         from hlod._local import locked_run
 

@@ -3,35 +3,23 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from hlod._contexts import Context
 from hlod._error_mapping import as_client_errors
 from hlod._errors import NotFound
 from hlod._executable import Executable, Result
 from hlod._inputs import Uploaded
+from hlod._missing_packages import advice_on_missing_packages
 from hlod._models import upload_files
+from hlod._options import Options
 from hlod._service import PLANS_IN_A_PAGE, ContextService, Progress, Service
 from hlod._sources import Source, bytes_of
 from hlod._stored import StoredExecutable, ensure_stored
 from hlod_schemas.base import JobOptions
 from hlod_schemas.executables import CompileOptions, LowerOptions, Stage, Target
 from hlod_schemas.plans import Keep, KindFilter, Plan, PlanFilter, PlanImport, PlanLookup, PlanProblem, PlansImported
-from hlod_schemas.sources import Language
 from hlod_targets import DEFAULT_GPU
-
-
-class Options(TypedDict, total=False):
-    """The API's options, as keywords."""
-
-    target: Target
-    language: Language
-    sizes: Mapping[str, int] | str
-    entry: str | None
-    optimize: bool
-    precision: Literal["default", "highest"]
-    elided_constants: Literal["refuse", "parameters"]
-    autotune: bool
 
 
 class Client:
@@ -61,7 +49,8 @@ class Client:
             self._service = remote = RemoteService(url, api_key, timeout, retries, progress)
             self._contexts = RemoteContexts(remote, timeout)
         else:
-            from hlod._local import LocalService
+            with advice_on_missing_packages():
+                from hlod._local import LocalService
 
             self._service = local = LocalService(progress)
             self._contexts = local.contexts

@@ -33,6 +33,8 @@ class Error(Exception):
 class Unreachable(Error):
     """No answer came from an hlod service, even after the retries."""
 
+    _could_connect = True  # if not, another request would fare no better
+
 
 class ServiceError(Error):
     """The service, or the compiler in this process, refused the request. `problem` is its RFC 9457 document."""

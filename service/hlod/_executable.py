@@ -1,8 +1,6 @@
 """Defines the client's `Executable`, and the `Result` of running one."""
 
-import io
 import os
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +13,13 @@ from hlod._errors import error_of
 from hlod._files import write_atomically
 from hlod._inputs import Uploaded, as_inputs, in_order
 from hlod._service import ContextService
+from hlod._source_notes import with_source_notes
 from hlod_schemas import executables
 from hlod_schemas.executables import LowerOptions, Stage
 from hlod_schemas.problems import ErrorCode
 from hlod_schemas.runs import RunOptions, RunReport, TensorSet
 from hlod_schemas.tensor_files import REPORT, load_tensors
 from hlod_schemas.tensors import Array
-
-SOURCE_NOTES = "source.json"  # in a saved bundle
 
 T = TypeVar("T")
 Inputs = TensorSet[Array | Uploaded]
@@ -95,17 +92,7 @@ class Executable(executables.Executable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the bundle, atomically, with this compile's warnings, names and source lines if it has any."""
-        write_atomically(Path(path), self._bundle_with_notes())
-
-    def _bundle_with_notes(self) -> bytes:
-        notes, archive = self.source_notes(), io.BytesIO(self.bundle())
-        if notes.warnings or any(notes.names) or any(origin.line for origin in notes.origins):
-            with zipfile.ZipFile(archive, "a") as bundle:
-                if SOURCE_NOTES not in bundle.namelist():
-                    entry = zipfile.ZipInfo(SOURCE_NOTES)  # with no date, so that one text gives the same bytes
-                    entry.external_attr = 0o644 << 16
-                    bundle.writestr(entry, notes.model_dump_json())
-        return archive.getvalue()
+        write_atomically(Path(path), with_source_notes(self.bundle(), self.model_dump(mode="json")))
 
     def ir(self, stage: Stage) -> str:
         """Returns the text of the canonical module at one stage."""

@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from hlod._arguments import Chosen
-from hlod._client import Client, Options, with_emulation_target
+from hlod._client import Client, with_emulation_target
 from hlod._contexts import Array, Context, Stream
 from hlod._executable import Executable
 from hlod._explicit_meshes import with_stated_shardings
 from hlod._inputs import Uploaded
 from hlod._lowering import lower
+from hlod._options import Options
 
 
 def jit(

@@ -246,11 +246,9 @@ def test_commands_import_only_what_they_need(service):
     assert not running & {"hlod_compiler", "fastapi"}
 
 
-def test_a_terminal_sees_progress_and_a_summary(service):
-    Path("shown.hlo").write_text(doubling("f32[11]", name="shown"))
+def shown_on_a_terminal(*arguments):
     screen, terminal = pty.openpty()
-    arguments = ["hlod", "compile", "shown.hlo", "--server", service.url]
-    with subprocess.Popen(arguments, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+    with subprocess.Popen(["hlod", *arguments], stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(terminal)
         seen = b""
         with pytest.raises(OSError, match="Input/output"):  # which is how a terminal ends
@@ -258,8 +256,17 @@ def test_a_terminal_sees_progress_and_a_summary(service):
                 seen += os.read(screen, 4096)
     os.close(screen)
     assert process.returncode == 0
+    return seen
+
+
+def test_a_terminal_sees_progress_and_a_summary(service):
+    Path("shown.hlo").write_text(doubling("f32[11]", name="shown"))
+    seen = shown_on_a_terminal("compile", "shown.hlo", "--server", service.url)
     assert b"shown.hlo: " in seen
     assert b"shown.hlod: host, 1 kernel, 0 library calls, compiled in" in seen
+    seen = shown_on_a_terminal("compile", "shown.hlo", SOFTMAX, "--server", service.url)
+    assert b"hlod: 1 of 2 done" in seen
+    assert b"shown.hlod: host, 1 kernel, 0 library calls, from the cache" in seen
 
 
 def test_inspect_lists_the_buffers_at_the_peak_with_this_files_lines(anywhere):

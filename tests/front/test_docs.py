@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import hlod
-from tests.front.helpers import tool
+from tests.front.helpers import doubling, tool
 from tests.service.processes import ROOT, Process, free_port
 
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-hlo", "cli", "client", "contexts", "build-systems"))]
@@ -80,9 +80,17 @@ def test_the_way_out_of_jax_gives_the_parameters_that_it_says(service):
 
 def test_the_rule_with_curl_alone_builds_a_bundle(checkout, service):
     tool("curl")
-    Path("rules.mk").write_text(*blocks("docs/build-systems.md", "make"))
+    Path("rules.mk").write_text(blocks("docs/build-systems.md", "make")[1])
     output_of(tool("make"), "-f", "rules.mk", "VPATH=examples", f"HLOD_SERVER={service.url}", "conv.hlod")
     assert hlod.load("conv.hlod").name == "conv"
+
+
+def test_the_rule_for_many_files_builds_their_bundles(service):
+    Path("Makefile").write_text(blocks("docs/build-systems.md", "make")[0])
+    for name in ("a", "b"):
+        Path(f"{name}.hlo").write_text(doubling("f32[2]", name))
+        assert f"compile {name}.hlo --target" in output_of(tool("make"), f"HLOD_SERVER={service.url}")
+        assert hlod.load(f"build/{name}.hlod").name == name
 
 
 @pytest.mark.parametrize("page", PAGES)

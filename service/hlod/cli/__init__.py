@@ -1,45 +1,35 @@
 """The `hlod` command. Each command imports what it needs when it runs, so that `hlod --help` loads no compiler."""
 
-from typing import Annotated
+import os
+import sys
 
-import typer
-
-from hlod.cli import doctor, modules, plans, services, uploads
-
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command("compile")(modules.compile_module)
-app.command()(modules.lower)
-app.command()(modules.run)
-app.command()(modules.inspect)
-app.command()(uploads.upload)
-app.add_typer(plans.app, name="plans")
-app.command()(doctor.doctor)
-app.command(rich_help_panel="The service")(services.serve)
-app.command(rich_help_panel="The service")(services.worker)
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        from importlib.metadata import version
-
-        typer.echo(f"hlod {version('hlod')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _hlod(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
-) -> None:
-    """A compiler service: XLA's HLO text in, GPU executables out.
-
-    Commands work through --server, or HLOD_SERVER, and with neither in this process.
-    """
+from hlod.cli import compile_arguments
 
 
 def main() -> None:
-    app(prog_name="hlod")
+    """Runs a well-formed `hlod compile` at once, since Typer costs more to start than a cached compile does."""
+    arguments = compile_arguments.parse(sys.argv[2:], os.environ) if sys.argv[1:2] == ["compile"] else None
+    if arguments is None:
+        from hlod.cli.commands import app
+
+        app(prog_name="hlod")
+        return
+    from hlod.cli.compiling import compile_files
+
+    try:  # and end as Typer does
+        compile_files(arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        for stream in (sys.stdout, sys.stderr):  # or Python would complain as it flushes them
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(1)
+
+
+def __getattr__(name: str) -> object:
+    """Gives `app`, the Typer application, for a program that embeds or tests the commands."""
+    if name != "app":
+        raise AttributeError(f"module 'hlod.cli' has no attribute {name!r}")
+    from hlod.cli.commands import app
+
+    return app

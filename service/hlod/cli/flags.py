@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from hlod._options import Options, without_defaults
 from hlod_targets import TARGETS
 
 _SERVICE, _COMPILER = "Service", "Compiler"
@@ -11,6 +12,14 @@ _SERVICE, _COMPILER = "Service", "Compiler"
 
 def _option(meaning: str, panel: str, metavar: str | None = None, **more: Any) -> Any:
     return Option(help=meaning, rich_help_panel=panel, metavar=metavar, **more)
+
+
+def output(meaning: str, default: str | bool = False) -> Any:
+    return Option("--output", "-o", metavar="PATH", help=meaning, show_default=default)
+
+
+def options(context: Context) -> Options:
+    return without_defaults(context.params)
 
 
 ModuleFile = Annotated[str, Argument(metavar="FILE", help="The module, gzipped or not. - is standard input")]
@@ -23,6 +32,10 @@ Retries = Annotated[
     int, _option("For a busy service or a lost connection", _SERVICE, "N", envvar="HLOD_RETRIES", min=0)
 ]
 Timeout = Annotated[float | None, _option("The service's time limit for the job", _SERVICE, "SECONDS")]
+Jobs = Annotated[
+    int,
+    Option("--jobs", "-j", metavar="N", min=1, help="How many files it gets at a time", rich_help_panel=_SERVICE),
+]
 
 Target = Annotated[str, _option(f"{', '.join(TARGETS)} or auto", _COMPILER, "NAME")]
 Language = Annotated[str, _option("hlo, lmhlo, stablehlo, proto, jax_export or auto", _COMPILER, "NAME")]

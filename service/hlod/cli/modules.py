@@ -1,30 +1,25 @@
 """Defines the commands `hlod compile`, `lower`, `run` and `inspect`."""
 
-import os
-import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 import hlod
 from hlod.cli import flags
+from hlod.cli.compile_arguments import CompileArguments
+from hlod.cli.outputs import binary_output, refuse_to_overwrite
 from hlod.cli.session import STANDARD_STREAM, Session, UsageError, open_session
 
-if TYPE_CHECKING:
-    from hlod._client import Options
-
+_BUNDLE_OR_FOLDER = "The bundle, where - is standard output. With several files, or a / at its end, their folder"
 _ZIP_MAGIC = b"PK\x03\x04"
 
 
-def _output(meaning: str, default: str | bool = False) -> Any:
-    return typer.Option("--output", "-o", metavar="PATH", help=meaning, show_default=default)
-
-
-def compile_module(
+def compile_modules(
     context: typer.Context,
-    file: flags.ModuleFile,
-    output: Annotated[str | None, _output("The bundle. - is standard output", "FILE's name, with .hlod")] = None,
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="The modules, gzipped or not. - is standard input")
+    ],
+    output: Annotated[str | None, flags.output(_BUNDLE_OR_FOLDER, "FILE's name, with .hlod")] = None,
     as_json: flags.Json = False,
     target: flags.Target = "auto",
     language: flags.Language = "auto",
@@ -37,27 +32,19 @@ def compile_module(
     server: flags.Server = None,
     retries: flags.Retries = 6,
     timeout: flags.Timeout = None,
+    jobs: flags.Jobs = 8,
 ) -> None:
-    """Compile a module to a bundle."""
-    with open_session(as_json) as session:
-        from hlod.cli import reports
+    """Compile modules to bundles."""
+    from hlod.cli.compiling import compile_files
 
-        output = _binary_output(output or _bundle_name(file), as_json)
-        _refuse_to_overwrite(file, output)
-        executable = session.client(server, retries, timeout).compile(session.read(file), **_options(context))
-        session.write(output, executable._bundle_with_notes())
-        if as_json:
-            session.print_json(executable.model_dump(mode="json"))
-        else:
-            session.warn(executable.warnings)
-            session.print_status(f"{output}: {reports.summary(executable)}")
+    compile_files(CompileArguments(files, flags.options(context), output, as_json, server, retries, timeout, jobs))
 
 
 def lower(
     context: typer.Context,
     file: flags.ModuleFile,
     stage: Annotated[str, typer.Option(metavar="NAME", help="hlo, graph, lmhlo, gpu, llvm, ptx or tfrt_gpu")],
-    output: Annotated[str, _output("Where the text goes", "standard output")] = STANDARD_STREAM,
+    output: Annotated[str, flags.output("Where the text goes", "standard output")] = STANDARD_STREAM,
     after: Annotated[str | None, typer.Option(metavar="PASS", help="With --stage hlo, the last pass to run")] = None,
     verify: Annotated[bool, typer.Option(help="Check the shapes")] = True,
     as_json: flags.Json = False,
@@ -75,9 +62,9 @@ def lower(
 ) -> None:
     """Print a module at one stage of its lowering."""
     with open_session(as_json) as session:
-        _refuse_to_overwrite(file, output)
+        refuse_to_overwrite([file], [output])
         client = session.client(server, retries, timeout)
-        text = client.lower(session.read(file), stage, verify=verify, after=after, **_options(context))  # type: ignore[arg-type]
+        text = client.lower(session.read(file), stage, verify=verify, after=after, **flags.options(context))  # type: ignore[arg-type]
         if output != STANDARD_STREAM or not as_json:
             session.write(output, text.encode())
         if as_json:
@@ -91,7 +78,7 @@ def run(
         list[str] | None,
         typer.Option(metavar="PATH|random", help="Safetensors, .npz, or .npy. Repeat it for several files"),
     ] = None,
-    output: Annotated[str | None, _output("Write the results here, as safetensors")] = None,
+    output: Annotated[str | None, flags.output("Write the results here, as safetensors")] = None,
     emulate: Annotated[bool, typer.Option("--emulate", help="Run a GPU target's kernels on the CPU")] = False,
     repeat: Annotated[int, typer.Option(metavar="N", help="How many timed runs")] = 1,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel")] = False,
@@ -113,13 +100,13 @@ def run(
         from hlod._client import with_emulation_target
         from hlod.cli import reports, tensor_files
 
-        output = output and _binary_output(output, as_json)
-        _refuse_to_overwrite(file, output)
+        output = output and binary_output(output, as_json)
+        refuse_to_overwrite([file], [output])
         is_random = inputs == ["random"]
         files = [] if is_random else inputs or []
         if [file, *files].count(STANDARD_STREAM) > 1:
             raise UsageError("standard input cannot hold both the module and its inputs")
-        source, options = session.read(file), _options(context)
+        source, options = session.read(file), flags.options(context)
         arrays = tensor_files.read_inputs(files)
         if source.startswith(_ZIP_MAGIC):
             executable = _bundle_to_run(session, source, context)
@@ -127,7 +114,7 @@ def run(
             executable = session.client(server, retries, timeout).compile(
                 source, **(with_emulation_target(options) if emulate else options)
             )
-            session.warn(() if as_json else executable.warnings)
+            session.warn(() if as_json else map(dict, executable.warnings))
         if not inputs and executable.parameters:
             raise UsageError(f"the program takes {reports.types(executable.parameters)}: pass --inputs FILE or random")
         given = tensor_files.run_fields(files, arrays, executable.parameters)
@@ -162,34 +149,10 @@ def inspect(
         session.print_json(differences) if as_json else reports.print_differences(differences, bundle, against)
 
 
-def _options(context: typer.Context) -> "Options":
-    from hlod._client import Options
-
-    options: Any = {name: context.params[name] for name in Options.__annotations__}
-    return options  # type: ignore[no-any-return]
-
-
 def _bundle_to_run(session: Session, data: bytes, context: typer.Context) -> "hlod.Executable":
-    executable, defaults = hlod.load(data), {each.name: each.default for each in context.command.params}
-    for name, value in _options(context).items():
-        if value not in (defaults[name], getattr(executable.options, name)):
+    executable = hlod.load(data)
+    for name, value in flags.options(context).items():
+        if value != getattr(executable.options, name):
             raise UsageError(f"--{name}: the bundle was compiled with {name}={getattr(executable.options, name)}")
     session.show_progress("run")
     return executable
-
-
-def _bundle_name(file: str) -> str:
-    if file == STANDARD_STREAM:
-        raise UsageError("name the bundle with -o")
-    return Path(file.removesuffix(".gz")).stem + ".hlod"
-
-
-def _refuse_to_overwrite(file: str, output: str | None) -> None:
-    if output and STANDARD_STREAM not in (file, output) and os.path.realpath(file) == os.path.realpath(output):
-        raise UsageError(f"the output would replace {file}; name another with -o")
-
-
-def _binary_output(output: str, as_json: bool) -> str:
-    if output == STANDARD_STREAM and (as_json or sys.stdout.isatty()):
-        raise UsageError("-o - writes binary data, which cannot go to a terminal, or along with --json")
-    return output

@@ -19,12 +19,6 @@ _MAX_TYPES = 8
 Differences = Mapping[str, Sequence[str | None]]
 
 
-def summary(executable: hlod.Executable) -> str:
-    how = "from the cache" if executable.cached else f"compiled in {sum(executable.timings_ms.values()):.0f} ms"
-    parts = _counted(len(executable.kernels), "kernel"), _counted(executable.library_calls, "library call")
-    return f"{executable.target}, {', '.join(parts)}, {how}"
-
-
 def types(tensors: Sequence[TensorType]) -> str:
     more = f" and {len(tensors) - _MAX_TYPES} more" if len(tensors) > _MAX_TYPES else ""
     return ", ".join(map(type_text, tensors[:_MAX_TYPES])) + more
@@ -107,7 +101,3 @@ def result_as_json(executable: hlod.Executable, result: hlod.Result, *, with_ten
     if with_tensors and result.replica_outputs:
         answer["replica_outputs"] = [encoded(outputs) for outputs in result.replica_outputs]
     return answer
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
