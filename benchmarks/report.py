@@ -26,6 +26,12 @@ def _service() -> Section:
     return Section(figures, table(["Request", "p50 ms"], p50.items()))
 
 
+def _command() -> Section:
+    from benchmarks import command_line  # it needs the service's dependencies too
+
+    return command_line.cached_compiles()
+
+
 def _contexts() -> Section:
     from benchmarks import contexts  # it needs the service's dependencies too
 
@@ -37,6 +43,7 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "edit": compile_time.after_an_edit,
     "growth": growth.growth,
     "service": _service,
+    "command": _command,
     "contexts": _contexts,
     "host": run_time.on_the_host,
     "tuning": tuning.on_the_host,
