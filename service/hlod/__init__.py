@@ -20,6 +20,7 @@ from hlod._errors import (
     Unavailable,
     Unreachable,
 )
+from hlod._missing_packages import advice_on_missing_packages
 
 if TYPE_CHECKING:
     from hlod._bundles import load
@@ -71,7 +72,8 @@ if not TYPE_CHECKING:  # or a type checker would let any misspelt name through
     def __getattr__(name: str) -> object:
         if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module 'hlod' has no attribute {name!r}")
-        return getattr(import_module(f"hlod.{_MODULE_BY_NAME[name]}"), name)
+        with advice_on_missing_packages():
+            return getattr(import_module(f"hlod.{_MODULE_BY_NAME[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -101,4 +101,5 @@ def test_the_runtime_runs_bundles(service):
         client.compile(SOFTMAX, target="sm_90").save("gpu.hlod")
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/runtime.md").read_text(), re.DOTALL)[1]
     emulated = example.replace("model.hlod", "gpu.hlod").replace('open_device("host")', 'open_device("emulator")')
-    run_with_only(documented("docs/runtime.md")[0], example + emulated)
+    refusal = 'code, errors = command("run", "model.hlod"); assert code == 2 and "without --no-deps" in errors, errors'
+    run_with_only(documented("docs/runtime.md")[0], example + emulated + refusal)

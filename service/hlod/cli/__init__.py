@@ -3,17 +3,27 @@
 import os
 import sys
 
+from hlod._missing_packages import ADVICE
 from hlod.cli import compile_arguments
 
 
 def main() -> None:
     """Runs a well-formed `hlod compile` at once, since Typer costs more to start than a cached compile does."""
     arguments = compile_arguments.parse(sys.argv[2:], os.environ) if sys.argv[1:2] == ["compile"] else None
-    if arguments is None:
-        from hlod.cli.commands import app
+    try:
+        _run_typer() if arguments is None else _compile(arguments)
+    except ModuleNotFoundError as error:
+        print(f"hlod: error: {error}. {ADVICE}", file=sys.stderr)
+        sys.exit(2)
 
-        app(prog_name="hlod")
-        return
+
+def _run_typer() -> None:
+    from hlod.cli.commands import app
+
+    app(prog_name="hlod")
+
+
+def _compile(arguments: compile_arguments.CompileArguments) -> None:
     from hlod.cli.compiling import compile_files
 
     try:  # and end as Typer does

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from hlod._missing_packages import ADVICE
-
 if TYPE_CHECKING:
     from hlod_schemas.settings import Settings
 
@@ -82,13 +80,6 @@ async def _work(settings: "Settings") -> None:
 
 
 def _run(main: Callable[["Settings"], Coroutine[Any, Any, None]], **flags: Any) -> None:
-    try:
-        _run_until_stopped(main, flags)
-    except ModuleNotFoundError as error:
-        _fail(f"{error}. {ADVICE}")
-
-
-def _run_until_stopped(main: Callable[["Settings"], Coroutine[Any, Any, None]], flags: dict[str, Any]) -> None:
     import uvloop
 
     from hlod_schemas.logs import start_logging
