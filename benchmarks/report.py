@@ -45,6 +45,12 @@ def _child() -> Section:
     return child.replacement()
 
 
+def _command() -> Section:
+    from benchmarks import command_line  # it needs the service's dependencies too
+
+    return command_line.cached_compiles()
+
+
 def _contexts() -> Section:
     from benchmarks import contexts  # it needs the service's dependencies too
 
@@ -58,6 +64,7 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "load": load.networks,
     "service": _service,
     "child": _child,
+    "command": _command,
     "contexts": _contexts,
     "host": run_time.on_the_host,
     "tuning": tuning.on_the_host,
