@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from hlod_compiler.hlo import build
@@ -176,7 +177,8 @@ class _Parser(Reader):
     def instructions(self, closing: str | None) -> Iterator[tuple[bool, Instruction]]:
         """Yields each instruction of a computation, and whether it is marked as the root."""
         while True:
-            for is_root, op in self.repeats.read(self.values) if self.undefined is None else ():
+            room = self.limits.instructions - self.count if self.undefined is None else 0
+            for is_root, op in islice(self.repeats.read(self.values), room):
                 self.current, self.count = op.location, self.count + 1
                 yield is_root, op
             if self.values and (self.accept(closing) if closing else self.at_end):
