@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 760, 150, 690, 64, 20
+_WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 760, 220, 690, 64, 20
 _OURS, _THEIRS, _INK, _GRID = "#1f6feb", "#c4651a", "#24292f", "#d8dee4"
 
 

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from benchmarks import chart, corpus, peer
+from benchmarks import corpus, peer
 from benchmarks.compiling import KernelCache, timed_compile
 from benchmarks.corpus import Program
 from benchmarks.figures import Section, at_least, at_most, mean_ratio, table
 from hlod_runtime.bundle import Manifest
 
-CHART = "compile-time.svg"
 _TRIES = 3  # where one compile is a figure by itself: on a shared machine its time varies by half
 _MEMORY_GOALS = {"gpt2_small_train": 0.5}  # XLA stores its attention's scores
 _EPSILON = re.compile(r"(constant\([{ ]*)([\d.]+e-0[56])")  # a normalisation's, which every network has
@@ -41,12 +40,15 @@ class Row(NamedTuple):
 
 def cold() -> Section:
     models, networks, kernels = _rows(corpus.models()), _rows(corpus.networks()), _rows(corpus.kernels())
-    timed, everything = models + networks, models + networks + kernels
-    speed = mean_ratio((row.xla_seconds, row.seconds) for row in timed)
+    everything = models + networks + kernels
+    speeds = {
+        name: mean_ratio((row.xla_seconds, row.seconds) for row in rows)
+        for name, rows in (("models", models), ("networks", networks))
+    }
     work = mean_ratio(row.work for row in everything)
     memory = {row.name: row.temp_mb[0] / row.temp_mb[1] for row in networks}
     figures = [
-        at_least("Cold compile, XLA:GPU's CPU time over ours", 1.5, speed),
+        *(at_least(f"Cold compile of the {name}, XLA:GPU's CPU time over ours", 4, speeds[name]) for name in speeds),
         at_most("Launches and library calls, over XLA:GPU's", 1, work),
         *(
             at_most(f"Temporary memory of {name}, over XLA:GPU's", _MEMORY_GOALS.get(name, 1.1), ratio)
@@ -55,8 +57,7 @@ def cold() -> Section:
     ]
     header = ["Program", "CPU s", "XLA", "Faster by", "Launches + calls", "XLA", "Temporary MB", "XLA"]
     lines = [(r.name, r.seconds, r.xla_seconds, r.xla_seconds / r.seconds, *r.work, *r.temp_mb) for r in everything]
-    picture = chart.paired_dots([(row.name, row.seconds, row.xla_seconds) for row in timed])
-    return Section(figures, f"{table(header, lines)}\n\n{_stages(models, networks)}", {CHART: picture})
+    return Section(figures, f"{table(header, lines)}\n\n{_stages(models, networks)}")
 
 
 def after_an_edit() -> Section:
@@ -71,7 +72,7 @@ def after_an_edit() -> Section:
         lines.append((network.name, len(known), len(caches[0]) - len(known), ours, theirs, theirs / ours))
     what = "Compile of {} after one edit, XLA:GPU's CPU time over ours"
     header = ["Network", "Distinct kernels", "Compiled again", "CPU s", "XLA", "Faster by"]
-    return Section([at_least(what.format(line[0]), 4, line[-1]) for line in lines], table(header, lines))
+    return Section([at_least(what.format(line[0]), 12, line[-1]) for line in lines], table(header, lines))
 
 
 def edit(text: str) -> str:

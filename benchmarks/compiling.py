@@ -29,6 +29,7 @@ class KernelCache(dict[str, bytes]):
 class Compile(NamedTuple):
     bundle: Bundle
     cpu_seconds: float
+    elapsed_seconds: float
     timings_ms: dict[str, float]
 
 
@@ -38,10 +39,10 @@ def timed_compile(
     """From the text to the bundle's bytes, in a warm process."""
     hlod_compiler.warm_up()
     gc.collect()
-    start = _cpu_seconds()
+    cpu, clock = _cpu_seconds(), time.perf_counter()
     compiled = hlod_compiler.build(hlod_compiler.prepare(text, Options(target, **options), Limits()), cache)
     compiled.bundle.to_bytes()
-    return Compile(compiled.bundle, _cpu_seconds() - start, compiled.timings_ms)
+    return Compile(compiled.bundle, _cpu_seconds() - cpu, time.perf_counter() - clock, compiled.timings_ms)
 
 
 def lowered(text: str, target: str = TARGET, **options: Any) -> Compilation:

@@ -58,6 +58,7 @@ def _contexts() -> Section:
 
 
 MEASUREMENTS: dict[str, Callable[[], Section]] = {
+    "dumps": dumps.beside_xla,
     "compile": compile_time.cold,
     "edit": compile_time.after_an_edit,
     "growth": growth.growth,
@@ -72,7 +73,6 @@ MEASUREMENTS: dict[str, Callable[[], Section]] = {
     "memory": memory_bound.memory_bound,
     "attention": attention.inner_loop,
     "bounds": bounds.within_bounds,
-    "dumps": dumps.temporary_memory,
     "estimate": beside_xla.beside_xla,
     "h100": accuracy.against_an_h100,
 }

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hlod_compiler import backends
-from hlod_compiler.backends import cubin
+from hlod_compiler.backends import ptxas
 from hlod_ir.types import SCALARS
 from hlod_targets import TARGETS, gpu_targets
 from tests.backends.kernels import Kernel, elementwise, row_sums, shaped
@@ -95,8 +95,8 @@ def test_spills_are_reported():
 
 def test_bad_ptx_is_refused_with_the_assemblers_words():
     ptx = ptx_of(row_sums(1, 128)).replace("add.rn.f32", "sum.f32")
-    with pytest.raises(cubin.AssemblyError, match=r"(?s)kernel on sm_90.*sum"):
-        cubin.assemble("kernel", ptx, "sm_90")
+    with pytest.raises(ptxas.AssemblyError, match=r"(?s)kernel on sm_90.*sum"):
+        ptxas.assemble({"kernel": ptx}, TARGETS["sm_90"])
 
 
 def compile_last(names, target):
