@@ -15,7 +15,7 @@ from hlod_compiler.hlo.literals import WHY_ELIDED, parse_literal
 from hlod_compiler.hlo.memo import forget_results
 from hlod_compiler.hlo.ops import CALLEE_ATTRS, CALLEE_LIST_ATTRS, OPS, REQUIRED
 from hlod_compiler.hlo.reader import Reader
-from hlod_compiler.hlo.repeats import Repeats
+from hlod_compiler.hlo.repeated_lines import RepeatedLines
 from hlod_compiler.hlo.rules.custom_calls import is_known
 from hlod_compiler.hlo.shapes import UNKNOWN, Shape, tuple_of
 from hlod_compiler.hlo.typos import Typo, closest_op, find_typo
@@ -27,7 +27,7 @@ from hlod_ir.scanner import UnexpectedToken, token
 _COMPUTATION = token(r"(ENTRY\s+)?%?([\w.\-]+):?")
 _NAME = token(r"%?([\w.\-]+)")
 _PARAMETER_NAME = re.compile(r"(?<=[( ])[\w.\-]++: ", re.ASCII)
-_FLAT_PARAMETERS = token(r"(\((?:[\w.\-]++: [^ ()]++(?:(?<=,) ++(?=\w)|(?=\))))++\))")
+_FLAT_PARAMETERS = re.compile(r"\((?:[\w.\-]++: [^ ()]++(?:(?<=,) ++(?=\w)|(?=\))))++\)", re.ASCII)
 _DEFINITION = token(r"(ROOT\s+)?%?([\w.\-]+):?\s*=")
 _LINE_OF_A_DEFINITION = re.compile(r"\n[ \t]*+[%\w.\-]++ = ")
 _OPCODE = token(r"([\w\-]+)(?=\s*\()")
@@ -71,7 +71,7 @@ class _Parser(Reader):
         self.faults = Faults()
         self.header = Header()
         self.computations: dict[str, Computation] = {}
-        self.repeats = Repeats(self, self.header, self.computations, check_shapes)
+        self.repeated_lines = RepeatedLines(self, self.header, self.computations, check_shapes)
         self.values: dict[str, Instruction] = {}
         self.current = NOWHERE
         self.undefined: list[Instruction] | None = None  # the parameters that a lone instruction's operands imply
@@ -137,9 +137,10 @@ class _Parser(Reader):
             self.shape()
 
         if self.peek("("):
+            # Without their names, parameters that are all arrays read as one tuple, which is seldom a new one.
             flat = _FLAT_PARAMETERS.match(self.text, self.position)
-            if flat and self.shape_in(_PARAMETER_NAME.sub("", flat[1])):
-                self.position = flat.end()
+            if flat and self.shape_in(_PARAMETER_NAME.sub("", flat[0])):
+                self.skip(len(flat[0]))
             else:
                 self.delimited("(", parameter, ")")
             self.expect("->")
@@ -177,15 +178,16 @@ class _Parser(Reader):
     def instructions(self, closing: str | None) -> Iterator[tuple[bool, Instruction]]:
         """Yields each instruction of a computation, and whether it is marked as the root."""
         while True:
+            # The parser itself takes a lone instruction, and the line that is over the limit.
             room = self.limits.instructions - self.count if self.undefined is None else 0
-            for is_root, op in islice(self.repeats.read(self.values), room):
+            for is_root, op in islice(self.repeated_lines.read(self.values), room):
                 self.current, self.count = op.location, self.count + 1
                 yield is_root, op
             if self.values and (self.accept(closing) if closing else self.at_end):
                 return
             is_root, op = self.instruction()
             if not self.problems:
-                self.repeats.learn(op)
+                self.repeated_lines.learn(op)
             yield is_root, op
 
     def instruction(self) -> tuple[bool, Instruction]:

@@ -21,7 +21,7 @@ from hlod_compiler.hlo.shardings import read_placement, split_list
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, Faults, Location, require
 
 MOST_PARTITIONED_DEVICES = 1024  # no run takes more
-_CONCERN_DEVICES = {"replica-id", "partition-id", *(name for name, op in OPS.items() if "channel_id" in op.attrs)}
+_DEVICE_OPS = {"replica-id", "partition-id", *(name for name, op in OPS.items() if "channel_id" in op.attrs)}
 _SEVERAL_DEVICES = re.compile(r"devices=\[|mesh\[")
 _ONE_DEVICE = "It is compiled for one device, with whole arrays, and its shardings are ignored"
 _NOT_PARTITIONED = "the module says num_partitions={count}, but it is not partitioned yet. " + _ONE_DEVICE
@@ -45,7 +45,7 @@ class Partitioning:
     is_scheduled: bool = False
     meshes: dict[str, Mesh] = field(default_factory=dict)
     first_sharding: Location | None = None
-    _has_devices: bool = False  # whether any instruction concerns them
+    _has_device_ops: bool = False
     _is_manual: bool = False
     _manual_devices: int | None = None
     _annotations: dict[Instruction, str] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Partitioning:
 
     def note(self, op: Instruction, written: dict[str, str]) -> None:
         """Takes note of an instruction, and brings the attributes that its shape depends on into one form."""
-        self._has_devices |= op.opcode in _CONCERN_DEVICES
+        self._has_device_ops |= op.opcode in _DEVICE_OPS
         sharding = written.get("sharding", "")
         if sharding and not self.first_sharding and _SEVERAL_DEVICES.search(sharding):
             self.first_sharding = op.location
@@ -71,10 +71,10 @@ class Partitioning:
             groups = device_groups(op, self.replicas or 1, self.partitions)
             op.attrs = op.attrs | {"replica_groups": groups, "use_global_device_ids": True}
 
-    def note_alike(self, op: Instruction, model: Instruction) -> None:
-        """Takes note of an annotation that is written just as `model` is."""
-        if model in self._annotations:
-            self._annotations[op] = self._annotations[model]
+    def note_repeat(self, op: Instruction, template: Instruction) -> None:
+        """Takes note of an annotation that is written just as `template` is."""
+        if template in self._annotations:
+            self._annotations[op] = self._annotations[template]
 
     def _boundary(self, op: Instruction, written: dict[str, str]) -> dict[str, Any]:
         """Puts the shardings of a call that enters or leaves a manual computation in its `backend_config`."""
@@ -98,7 +98,8 @@ class Partitioning:
 
     def apply_to(self, module: Module) -> None:
         """Gives the module its number of devices, and has its collectives name devices. Raises InvalidModule."""
-        ops = [op for each in module.computations() for op in each.find(*_CONCERN_DEVICES)] if self._has_devices else []
+        computations = module.computations() if self._has_device_ops else []
+        ops = [op for computation in computations for op in computation.find(*_DEVICE_OPS)]
         module.replicas, module.has_whole_arrays = self.replicas, self._is_manual
         partitions = self._partitions_that_run(ops)
         if not self._is_manual and partitions == 1:

@@ -10,7 +10,7 @@ from hlod_ir.scanner import STRING, Scanner, token
 
 _ARRAY = token(r"(\w++)\s*+\[([^\[\]]*)\](?:(?:\s++(?=\{\s*+[\d:]))?\{([\d,\s]*)(:[^{}]*)?\})?")
 _BEFORE_VALUES = token(r"(\w+)\[([^\[\]]*)\](?:\{([\d,\s]*)(:[^{}]*)?\})?")  # where braces after a space are no layout
-_FLAT_TUPLE = token(r"(\([^()]*+\))")
+_FLAT_TUPLE = re.compile(r"\([^()]*+\)")
 _SIZE = re.compile(r"\s*(<=)?\s*(\d{1,30})\s*", re.ASCII)
 _STATIC_SIZES = re.compile("[0-9]{1,30}+(?:,[0-9]{1,30}+)*+")
 _FLAT_VALUE = token(rf'({STRING}|\{{(?:{STRING}|[^"{{}}]++)*+\}}|[\w%.\-+>]++)(?=[\s,]|\Z)')
@@ -30,10 +30,15 @@ class Reader(Scanner):
     def at_shape(self) -> bool:
         return self.peek("(") or bool(_ARRAY.match(self.text, self.position))
 
+    @property
+    def can_nest(self) -> bool:
+        """Says whether one more level of brackets is within the limit."""
+        return self._depth < self.max_depth
+
     def shape(self, *, before_values: bool = False) -> Shape:
         if self.peek("("):
-            if (flat := _FLAT_TUPLE.match(self.text, self.position)) and (shape := self.shape_in(flat[1])):
-                self.position = flat.end()
+            if (flat := _FLAT_TUPLE.match(self.text, self.position)) and (shape := self.shape_in(flat[0])):
+                self.skip(len(flat[0]))
                 return shape
             return tuple_of(self.delimited("(", self.shape, ")"))
         found = self.take(_BEFORE_VALUES if before_values else _ARRAY, "a shape such as f32[2,3]")
@@ -44,7 +49,7 @@ class Reader(Scanner):
     def shape_in(self, text: str) -> Shape | None:
         """Returns the array or tuple of arrays that is all of `text`, if it is valid and spaced as XLA does it."""
         if text.startswith("("):
-            if self._depth >= self.max_depth:
+            if not self.can_nest:
                 return None
             if text not in self.shapes:
                 elements = [self.shape_in(element.lstrip(" ")) for element in text[1:-1].split(", ")]
