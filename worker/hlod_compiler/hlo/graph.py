@@ -87,8 +87,8 @@ class Instruction:
 class Walk:
     """Some instructions and all that they need, with operands before their users.
 
-    A walk holds until an edge changes. Seeing that none has takes a tenth of the time of a new walk, and leaves passes
-    free to edit instructions without telling anyone.
+    It is a snapshot, which holds until an edge changes. Comparing the edges takes a tenth of the time of a new walk, so
+    passes edit instructions freely, and need not invalidate anything.
     """
 
     __slots__ = ("_operands", "_roots", "_users", "order")
@@ -103,11 +103,11 @@ class Walk:
         return self if self._roots == roots and self._operands == [op.operands for op in self.order] else Walk(roots)
 
     def users(self) -> dict[Instruction, list[Instruction]]:
-        """Maps each instruction to those that read it, in order. The lists must not be changed."""
+        """Maps each instruction to those that read it, in order. The result is shared, and must not be changed."""
         if self._users is None:
             users = self._users = defaultdict(list)
-            for op in self.order:
-                for operand in op.operands:
+            for op, operands in zip(self.order, self._operands, strict=True):  # as they were: an edit may be undone
+                for operand in operands:
                     others = users[operand]
                     if not others or others[-1] is not op:
                         others.append(op)
@@ -122,9 +122,10 @@ class Computation:
     parameters: list[Instruction]
     root: Instruction
     effects: list[Instruction] = field(default_factory=list)  # in the order in which they must happen
-    _walk: Walk | None = field(default=None, init=False, repr=False)  # the last one
+    _walk: Walk | None = field(default=None, init=False, repr=False)  # the latest, which may be out of date
 
     def walk(self) -> Walk:
+        """Returns the walk of the graph as it is now."""
         roots = [*self.parameters, *self.effects, self.root]
         walk = self._walk = self._walk.renewed(roots) if self._walk else Walk(roots)
         return walk
@@ -139,6 +140,7 @@ class Computation:
         return [op for op in self.walk().order if op.opcode in wanted]
 
     def users(self) -> dict[Instruction, list[Instruction]]:
+        """Maps each instruction to those that read it. The result is shared, and must not be changed."""
         return self.walk().users()
 
     @property

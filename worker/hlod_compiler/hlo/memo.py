@@ -11,7 +11,10 @@ _CLEARERS: list[Callable[[], None]] = []
 
 
 def memoized(function: F) -> F:
-    """Keeps a function's results until the next module is parsed. Callers must not change them."""
+    """Keeps a function's results until the next module is parsed. Callers must not change them.
+
+    Arguments that compare equal share a result, so it does not suit floats or booleans among integers: 0 == -0.0.
+    """
     cached = lru_cache(_MOST_RESULTS)(function)
     _CLEARERS.append(cached.cache_clear)
     return cast(F, cached)

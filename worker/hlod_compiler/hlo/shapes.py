@@ -83,12 +83,12 @@ class Shape:
         dynamic: tuple[int, ...] = (),
         elements: tuple["Shape", ...] = (),
     ) -> "Shape":
-        fields = dtype, dims, layout, dynamic, elements
-        if known := _INTERNED.get(fields):
+        if known := _INTERNED.get((dtype, dims, layout, dynamic, elements)):
             return known
         self = super().__new__(cls)
-        self.dtype, self.dims, self.layout, self.dynamic, self.elements = fields
-        self.dims = tuple(map(int, dims))  # NumPy's integers equal Python's, but print differently
+        # NumPy's integers equal Python's but print differently, and this object outlives the module that first made it.
+        self.dims, self.dynamic = tuple(map(int, dims)), tuple(map(int, dynamic))
+        self.dtype, self.layout, self.elements = dtype, layout and tuple(map(int, layout)), elements
         self.is_array, self.is_tuple = dtype in ELEMENT_TYPES, dtype == "tuple"
         self.rank, self.size = len(dims), math.prod(self.dims)
         if self.is_array:
@@ -99,7 +99,7 @@ class Shape:
             plain = tuple([element.plain for element in elements])
             self.plain = self if plain == elements else tuple_of(plain)
         with _INTERNING:
-            return _INTERNED.setdefault(fields, self)
+            return _INTERNED.setdefault(self.fields, self)
 
     @property
     def fields(self) -> tuple[Any, ...]:
