@@ -33,7 +33,7 @@ class _Inliner:
         return Computation(computation.name, parameters, self.spliced(computation, parameters, effects, path), effects)
 
     def shared(self, combiner: Computation) -> Computation:
-        key = _identity(combiner)
+        key = _sharing_key(combiner)
         if key not in self.combiners:
             self.combiners[key] = (_Inliner(False) if self.keep_fusions else self).flattened(combiner, None)
         return self.combiners[key]
@@ -82,8 +82,8 @@ def _is_call(op: Instruction) -> bool:
     return op.opcode == "call" or (op.opcode == "custom-call" and op.attrs["custom_call_target"] == HOST_EXECUTE)
 
 
-def _identity(combiner: Computation) -> Hashable:
-    """Gives a key that the plainest combiners share with their equals. JAX writes `add` anew for each reduce."""
+def _sharing_key(combiner: Computation) -> Hashable:
+    """Gives one key to all equal combiners of one op, since JAX writes `add` anew for each reduce."""
     root = combiner.root
     if combiner.lone_opcode not in ELEMENTWISE or combiner.effects:
         return combiner

@@ -17,10 +17,10 @@ def rewrite(computation: Computation, rule: Rule, opcodes: Container[str] | None
     seen, which may include the instruction itself. New ones take the old one's location and its place among the
     effects, and are offered to the rule in their turn. A rule that is only for some `opcodes` is offered no others.
     """
-    walk = _Walk(rule, opcodes, has_effects=bool(computation.effects))
-    replaced = walk.over(computation.instructions())
+    rewriter = _Rewriter(rule, opcodes, has_effects=bool(computation.effects))
+    replaced = rewriter.over(computation.instructions())
     computation.root = replaced.get(computation.root, computation.root)
-    computation.effects = walk.effects
+    computation.effects = rewriter.effects
 
 
 def by_opcode(*tables: Mapping[str, Rule]) -> Rule:
@@ -51,7 +51,7 @@ def rules_by_opcode(*tables: Mapping[str, Rule]) -> dict[str, tuple[Rule, ...]]:
     return rules
 
 
-class _Walk:
+class _Rewriter:
     def __init__(self, rule: Rule, opcodes: Container[str] | None, has_effects: bool) -> None:
         self.rule, self.opcodes, self.has_effects = rule, opcodes, has_effects
         self.seen: set[Instruction] = set()

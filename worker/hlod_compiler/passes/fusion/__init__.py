@@ -13,7 +13,7 @@ from hlod_compiler.passes.fusion.pool_gradients import select_then_collect
 from hlod_compiler.passes.fusion.reductions import accumulate_in_f32, combine_in_order, split_long_reduction
 from hlod_compiler.passes.fusion.scans import split_long_scan
 from hlod_compiler.passes.fusion.windows import pooling_as_reduce, select_then_scatter
-from hlod_compiler.passes.rewrite import by_opcode, rewrite
+from hlod_compiler.passes.rewrite import by_opcode, rewrite, rules_by_opcode
 from hlod_targets import Target
 
 Replacements = list[tuple[Instruction, Instruction]]
@@ -37,7 +37,8 @@ def fuse(module: Module, options: Options) -> None:
 
 def _fused(computation: Computation, target: Target) -> Replacements:
     splits = {"reduce": partial(split_long_reduction, target), "reduce-window": partial(split_long_scan, target)}
-    rewrite(computation, by_opcode({"select-and-scatter": select_then_collect}, _RESHAPINGS, splits), _RESHAPINGS)
+    tables = {"select-and-scatter": select_then_collect}, _RESHAPINGS, splits
+    rewrite(computation, by_opcode(*tables), rules_by_opcode(*tables))
     order = computation.instructions()
     stored = {computation.root, *computation.effects}
     clusters = find_clusters(order, stored, target)

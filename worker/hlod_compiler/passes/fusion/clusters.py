@@ -94,7 +94,7 @@ class _Finder:
                 return False
             if not op.operands:
                 return True
-        asked, is_full = 0, False
+        asked, is_full = 0, False  # a full cluster is too heavy, or has too many moves in a row
         for (cluster, _), (elements, _, moves) in uses.items():
             # A read of the array that the root updates must be over before the update starts.
             if cluster.updated and cluster.updated in map(_viewed, op.operands):

@@ -29,7 +29,7 @@ class Group:
     space: Space | None
     size: int  # of its first root; where there is no space, of them all
     weight: int
-    large_results: int
+    large_results: int  # how many of its roots are large arrays
 
     @property
     def updates_in_place(self) -> bool:
@@ -158,7 +158,7 @@ def _fuse_horizontally(
     """Packs the groups that are too small to be worth a launch into kernels, where each takes a range of the blocks."""
     alone: list[list[Group]] = []
     shared: list[list[Group]] = []
-    weight = 0  # of the last of those
+    weight = 0  # of the last shared kernel
     # In this order, waves that are alike make kernels that are equal, and those compile once.
     for group in sorted(wave, key=lambda group: (group.weight, group.size)):
         if (group.updates_in_place and group.clusters[0].root not in shareable_updates) or group.traffic > most_bytes:

@@ -16,7 +16,7 @@ _MAY_LEAD_TO_A_TRANSPOSE = ELEMENTWISE | {"transpose"}
 def raise_transposes(computation: Computation) -> bool:
     """Moves the transposes, and says whether it moved any. It leaves those that met for the other rules to cancel."""
     transposes = computation.find("transpose")
-    if len(transposes) < 2:
+    if len(transposes) < 2:  # none can cancel
         return False
     reads = Counter([operand for op in computation.instructions() for operand in op.operands])
     moved = False

@@ -67,7 +67,7 @@ class OpenLoop:
         self._unchanging = {slot: self.initial[slot] for slot in self.invariants}
         self._successors: dict[Instruction, tuple[Instruction, Callable[[Instruction], Instruction]]] = {}
         self._slot_of = {value: slot for slot, value in self._unchanging.items()}
-        self._walk = self._body = Walk([])  # the last ones, with the condition and without
+        self._turn_walk = self._body_walk = Walk([])  # the latest ones, with the condition and without
         self.is_edited = False
         self.windows = WindowAnalysis()
 
@@ -81,16 +81,17 @@ class OpenLoop:
 
     def body(self) -> list[Instruction]:
         """Returns the instructions of one turn, without the slots."""
-        self._body = self._body.renewed([*self._effects, *self.next.values()])
-        return [op for op in self._body.order if op not in self.next]
+        self._body_walk = self._body_walk.renewed([*self._effects, *self.next.values()])
+        return [op for op in self._body_walk.order if op not in self.next]
 
     def users(self) -> Users:
         """Maps each value to its users in the body and the condition.
 
         A carried slot counts as a user of its next value.
         """
-        self._walk = self._walk.renewed([self._test, *self._test_effects, *self._effects, *self.next.values()])
-        users = self._walk.users().copy()
+        roots = [self._test, *self._test_effects, *self._effects, *self.next.values()]
+        self._turn_walk = self._turn_walk.renewed(roots)
+        users = self._turn_walk.users().copy()
         for slot in self.carried:
             users[self.next[slot]] = [*users[self.next[slot]], slot]
         return users
