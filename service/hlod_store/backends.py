@@ -1,6 +1,5 @@
-"""Connects to SQLite and Redis, and turns their errors into failures for the caller."""
+"""Opens SQLite and lock files, and turns their errors and the folder's into failures for the caller."""
 
-import asyncio
 import errno
 import fcntl
 import sqlite3
@@ -10,21 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import redis
-import redis.asyncio
-import redis.asyncio.retry
-import redis.retry
-from redis.backoff import ConstantBackoff, NoBackoff
-
 from hlod_schemas.problems import ErrorCode, Failure
 
 FORMAT_VERSION = 1  # of everything that the store keeps: it is in the folder's name and in every Redis key
 VERSION_FOLDER = f"v{FORMAT_VERSION}"
-REDIS_PREFIX = f"hlod:v{FORMAT_VERSION}:"
-REDIS_TIMEOUT = 5.0
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_RECONNECT_PAUSE = 0.25
 
 
 @contextmanager
@@ -32,8 +22,6 @@ def store_errors() -> Iterator[None]:
     """Turns a backend's error into a failure that says what an operator has to mend."""
     try:
         yield
-    except (redis.RedisError, TimeoutError) as error:
-        raise Failure.of(ErrorCode.UNAVAILABLE, f"Redis is not answering: {type(error).__name__}") from error
     except OSError as error:
         code = ErrorCode.DISK_FULL if error.errno in _NO_SPACE else ErrorCode.UNAVAILABLE
         raise Failure.of(code, f"the store's folder (HLOD_DATA) cannot be used: {error.strerror}") from error
@@ -76,31 +64,3 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
-
-
-def connect_redis(url: str, retry_seconds: float) -> redis.Redis:
-    """Returns a client whose commands wait for up to `retry_seconds` seconds while Redis is away."""
-    retry = redis.retry.Retry(ConstantBackoff(_RECONNECT_PAUSE), int(retry_seconds / _RECONNECT_PAUSE))
-    return redis.Redis.from_url(
-        url, decode_responses=True, retry=retry, socket_timeout=REDIS_TIMEOUT, socket_connect_timeout=REDIS_TIMEOUT
-    )
-
-
-class _AsyncRedis(redis.asyncio.Redis):
-    """A client with its own timeout on each command.
-
-    redis-py's `socket_timeout` uses `asyncio.wait_for`, which on Python 3.11 can swallow a cancellation.
-    """
-
-    async def execute_command(self, *arguments: Any, **options: Any) -> Any:
-        async with asyncio.timeout(REDIS_TIMEOUT):
-            return await super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
-
-
-def connect_async_redis(url: str) -> redis.asyncio.Redis:
-    # One more try mends a pooled connection that a restart of Redis has closed.
-    retry = redis.asyncio.retry.Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
-    pool = redis.asyncio.BlockingConnectionPool.from_url(
-        url, decode_responses=True, max_connections=64, retry=retry, socket_timeout=None
-    )
-    return _AsyncRedis.from_pool(pool)

@@ -11,7 +11,7 @@ from docket import CurrentExecution, Docket, Execution, Worker
 from docket.dependencies import AdmissionBlocked
 
 from hlod_schemas.problems import Failure
-from hlod_store.backends import REDIS_PREFIX, REDIS_TIMEOUT, store_errors
+from hlod_store.redis_clients import REDIS_PREFIX, REDIS_TIMEOUT, redis_errors
 
 _AT_ONCE = timedelta(microseconds=1)  # pydocket reads a delay of zero as its default
 _DOCKET_PREFIX = f"{REDIS_PREFIX}queue:"
@@ -32,7 +32,7 @@ class Delivery:
 
     async def send(self, queue: str, ticket: str, job_id: str) -> None:
         """Queues the ticket, unless it is queued or in hand already. Workers of older releases go by the job's id."""
-        with store_errors():
+        with redis_errors():
             async with asyncio.timeout(REDIS_TIMEOUT):  # pydocket's own reads have no limit
                 await (await self._docket(queue)).add(self._do_job, key=ticket)(job_id)
 

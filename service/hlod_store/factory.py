@@ -1,4 +1,7 @@
-"""Builds the store and the broker, in their embedded or their cluster form, as the settings say."""
+"""Builds the store and the broker, in their embedded or their cluster form, as the settings say.
+
+A cluster's form is imported only when it is chosen, so a machine that just runs bundles can do without its packages.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -10,14 +13,14 @@ from hlod_schemas.problems import Failure
 from hlod_schemas.settings import Settings
 from hlod_store import capacity
 from hlod_store.artifacts import Artifacts
-from hlod_store.backends import VERSION_FOLDER, Database, connect_async_redis, connect_redis
-from hlod_store.blobs import FolderBlobs, S3Blobs
+from hlod_store.backends import VERSION_FOLDER, Database
+from hlod_store.blobs import Blobs, FolderBlobs
 from hlod_store.executables import Executables
-from hlod_store.index import ArtifactIndex, RedisArtifactIndex, SqliteArtifactIndex
+from hlod_store.index import ArtifactIndex, SqliteArtifactIndex
 from hlod_store.jobs import JobQueue
 from hlod_store.local_jobs import LocalJobQueue
-from hlod_store.plans import Plans, RedisPlans, SqlitePlans
-from hlod_store.registry import LocalWorkerRegistry, RedisWorkerRegistry, WorkerRegistry
+from hlod_store.plans import Plans, SqlitePlans
+from hlod_store.registry import LocalWorkerRegistry, WorkerRegistry
 from hlod_store.results import Results
 from hlod_store.tensors import Tensors
 from hlod_store.uploads import Uploads
@@ -31,10 +34,14 @@ class Store:
 
     def __init__(self, settings: Settings, retry_seconds: float = 0) -> None:
         folder = settings.data / VERSION_FOLDER
-        blobs = S3Blobs(f"{settings.s3.rstrip('/')}/{VERSION_FOLDER}") if settings.s3 else FolderBlobs(folder)
+        blobs = _s3_blobs(settings.s3) if settings.s3 else FolderBlobs(folder)
         index: ArtifactIndex
         self.plans: Plans
         if settings.redis:
+            from hlod_store.redis_clients import connect_redis
+            from hlod_store.redis_index import RedisArtifactIndex
+            from hlod_store.redis_plans import RedisPlans
+
             client = connect_redis(settings.redis.get_secret_value(), retry_seconds)
             index, self.plans = RedisArtifactIndex(client), RedisPlans(client, settings.lease_seconds)
             self._disconnect = client.close
@@ -60,6 +67,18 @@ class Store:
 
     def close(self) -> None:
         self._disconnect()
+
+
+def cluster_modules(settings: Settings) -> list[str]:
+    """Names the modules that a `Store` with these settings will import, for a process that loads them ahead."""
+    of_redis = ["hlod_store.redis_index", "hlod_store.redis_plans"] if settings.redis else []
+    return of_redis + (["hlod_store.s3_blobs"] if settings.s3 else [])
+
+
+def _s3_blobs(url: str) -> Blobs:
+    from hlod_store.s3_blobs import S3Blobs
+
+    return S3Blobs(f"{url.rstrip('/')}/{VERSION_FOLDER}")
 
 
 def _capacity(settings: Settings) -> Callable[[int], int]:
@@ -88,9 +107,10 @@ async def open_broker(settings: Settings, *, listen: bool = True) -> AsyncIterat
         yield Broker(LocalJobQueue(*bounds), LocalWorkerRegistry())
         return
 
-    # pydocket is slow to import, and a worker's children never need it.
     from hlod_store.delivery import Delivery
+    from hlod_store.redis_clients import connect_async_redis
     from hlod_store.redis_jobs import RedisJobQueue
+    from hlod_store.redis_registry import RedisWorkerRegistry
 
     url = settings.redis.get_secret_value()
     async with AsyncExitStack() as stack:

@@ -7,16 +7,12 @@ store never meets a kind that it does not know.
 import heapq
 import itertools
 import logging
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import cast
 
-import redis
 from pydantic import ValidationError
 
 from hlod_schemas.plans import (
@@ -31,13 +27,14 @@ from hlod_schemas.plans import (
     PlansImported,
 )
 from hlod_schemas.problems import ErrorCode, Failure
-from hlod_store.backends import REDIS_PREFIX, Database, file_lock, store_errors
+from hlod_store.backends import Database, file_lock
+
+TABLE_SUFFIXES = {kind: "" if kind == "convolution" else f"_{kind}" for kind in PLAN_KINDS}  # of their names
 
 _PAST_EVERY_KEY = "g"  # keys are hexadecimal
 _MAX_DEVICES = 1000
 _ROWS_A_READ = 1000
 _MAX_VARIABLES = 999  # in a statement, before SQLite 3.32
-_SUFFIXES = {kind: "" if kind == "convolution" else f"_{kind}" for kind in PLAN_KINDS}  # of the tables' names
 
 Row = tuple[str, str]  # a key, and a plan in JSON
 
@@ -141,7 +138,7 @@ class Plans(ABC):
 class SqlitePlans(Plans):
     _TABLE = "CREATE TABLE IF NOT EXISTS plans{} (key TEXT PRIMARY KEY, plan TEXT) WITHOUT ROWID;"
     SCHEMA = f"""
-        {" ".join(map(_TABLE.format, _SUFFIXES.values()))}
+        {" ".join(map(_TABLE.format, TABLE_SUFFIXES.values()))}
         CREATE TABLE IF NOT EXISTS plans_revision AS SELECT 0 AS number;
     """
 
@@ -159,97 +156,24 @@ class SqlitePlans(Plans):
         for start in range(0, len(keys), _MAX_VARIABLES):
             some = keys[start : start + _MAX_VARIABLES]
             rows += self._query(
-                f"SELECT * FROM plans{_SUFFIXES[kind]} WHERE key IN ({','.join('?' * len(some))})", *some
+                f"SELECT * FROM plans{TABLE_SUFFIXES[kind]} WHERE key IN ({','.join('?' * len(some))})", *some
             )
         return rows
 
     def _between(self, kind: PlanKind, after: str, before: str, limit: int) -> Sequence[Row]:
-        statement = f"SELECT * FROM plans{_SUFFIXES[kind]} WHERE key > ? AND key < ? ORDER BY key LIMIT ?"
+        statement = f"SELECT * FROM plans{TABLE_SUFFIXES[kind]} WHERE key > ? AND key < ? ORDER BY key LIMIT ?"
         return self._query(statement, after, before, limit)
 
     def _write(self, kind: PlanKind, key: str, text: str) -> None:
-        self._query(f"INSERT OR REPLACE INTO plans{_SUFFIXES[kind]} VALUES (?, ?)", key, text)
+        self._query(f"INSERT OR REPLACE INTO plans{TABLE_SUFFIXES[kind]} VALUES (?, ?)", key, text)
 
     def _delete(self, kind: PlanKind, key: str) -> bool:
         existed = bool(self._read(kind, [key]))
-        self._query(f"DELETE FROM plans{_SUFFIXES[kind]} WHERE key = ?", key)
+        self._query(f"DELETE FROM plans{TABLE_SUFFIXES[kind]} WHERE key = ?", key)
         return existed
 
     def _bump_revision(self) -> None:
         self._query("UPDATE plans_revision SET number = number + 1")
-
-
-class RedisPlans(Plans):
-    """Keeps each table in Redis as a hash of the plans and a sorted set of their keys."""
-
-    _PLANS = f"{REDIS_PREFIX}plans"
-    _REVISION = f"{_PLANS}:revision"
-    _BETWEEN = """
-        local rows = {}
-        for index, key in ipairs(redis.call('ZRANGEBYLEX', KEYS[2], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])) do
-            rows[index] = {key, redis.call('HGET', KEYS[1], key) or ''}
-        end
-        return rows
-    """
-
-    def __init__(self, client: redis.Redis, lease: float) -> None:
-        self._client, self._lease = client, lease
-        self._read_between = client.register_script(self._BETWEEN)
-
-    def revision(self) -> int:
-        with store_errors():
-            return int(self._client.get(self._REVISION) or 0)
-
-    @contextmanager
-    def tuning(self, key: str) -> Iterator[None]:
-        lock = self._client.lock(f"{self._PLANS}:tuning:{key}", timeout=self._lease, sleep=0.05, thread_local=False)
-        done = threading.Event()
-
-        def renew() -> None:
-            while not done.wait(self._lease / 4):
-                with suppress(redis.RedisError):  # at worst the lease lapses, and two workers tune
-                    lock.reacquire()
-
-        with store_errors():
-            lock.acquire()
-        threading.Thread(target=renew, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
-            with suppress(redis.RedisError):
-                lock.release()
-
-    def _read(self, kind: PlanKind, keys: Sequence[str]) -> Sequence[Row]:
-        plans, _ = self._table(kind)
-        with store_errors():
-            texts = cast(list[str | None], self._client.hmget(plans, list(keys)))
-        return [(key, text) for key, text in zip(keys, texts, strict=True) if text is not None]
-
-    def _between(self, kind: PlanKind, after: str, before: str, limit: int) -> Sequence[Row]:
-        with store_errors():
-            return cast(list[Row], self._read_between(self._table(kind), [f"({after}", f"({before}", limit]))
-
-    def _write(self, kind: PlanKind, key: str, text: str) -> None:
-        plans, order = self._table(kind)
-        with store_errors(), self._client.pipeline() as both:
-            both.hset(plans, key, text)
-            both.zadd(order, {key: 0})
-            both.execute()
-
-    def _delete(self, kind: PlanKind, key: str) -> bool:
-        plans, order = self._table(kind)
-        with store_errors(), self._client.pipeline() as both:
-            both.hdel(plans, key)
-            both.zrem(order, key)
-            return bool(both.execute()[0])
-
-    def _table(self, kind: PlanKind) -> tuple[str, str]:
-        return (plans := self._PLANS + _SUFFIXES[kind]), f"{plans}:order"
-
-    def _bump_revision(self) -> None:
-        with store_errors():
-            self._client.set(self._REVISION, time.time_ns())  # never a number from before Redis lost its data
 
 
 def _parsed(key: str, text: str) -> Plan | None:

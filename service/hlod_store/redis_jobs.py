@@ -14,9 +14,9 @@ from typing import cast
 import redis.asyncio
 
 from hlod_schemas.jobs import JobRecord
-from hlod_store.backends import REDIS_PREFIX, REDIS_TIMEOUT, store_errors
 from hlod_store.delivery import Delivery
 from hlod_store.jobs import Handler, JobQueue, entry_of, job_id_in
+from hlod_store.redis_clients import REDIS_PREFIX, REDIS_TIMEOUT, redis_errors
 
 _CHANGES = f"{REDIS_PREFIX}jobs:changes"
 # The open jobs, scored by deadline: one that nobody lives to end stops counting by itself.
@@ -101,11 +101,11 @@ class RedisJobQueue(JobQueue):
             await asyncio.sleep(0.25)
 
     async def add_ended(self, job: JobRecord) -> None:
-        with store_errors():
+        with redis_errors():
             await self._client.set(_record_key(job.id), job.model_dump_json(), px=self._retention_ms)
 
     async def depth(self) -> dict[str, int]:
-        with store_errors():
+        with redis_errors():
             return {state: await self._client.zcount(key, time.time(), "+inf") for state, key in _BY_STATE.items()}
 
     async def consume(self, queues: Sequence[str], concurrency: int, handle: Handler) -> None:
@@ -116,14 +116,14 @@ class RedisJobQueue(JobQueue):
         if ticket == job_id_in(ticket):  # an older release sent it, and the job has no entry
             return await handle(ticket)
         keys, is_done = _queue_keys(queue), False
-        with store_errors():
+        with redis_errors():
             entry = await self._take_script(keys, [ticket])
         if not entry:
             return True
         try:
             is_done = await handle(job_id_in(entry))
         finally:
-            with store_errors():
+            with redis_errors():
                 is_needed = await self._settle_script(keys, [ticket, entry, int(is_done)])
         # A ticket outlasts its own job's wait, since others may be missing: an older worker spends one on its own job.
         return is_done and not is_needed
@@ -131,17 +131,17 @@ class RedisJobQueue(JobQueue):
     async def _create_or_find(self, job: JobRecord) -> str | None:
         keep_ms = _milliseconds(max(0, job.seconds_left)) + self._retention_ms
         arguments = (job.id, job.model_dump_json(), job.deadline, time.time(), self._max_queued, keep_ms, entry_of(job))
-        with store_errors():
+        with redis_errors():
             return cast(str | None, await self._open_script(_keys(job), arguments)) or None
 
     async def _read(self, job_id: str) -> str | None:
-        with store_errors():
+        with redis_errors():
             return cast(str | None, await self._client.get(_record_key(job_id)))
 
     async def _compare_and_swap(self, stored: str, job: JobRecord) -> bool:
         record = job.model_dump_json()
         arguments = (job.id, stored, record, job.state, job.deadline, time.time(), self._retention_ms, _CHANGES)
-        with store_errors():
+        with redis_errors():
             return bool(await self._swap_script(_keys(job), (*arguments, entry_of(job))))
 
     async def _send(self, job: JobRecord) -> None:

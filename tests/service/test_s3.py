@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from hlod_schemas.problems import Failure
-from hlod_store.blobs import S3Blobs
+from hlod_store.s3_blobs import S3Blobs
 from tests.service.processes import LOOPBACK
 
 BODY = bytes(range(16))
@@ -46,7 +46,7 @@ def _endpoint(settings_for, monkeypatch):
 
 
 def test_a_slow_read_goes_on_and_a_stalled_one_is_resumed(_endpoint, monkeypatch):
-    monkeypatch.setattr("hlod_store.blobs._STALL", timedelta(seconds=0.6))
+    monkeypatch.setattr("hlod_store.s3_blobs._STALL", timedelta(seconds=0.6))
     assert S3Blobs("s3://bucket").read("name") == BODY
 
 
