@@ -52,7 +52,7 @@ class Client:
             with advice_on_missing_packages():
                 from hlod._local import LocalService
 
-            self._service = local = LocalService(progress)
+                self._service = local = LocalService(progress)
             self._contexts = local.contexts
 
     @as_client_errors()

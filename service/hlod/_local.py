@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from hlod._error_mapping import as_client_errors
 from hlod._errors import NoDevice, error_of
 from hlod._inputs import Uploaded
-from hlod._local_contexts import LocalContexts, local_settings
-from hlod._missing_packages import advice_on_missing_packages
+from hlod._local_contexts import LocalContexts, as_a_service_would, local_settings
 from hlod._service import PLANS_IN_A_PAGE, Payload, Progress
 from hlod_schemas.executables import CompileOptions, Executable, LowerOptions, Stage, Target
 from hlod_schemas.jobs import CompileTask, LowerTask, RunTask, StageTask
@@ -103,15 +102,8 @@ class LocalService:
 @contextmanager
 def locked_job(lock: threading.Lock) -> Iterator[None]:
     """Lets one job run at a time, as a worker does, and turns any exception into one of the client's."""
-    from hlod_worker.errors import problem_of
-
-    with lock, advice_on_missing_packages():
-        try:
-            yield
-        except ModuleNotFoundError:
-            raise
-        except Exception as fault:
-            raise error_of(problem_of(fault)) from None
+    with lock, as_a_service_would():
+        yield
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hlod._errors import error_of
 from hlod._inputs import Uploaded
+from hlod._missing_packages import advice_on_missing_packages
 from hlod._service import ContextRun
 from hlod_schemas.contexts import FOR_EVER, Call, Context, ContextOptions, Frame, Kind
 from hlod_schemas.jobs import RunTask
@@ -51,7 +52,7 @@ class LocalContexts:
         self._ask(verb="release", context=context_id, handles=handles)
 
     def ensure_stored(self, tensor: Uploaded) -> None:
-        with _as_a_service_would():
+        with as_a_service_would():
             if not self._store.tensors.has(tensor.ref):
                 self._store.tensors.add(tensor.array)
 
@@ -76,18 +77,23 @@ class LocalContexts:
         return [*self._respond(Call(**fields), b"")][-1].data
 
     def _respond(self, call: Call, body: bytes) -> Generator[Frame]:
-        from hlod_worker.steps import Control
+        with advice_on_missing_packages():
+            from hlod_worker.steps import Control
 
-        with _as_a_service_would(), closing(self._contexts.respond(call, body, Control())) as frames:
+        with as_a_service_would(), closing(self._contexts.respond(call, body, Control())) as frames:
             self._contexts.hold_tensors()
             yield from (frame for frame in frames if frame.kind is not Kind.COUNTS)
 
 
 @contextmanager
-def _as_a_service_would() -> Iterator[None]:
+def as_a_service_would() -> Iterator[None]:
+    """Turns any exception into one of the client's, except that for a package that is not installed."""
     from hlod_worker.errors import problem_of
 
-    try:
-        yield
-    except Exception as fault:
-        raise error_of(problem_of(fault)) from None
+    with advice_on_missing_packages():
+        try:
+            yield
+        except ModuleNotFoundError:
+            raise
+        except Exception as fault:
+            raise error_of(problem_of(fault)) from None

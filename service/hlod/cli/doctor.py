@@ -54,6 +54,10 @@ def doctor(
 
 def _check(session: Session, device: str | None, only: str, redis: str | None, as_json: bool) -> int:
     """Runs the self-check, and returns the exit code. A whole check of a GPU is stored, as a worker's is."""
+    from hlod.cli.findings import why_no_compiler
+
+    if reason := why_no_compiler():
+        raise UsageError(f"--check needs the compiler, and {reason}: install hlod again, without --no-deps")
     from hlod._error_mapping import as_client_errors
     from hlod._errors import error_of
     from hlod_schemas.problems import ErrorCode, Failure

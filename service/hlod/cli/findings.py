@@ -14,6 +14,7 @@ from hlod_targets import DEFAULT_GPU
 
 _INSTALL_CUDA = "In hlod's source folder: pip install '.[cuda]'"
 _INSTALL_STABLEHLO = "In hlod's source folder: pip install '.[stablehlo]'"
+_COMPILER_TOOLS = {"LLVM": "llvmlite", "ptxas": "nvidia.cuda_nvcc"}  # which the smaller installations leave out
 _PROBE = "HloModule probe\nENTRY main {\n  x = f32[4] parameter(0)\n  ROOT y = f32[4] exponential(x)\n}"
 
 
@@ -39,20 +40,42 @@ def examine(server: str | None, redis: str | None) -> dict[str, Finding]:
     return {name: _run_check(check, remedy) for name, (check, remedy) in checks.items()}
 
 
+def why_no_compiler() -> str | None:
+    missing = [tool for tool, module in _COMPILER_TOOLS.items() if not _is_installed(module)]
+    return f"there is no {' and no '.join(missing)}" if missing else None
+
+
 def _run_check(check: Callable[[], Finding], remedy: str) -> Finding:
     try:
         return check()
+    except ModuleNotFoundError as error:
+        return Finding(
+            "broken", f"it needs {error.name}, which is not installed", "Install hlod again, without --no-deps"
+        )
     except Exception as error:
         return Finding("broken", " ".join(str(error).split()) or type(error).__name__, remedy)
 
 
 def _compiler() -> Finding:
+    if reason := why_no_compiler():
+        return Finding(
+            "absent",
+            f"it is not installed: {reason}",
+            "To compile with no service, install hlod again without --no-deps",
+        )
     import hlod_compiler as compiler
 
     for target in ("host", DEFAULT_GPU):
         compiler.build(compiler.prepare(_PROBE, compiler.Options(target)))
     parts = compiler.fingerprint(DEFAULT_GPU)
     return Finding("ok", f"hlod {version('hlod')}, LLVM {parts['llvm']}, ptxas {parts['ptxas']}")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:  # nor is the package that would hold it
+        return False
 
 
 def _driver() -> Finding:
@@ -128,7 +151,7 @@ def _redis(url: str | None) -> Finding:
     if not url:
         return Finding("absent", "none is set, and only a cluster needs one", "Install Redis 7, and set HLOD_REDIS")
     from hlod_schemas.settings import Settings
-    from hlod_store.backends import connect_redis
+    from hlod_store.redis_clients import connect_redis
 
     Settings.read(redis=url)  # redis-py's own complaint about a URL may quote its password
     with closing(connect_redis(url, retry_seconds=0)) as client:
