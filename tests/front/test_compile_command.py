@@ -17,8 +17,8 @@ import typer
 
 import hlod
 from hlod import _options
-from hlod.cli import app, compile_arguments
-from hlod_schemas.executables import CompileOptions
+from hlod.cli import app, compile_arguments, compilers
+from hlod_schemas.executables import CompileOptions, Executable
 from hlod_schemas.problems import MEDIA_TYPE, ErrorCode
 from tests.front.helpers import FAULTY, SOFTMAX, TWO_PRODUCTS, doubling
 from tests.front.test_cli import answer, command, imported_by, shown_on_a_terminal
@@ -54,6 +54,13 @@ def test_the_command_gives_what_the_client_gives(service):
     assert Path("m.hlod").read_bytes() == Path("saved.hlod").read_bytes()
     with zipfile.ZipFile("m.hlod") as bundle:
         assert bundle.read("source.json").decode() == executable.source_notes().model_dump_json()
+
+
+def test_json_has_every_field_though_an_earlier_service_sends_fewer(service):
+    printed = answer("compile", SOFTMAX, "--server", service.url)
+    first_release = {"devices"} | {name for name, field in Executable.model_fields.items() if field.is_required()}
+    sent = json.dumps({name: printed[name] for name in first_release}).encode()
+    assert compilers._executable_of(sent) == Executable.model_validate_json(sent).model_dump(mode="json")
 
 
 @pytest.fixture

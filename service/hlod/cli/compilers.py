@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from hlod._connection import Connection
 
 _FIELDS_READ = {"id", "target", "cached", "parameters", "kernels", "library_calls", "timings_ms"}
+# The model's defaults for the fields that a service of an earlier release does not send.
+_LATER_FIELDS: dict[str, Any] = {"problems": [], "estimate": None, "peak": None, "warnings": []}
 
 
 class Compiled(NamedTuple):
@@ -29,7 +31,7 @@ class Compiled(NamedTuple):
 
     @property
     def warnings(self) -> list[dict[str, Any]]:
-        return list(self.executable.get("warnings", ()))
+        return list(self.executable["warnings"])
 
     @property
     def summary(self) -> str:
@@ -79,7 +81,7 @@ def _executable_of(answer: bytes) -> dict[str, Any]:
     fields = json.loads(answer)
     if not (isinstance(fields, dict) and fields.keys() >= _FIELDS_READ):
         raise ValueError("this is not an executable")
-    return fields
+    return fields | {name: default for name, default in _LATER_FIELDS.items() if name not in fields}
 
 
 def _counted(count: int, noun: str) -> str:
