@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-import hlod_compiler as compiler
 from hlod_compiler.backends import host_features
 from hlod_runtime import DeviceFailure, OutOfMemory, Stopped
 from hlod_schemas.executables import CompileOptions, Executable
@@ -19,7 +18,7 @@ from hlod_schemas.text import decode_object
 from hlod_store import Store
 from hlod_store.jobs import OUTAGE_SECONDS
 from hlod_targets import TARGETS
-from hlod_worker.compiling import CachingCompiler, compiler_for
+from hlod_worker.compiling import CachingCompiler, compiler_for, warm_up
 from hlod_worker.contexts import Contexts
 from hlod_worker.devices import Devices
 from hlod_worker.errors import problem_of
@@ -49,7 +48,7 @@ class JobHandler:
         self._runner = ExecutableRunner(settings, store.executables.bundle, devices, self._counts, on_stage)
         self._inputs = InputFetcher(store.tensors, hot_tensor_bytes(settings, owns_gpu=devices.gpu is not None))
         self.contexts = Contexts(settings, store, devices)
-        compiler.warm_up()
+        warm_up()
 
     @property
     def capabilities(self) -> Capabilities:
