@@ -1,8 +1,11 @@
 """Real processes are killed, and every job that was accepted still ends with its result or a clear error."""
 
 import os
+import re
 import resource
 import signal
+import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +15,7 @@ import pytest
 
 from hlod_schemas.jobs import job_id_of
 from hlod_store.jobs import MAX_ATTEMPTS
-from tests.service.processes import children_of, is_alive, temporary_site, until
+from tests.service.processes import children_of, clean_environment, is_alive, temporary_site, until
 from tests.service.programs import (
     assert_works,
     compiled,
@@ -101,12 +104,23 @@ def test_a_child_starts_cold_when_the_fork_server_is_out_of_reach(site):
     assert "a process starts cold" in api.log()
 
 
+def test_a_fork_server_that_cannot_import_the_worker_is_not_used():
+    script = """
+import asyncio
+from hlod_worker import fork_server
+fork_server._PRELOAD = "nowhere"
+print(asyncio.run(fork_server.process_context(fork_server.Settings.read())).get_start_method())
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=clean_environment(), capture_output=True, text=True)
+    assert done.stdout == "spawn\n", done.stderr
+
+
 def test_the_fork_server_has_nothing_that_its_forks_could_not_share(cluster):
     (worker,) = cluster.workers
     server = Path(f"/proc/{worker.fork_server()}")
     assert len(list(server.glob("task/*"))) == 1
     assert not any(str(cluster.data) in os.readlink(each) for each in server.glob("fd/*"))
-    assert "libcuda" not in (server / "maps").read_text()
+    assert not re.search("libcuda|libnccl|cupy|jaxlib", (server / "maps").read_text())
     assert os.getpgid(worker.fork_server()) != os.getpgid(worker.pid)  # so Ctrl-C drains, and kills no child
 
 

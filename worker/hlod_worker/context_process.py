@@ -46,7 +46,7 @@ class ContextProcess:
             while True:
                 await _readable(self._listener.fileno())
                 arguments = os.getpid(), self._listener, self.endpoint, self._settings
-                process = (await process_context()).Process(target=_main, args=arguments, daemon=True)
+                process = (await process_context(self._settings)).Process(target=_main, args=arguments, daemon=True)
                 try:
                     process.start()
                 except (OSError, EOFError) as error:  # the fork server has just died, or processes have run out

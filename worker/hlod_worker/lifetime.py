@@ -15,6 +15,10 @@ def become_fork_server() -> None:
     _fork_server = os.getpid()
 
 
+def has_fork_server() -> bool:
+    return _fork_server is not None
+
+
 def follow_worker(worker: int) -> None:
     """Makes this process end with its parent, and ignore the signals that are sent to the worker's group."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # pebble's handler would never run inside native code

@@ -146,7 +146,7 @@ class Pool:
                 await asyncio.sleep(_RESTART_PAUSE)
 
     async def _start_child(self, slot: int) -> Child:
-        child = Child(await process_context())
+        child = Child(await process_context(self._settings))
         settings = self._settings if slot == _OWNER else self._settings.model_copy(update={"device": "host"})
         try:
             await child.start(settings)

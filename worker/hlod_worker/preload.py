@@ -6,6 +6,7 @@ touch CUDA. Nothing here depends on the settings either, which each child is sen
 
 import importlib
 import os
+import sys
 from contextlib import suppress
 
 from hlod_worker import lifetime
@@ -21,8 +22,10 @@ _MODULES = (
 )
 
 lifetime.become_fork_server()
+if "" in sys.path:  # the working directory, which `python -E` leaves there
+    sys.path.remove("")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or it starts threads as it loads, which the host device shuns
 with suppress(Exception):  # a child meets the same fault, and reports it
     for name in _MODULES:
         importlib.import_module(name)
-    importlib.import_module("hlod_compiler").warm_up()
+    importlib.import_module("hlod_worker.compiling").warm_up()
