@@ -93,6 +93,12 @@ def test_deep_tuples_are_over_the_limit():
     assert "limit of 200" in faults(f"x = {'(' * 5000}f32[]{')' * 5000} parameter(0)")[0].message
 
 
+@pytest.mark.parametrize(("operands", "message"), [("t{0}", "limit of 200"), ("t{0}, t{0}", "needs its shape written")])
+def test_tuples_with_no_written_shape_have_limits_too(operands, message):
+    lines = [f"t{n + 1} = tuple({operands.format(n)})" for n in range(300)]
+    assert message in faults("\n".join(["t0 = f32[] parameter(0)", *lines]))[0].message
+
+
 def test_too_many_lines_are_refused_before_any_is_read():
     (fault,) = faults("x = f32[] parameter(0)\n" + "y = nonsense\n" * 20, instructions=10)
     assert "limit of 10 instructions" in fault.message

@@ -39,6 +39,7 @@ _NUMBER = token(r"\(\s*(\d{1,9})\s*\)")
 _SCALAR = token(r"((?:[\w.+\-]|\((?:[\w.+\-,\s]|\(\w*\))*+\))++)")
 _NO_VALUES = token(r"\{\s*\.\.\.\s*\}")
 _NOT_DEFINED = "the operand {!r:.82} is not defined above this line, in this computation"
+_MOST_UNWRITTEN = 1 << 14
 _BROKEN = "broken"  # the opcode of an instruction with a fault, which its users are not blamed for
 
 
@@ -288,13 +289,19 @@ class _Parser(Reader):
                 raise Fault(why_unknown(op.attrs["custom_call_target"]))
             if not self.problems and all(operand.shape is not UNKNOWN for operand in op.operands):
                 if op.shape is UNKNOWN:
-                    op.shape = inferred_shape(op)
+                    op.shape = self.within_limits(inferred_shape(op))
                 elif self.check_shapes and not any(_has_unknown_shape(callee) for callee in op.callees):
                     verify(op)
         except Fault as fault:
             self.problems.append(str(fault))
         if self.problems and op.opcode != "parameter":
             op.opcode, op.attrs = _BROKEN, {}
+
+    def within_limits(self, inferred: Shape) -> Shape:
+        """Checks a shape that is not written, since a few lines of `tuple(t, t)` make one of any size."""
+        require(inferred.depth <= self.max_depth, f"nesting is deeper than the limit of {self.max_depth}")
+        require(inferred.parts <= _MOST_UNWRITTEN, f"a tuple of over {_MOST_UNWRITTEN} parts needs its shape written")
+        return inferred
 
     def wrapped(self, start: Instruction, opcode: str, written: dict[str, str]) -> dict[str, str]:
         """Returns the attributes of the `async-start` that an op such as `dynamic-slice-start` is short for."""

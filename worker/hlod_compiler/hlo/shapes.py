@@ -48,6 +48,7 @@ Layout = tuple[int, ...] | None  # the dimensions from minor to major; None is r
 
 
 _FIELDS = ("dtype", "dims", "layout", "dynamic", "elements")
+_DERIVED = "kind", "is_array", "is_tuple", "rank", "size", "nbytes", "depth", "parts", "plain"
 _INTERNED: WeakValueDictionary[tuple[Any, ...], "Shape"] = WeakValueDictionary()
 _INTERNING = threading.Lock()
 
@@ -59,7 +60,7 @@ class Shape:
     shape's fields is worked out once for all the instructions that have it.
     """
 
-    __slots__ = (*_FIELDS, "kind", "is_array", "is_tuple", "rank", "size", "nbytes", "plain", "__weakref__")
+    __slots__ = (*_FIELDS, *_DERIVED, "__weakref__")
 
     dtype: str  # an element type, `token` or `tuple`
     dims: tuple[int, ...]
@@ -73,6 +74,8 @@ class Shape:
     rank: int
     size: int
     nbytes: int
+    depth: int  # of tuples within tuples
+    parts: int  # the elements of a tuple, at every depth
     plain: "Shape"  # without layouts and dynamic sizes, which is what shape rules compare
 
     def __new__(
@@ -91,11 +94,14 @@ class Shape:
         self.dtype, self.layout, self.elements = dtype, layout and tuple(map(int, layout)), elements
         self.is_array, self.is_tuple = dtype in ELEMENT_TYPES, dtype == "tuple"
         self.rank, self.size = len(dims), math.prod(self.dims)
+        self.depth = self.parts = 0
         if self.is_array:
             self.kind, self.nbytes = ELEMENT_TYPES[dtype].kind, self.size * ELEMENT_TYPES[dtype].nbytes
             self.plain = Shape(dtype, dims) if layout or dynamic else self
         else:
             self.nbytes = sum([element.nbytes for element in elements])
+            self.depth = self.is_tuple + max([element.depth for element in elements], default=0)
+            self.parts = sum([1 + element.parts for element in elements])
             plain = tuple([element.plain for element in elements])
             self.plain = self if plain == elements else tuple_of(plain)
         with _INTERNING:
