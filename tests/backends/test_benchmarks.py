@@ -33,7 +33,8 @@ def test_the_page_has_a_place_for_every_measurement(tmp_path):
 def test_equal_ratios_are_equal_gaps_in_the_chart():
     svg = ElementTree.fromstring(chart.paired_dots([("a<b", 0.1, 1.0), ("c", 1.0, 10.0)]))
     *_, first, second, third, fourth = (int(dot.get("cx")) for dot in svg.findall("{*}circle"))
-    assert first - second == third - fourth > 0
+    assert first - second == pytest.approx(third - fourth, abs=1)  # positions are whole pixels
+    assert first > second
 
 
 def test_an_edit_changes_one_constant():

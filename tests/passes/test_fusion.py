@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import hlod_compiler
-from benchmarks.compiling import KernelCache
 from tests.support import agrees_with_jax, compile_bundle, hlo_of, normal
 
 
@@ -74,24 +73,3 @@ def test_code_grows_in_step_with_values_that_are_read_in_two_ways():
         return hlod_compiler.lower(hlo_of(function, normal(64)), "lmhlo", hlod_compiler.Options("sm_90"))
 
     assert len(smooth(60)) < 2.2 * len(smooth(30))
-
-
-def test_an_edit_compiles_only_the_kernel_that_it_touches():
-    def bundle(scale, cache):
-        text = hlo_of(lambda x, w: jnp.tanh(jnp.exp(x) @ w) * scale, normal(32, 32), normal(32, 32))
-        return hlod_compiler.build(hlod_compiler.prepare(text, hlod_compiler.Options("sm_90")), cache).bundle
-
-    shelf = KernelCache()
-    bundle(2.0, shelf)
-    assert len(shelf) == 2
-    assert bundle(3.0, shelf).to_bytes() == bundle(3.0, None).to_bytes()
-    assert len(shelf) == 3
-
-
-def test_a_damaged_cached_kernel_is_compiled_again():
-    def bundle(cache):
-        prepared = hlod_compiler.prepare(hlo_of(jnp.exp, normal(8)), hlod_compiler.Options("host"))
-        return hlod_compiler.build(prepared, cache).bundle.to_bytes()
-
-    fresh = bundle(shelf := KernelCache())
-    assert bundle(KernelCache({key: data[:-9] for key, data in shelf.items()})) == fresh

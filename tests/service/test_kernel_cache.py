@@ -42,7 +42,7 @@ def test_two_releases_take_turns_with_one_entry(settings_for, form, monkeypatch)
 def test_an_upgrade_in_place_does_not_change_the_keys_of_a_running_worker(monkeypatch):
     before = versions.backend_fingerprint("sm_90"), versions.compiler_version()
     versions._source_digest.cache_clear()
-    compiling.warm_up()
+    compiler.warm_up()
     with monkeypatch.context() as upgrade:
         upgrade.setattr(Path, "read_bytes", lambda _: b"the next release")
         after = versions.backend_fingerprint("sm_90"), versions.compiler_version()

@@ -21,7 +21,7 @@ from hlod_compiler.options import Limits, Options
 from hlod_compiler.passes.order import PASSES
 from hlod_compiler.stages import STAGES, stages_for
 from hlod_compiler.tunable import TunableKernel, Variant
-from hlod_compiler.versions import compiler_version, fingerprint
+from hlod_compiler.versions import backend_fingerprint, compiler_version, fingerprint
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
@@ -147,7 +147,12 @@ def compile_variant(kernel: TunableKernel, config: Mapping[str, int], cache: Ker
 
 
 def warm_up() -> None:
+    """Pays the costs of starting, and hashes the compiler's source while that is still what has been loaded.
+
+    After an upgrade in place, a later hash would file this code's output under the keys of the new release.
+    """
     compiler_version()
+    backend_fingerprint(HOST)
     backends.warm_up()
     gc.freeze()
 

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from functools import cache, partial
 
 import hlod_compiler as compiler
-from hlod_compiler.versions import backend_fingerprint
 from hlod_runtime.bundle import Bundle, Manifest
 from hlod_schemas.executables import CompileOptions, Executable, Origin, SourceNotes, Stage
 from hlod_schemas.jobs import Counts
@@ -20,7 +19,6 @@ from hlod_schemas.text import decode_text
 from hlod_store import Store
 from hlod_store.artifacts import Artifacts
 from hlod_store.executables import RawRequest
-from hlod_targets import HOST
 from hlod_worker.devices import Devices
 from hlod_worker.memory import run_bytes
 from hlod_worker.sources import Source, read_source
@@ -123,15 +121,6 @@ class CachingCompiler:
         executable = _describe(bundle.manifest, source.options, timings_ms)
         self._executables.add(executable, bundle.to_bytes(), source.data)
         return executable
-
-
-def warm_up() -> None:
-    """Pays the compiler's costs of starting, and hashes its source while that is still what has been loaded.
-
-    After an upgrade in place, a later hash would file this code's kernels under the keys of the new release.
-    """
-    backend_fingerprint(HOST)
-    compiler.warm_up()
 
 
 class _KernelCache:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from hlod_compiler import warm_up
 from hlod_compiler.backends import host_features
 from hlod_runtime import DeviceFailure, OutOfMemory, Stopped
 from hlod_schemas.executables import CompileOptions, Executable
@@ -18,7 +19,7 @@ from hlod_schemas.text import decode_object
 from hlod_store import Store
 from hlod_store.jobs import OUTAGE_SECONDS
 from hlod_targets import TARGETS
-from hlod_worker.compiling import CachingCompiler, compiler_for, warm_up
+from hlod_worker.compiling import CachingCompiler, compiler_for
 from hlod_worker.contexts import Contexts
 from hlod_worker.devices import Devices
 from hlod_worker.errors import problem_of

@@ -28,4 +28,4 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or it starts threads as it
 with suppress(Exception):  # a child meets the same fault, and reports it
     for name in _MODULES:
         importlib.import_module(name)
-    importlib.import_module("hlod_worker.compiling").warm_up()
+    importlib.import_module("hlod_compiler").warm_up()

@@ -28,7 +28,7 @@ class Repeats:
         return self._firsts.setdefault(key, kernel_op(op, inputs, outputs))
 
     def _attributes(self, op: Instruction) -> tuple[Any, ...]:
-        return tuple([self._number(value) if type(value) is Computation else value for value in op.attrs.values()])
+        return tuple([(key, self._number(x) if type(x) is Computation else x) for key, x in op.attrs.items()])
 
     def _number(self, computation: Computation) -> int:
         if computation not in self._numbers:
