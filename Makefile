@@ -3,8 +3,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet
-# `serve` takes the flags of `hlod serve` from here, and `test`, `test-cuda` and `fuzz` take pytest's.
+# `serve` takes the flags of `hlod serve` from here, and the `test` targets and `fuzz` take pytest's.
 ARGS =
+# A file's tests stay in one process, since they share its services.
+PYTEST := JAX_PLATFORMS=cpu $(BIN)/python -m pytest --numprocesses logical --dist loadfile
 
 # With no bytecode, each of the service's processes takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -23,13 +25,16 @@ FLAX_PACKAGES := flax==0.12.8 absl-py==2.5.1 msgpack==1.2.4
 PEER_PYTHON ?= $(or $(shell pyenv prefix 3.12 2>/dev/null),3.12)
 PEER_PACKAGES := jax==0.12.1 jax-cuda12-plugin==0.12.1 nvidia-cuda-nvcc-cu12==12.9.86 triton==3.9.0
 
-.PHONY: serve test test-cuda lint format fuzz bench gpu-check constraints vendor
+.PHONY: serve test test-all test-cuda lint format fuzz bench gpu-check constraints vendor
 
 serve: $(WITH_SERVICE)
 	exec $(BIN)/hlod serve $(ARGS)
 
 test: $(WITH_TOOLS)
-	JAX_PLATFORMS=cpu $(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(WITH_TOOLS)
+	$(PYTEST) $(ARGS)
 
 # The CUDA device with stand-ins behind its bindings. It needs no GPU.
 test-cuda: $(CUDA_VENV)/installed

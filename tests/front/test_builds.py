@@ -10,6 +10,8 @@ import pytest
 import hlod
 from tests.front.helpers import EXAMPLES, FAULTY, tool
 
+pytestmark = pytest.mark.slow
+
 
 def call(*arguments, check=True):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}

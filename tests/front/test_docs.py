@@ -13,6 +13,8 @@ import hlod
 from tests.front.helpers import doubling, tool
 from tests.service.processes import ROOT, Process, free_port
 
+pytestmark = pytest.mark.slow
+
 PAGES = ["README.md", *(f"docs/{name}.md" for name in ("getting-hlo", "cli", "client", "contexts", "build-systems"))]
 
 

@@ -15,6 +15,8 @@ from tests.front.helpers import FAULTY, SOFTMAX, TWO_PRODUCTS, doubling, module,
 from tests.service import programs
 from tests.service.processes import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 STAGES = {
     "HLO": "HloModule",
     "LMHLO": "lmhlo.fusion",

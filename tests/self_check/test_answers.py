@@ -16,6 +16,8 @@ from hlod_worker.self_check.programs import PROGRAMS
 from hlod_worker.self_check.runner import check_program
 from tests.support import compile_bundle
 
+pytestmark = pytest.mark.slow
+
 BY_NAME = {each.name: each for each in PROGRAMS}
 
 

@@ -32,6 +32,8 @@ from tests.service.programs import (
     submit,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def _cluster():

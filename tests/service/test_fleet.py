@@ -23,6 +23,8 @@ from tests.service.programs import (
     scaling,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_fleet_sends_each_job_where_it_can_be_done(site, bucket, gpu):
     site.start_redis()

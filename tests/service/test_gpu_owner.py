@@ -28,6 +28,8 @@ from tests.service.programs import (
     tensor,
 )
 
+pytestmark = pytest.mark.slow
+
 MiB = 2**20
 SUM = """HloModule sum, replica_count=2
 add {

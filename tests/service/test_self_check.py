@@ -11,6 +11,8 @@ from tests.service.processes import clean_environment, until
 from tests.service.programs import assert_works, compiled, ok, refusal, scale, scaling
 from tests.service.test_faults import is_alive
 
+pytestmark = pytest.mark.slow
+
 WINDOW, GEMM, FFT, COLLECTIVES = "loop: a window", "gemm: f32", "fft: from f32", "collectives: on one replica"
 PROGRAMS = 4
 

@@ -1,5 +1,9 @@
+import pytest
+
 from tests.service.processes import until
 from tests.service.storm import storm
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_request_is_lost_under_random_kills(site):

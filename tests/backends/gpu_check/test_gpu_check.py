@@ -17,6 +17,8 @@ from benchmarks import corpus, gpu_check
 from benchmarks.checks import commands, tensors
 from benchmarks.checks.setup import child_environment
 
+pytestmark = pytest.mark.slow
+
 SPIN = """HloModule spin
 forever { x = f32[3] parameter(0)  ROOT yes = pred[] constant(true) }
 turn { x = f32[3] parameter(0)  ROOT y = f32[3] negate(x) }
