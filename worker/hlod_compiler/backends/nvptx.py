@@ -40,7 +40,7 @@ class NvptxTranslator(Translator):
             bounds += f' "nvvm.minctasm"="{resident}"'
         header = f'define ptx_kernel void @"{self.name}"({parameters}) nounwind {bounds} {{'
         triple = f'target triple = "{libdevice.TRIPLE}"'
-        return "\n".join([triple, *self.globals, "", header, *out.lines, "}", *out.declarations.values(), ""])
+        return "\n".join([triple, *self.globals, "", header, out.text(), "}", *out.declarations.values(), ""])
 
     def _parameter(self, argument: Value, attrs: dict[str, Any]) -> str:
         memory = self.memories[argument]

@@ -216,7 +216,7 @@ class Translator(ABC):
     # Vectors.
 
     def vector_broadcast(self, op: Op, value: Operand) -> Operand:
-        return self.out.pick(self.out.gather([value]), [0] * op.result.type.size)
+        return self.out.gather([value] * op.result.type.size)
 
     def vector_extract(self, op: Op, vector: Operand) -> Operand:
         return self.out.extract(vector, op.attrs["position"])

@@ -1,7 +1,7 @@
 """Writes the instructions of one LLVM function as text, which is several times faster than building objects."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 BITS = {f"i{bits}": bits for bits in (1, 8, 16, 32, 64, 128)} | {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 _IN_INTRINSIC_NAMES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64"}
@@ -29,6 +29,27 @@ class Operand:
     @property
     def is_float(self) -> bool:
         return self.element[0] != "i"
+
+
+class _Repacked(Operand):
+    """The bits of some `scalars` as a vector, or of a `source` as another type.
+
+    Its instructions are written only once its name is wanted. Most readers take it apart again, and with those
+    instructions a kernel for the tensor cores would have three times as many.
+    """
+
+    __slots__ = ("_write", "scalars", "source")
+
+    def __init__(self, element: str, lanes: int, write: Callable[[], str]) -> None:
+        self.element, self.lanes, self.type, self._write = element, lanes, type_text(element, lanes), write
+        self.scalars: Sequence[Operand] = ()
+        self.source: Operand | None = None
+
+    def __getattr__(self, slot: str) -> str:
+        if slot != "name":
+            raise AttributeError(slot)
+        self.name = self._write()
+        return self.name
 
 
 def type_text(element: str, lanes: int) -> str:
@@ -63,6 +84,9 @@ class Writer:
         self.declarations: dict[str, str] = {}  # of the functions that it calls, by name
         self.block = "entry"
         self._names = 0
+
+    def text(self) -> str:
+        return "\n".join(filter(None, self.lines))
 
     def fresh(self, prefix: str) -> str:
         self._names += 1
@@ -116,7 +140,15 @@ class Writer:
     def cast(self, opcode: str, value: Operand, element: str, lanes: int | None = None) -> Operand:
         lanes = value.lanes if lanes is None else lanes
         target = type_text(element, lanes)
-        return value if target == value.type else self.assign(f"{opcode} {value} to {target}", element, lanes)
+        if opcode == "bitcast" and isinstance(value, _Repacked) and value.source:
+            value = value.source
+        if target == value.type:
+            return value
+        if opcode != "bitcast":
+            return self.assign(f"{opcode} {value} to {target}", element, lanes)
+        result = self._repacked(element, lanes, lambda: self.assign(f"bitcast {value} to {target}", element, lanes))
+        result.source = value
+        return result
 
     def resize(self, value: Operand, element: str, extension: str = "zext") -> Operand:
         return self.cast("trunc" if BITS[element] < value.bits else extension, value, element)
@@ -141,13 +173,34 @@ class Writer:
         return self.call(full_name, [first, *(like(first, value) for value in rest)], first.element, first.lanes)
 
     def extract(self, vector: Operand, lane: int) -> Operand:
+        if isinstance(vector, _Repacked) and vector.scalars:
+            return vector.scalars[lane]
         return self.assign(f"extractelement {vector}, i32 {lane}", vector.element)
 
     def gather(self, scalars: Sequence[Operand]) -> Operand:
-        vector = Operand("poison", scalars[0].element, len(scalars))
-        for lane, scalar in enumerate(scalars):
-            vector = self.assign(f"insertelement {vector}, {scalar}, i32 {lane}", vector.element, vector.lanes)
-        return vector
+        def write() -> Operand:
+            vector = Operand("poison", scalars[0].element, len(scalars))
+            is_splat = len(scalars) > 2 and all(scalar is scalars[0] for scalar in scalars)
+            for lane, scalar in enumerate(scalars[:1] if is_splat else scalars):
+                vector = self.assign(f"insertelement {vector}, {scalar}, i32 {lane}", vector.element, vector.lanes)
+            return self.pick(vector, [0] * len(scalars)) if is_splat else vector
+
+        result = self._repacked(scalars[0].element, len(scalars), write)
+        result.scalars = scalars
+        return result
+
+    def _repacked(self, element: str, lanes: int, write: Callable[[], Operand]) -> _Repacked:
+        """Keeps an empty line here, where `write` will put its instructions if they are wanted."""
+        lines, position = self.lines, len(self.lines)
+        lines.append("")
+
+        def write_here() -> str:
+            current, self.lines = self.lines, []
+            name = write().name
+            lines[position], self.lines = "\n".join(self.lines), current
+            return name
+
+        return _Repacked(element, lanes, write_here)
 
     def shuffle(self, first: Operand, second: Operand, lanes: Sequence[int]) -> Operand:
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"

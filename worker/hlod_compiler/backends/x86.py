@@ -82,7 +82,7 @@ class X86Translator(Translator):
         out.lines[1:1] = self.allocas
         width = f'"min-legal-vector-width"="{self.cpu.vector_bits}" "prefer-vector-width"="{self.cpu.vector_bits}"'
         header = f'define void @"{self.name}"(ptr %arguments, i64 %first_block, i64 %end_block) nounwind {width} {{'
-        return "\n".join([f'target triple = "{TRIPLE}"', "", header, *out.lines, "}", *out.declarations.values(), ""])
+        return "\n".join([f'target triple = "{TRIPLE}"', "", header, out.text(), "}", *out.declarations.values(), ""])
 
     def _block(self, counters: Sequence[Operand]) -> Sequence[Operand]:
         self.block_id = counters[0]
