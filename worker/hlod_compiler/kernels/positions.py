@@ -119,3 +119,15 @@ def repeat(builder: Builder, count: int, body: Callable[[Index], None], unrolled
         return []
 
     fold(builder, count, [], step, unrolled=unrolled)
+
+
+def repeat_in_groups(builder: Builder, count: int, body: Callable[[Index], None], most: int) -> None:
+    """Works like `repeat`, with up to `most` turns written out in a loop that ptxas will not unroll any further."""
+    group = max(n for n in range(1, most + 1) if count % n == 0)
+
+    def step(counter: Number, _: list[Element]) -> list[Element]:
+        first = variable(counter.value, count // group) * group
+        repeat(builder, group, lambda turn: body(first + turn), group)
+        return []
+
+    loop(Number.of(builder, count // group, "index"), [], step, rolled=True)

@@ -18,7 +18,7 @@ from hlod_compiler.kernels import tiles
 from hlod_compiler.kernels.buffers import shared_arrays
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, variable
 from hlod_compiler.kernels.numbers import Element, Number, branch_all, loop, numbers_in, when, where
-from hlod_compiler.kernels.positions import fold, is_zero, lies_in
+from hlod_compiler.kernels.positions import is_zero, lies_in
 from hlod_compiler.kernels.schedules.attention.form import Form, Result
 from hlod_compiler.kernels.schedules.attention.layout import Layout
 from hlod_compiler.kernels.schedules.attention.scores import (
@@ -58,6 +58,8 @@ class GpuAttention:
         assert config
         self.config, self.layout = config, Layout(form, config)
         self.threads, self.blocks, self.shared_bytes = config.threads, self.layout.blocks, self.layout.shared_bytes
+        # With a multiprocessor for each block, ptxas has no reason to spill for the sake of a second one.
+        self.resident_blocks = int(self.blocks <= machine.target.multiprocessors)
 
     def alternatives(self) -> Iterator[Config]:
         form, target = self.form, self.machine.target
@@ -97,7 +99,7 @@ class _Block:
         self.top = (down * -1 + (per_batch - 1)) * layout.rows  # under a causal mask, the longest blocks start first
         warp, self.group, self.member = coordinates(thread.number, (thread.block_size // WARP, 8, 4))
         self.strips = [(warp * layout.strips + strip) * FRAGMENT for strip in range(layout.strips)]
-        self.rows = [self.top + strip + self.group + half for strip in self.strips for half in (0, 8)]
+        self.rows = [self.top + strip + self.group + half for strip in self.strips for half in layout.halves]
         self.quad = Team(thread, 4, 1)  # the threads that share their rows
         arrays = shared_arrays(self.builder, layout.shared_shapes)
         self.buffers, self.list_buffers = dict(zip(layout.tiles, arrays, strict=False)), arrays[len(layout.tiles) :]
@@ -121,7 +123,9 @@ class _Block:
                 self.held[source, strip, k] = self._left(source, strip, k)
 
         totals = self._initial()
-        if self.listed and self.form.floor is not None:
+        if layout.tile_count == 1:
+            totals = self._add_tile(totals, count.like(0), ZERO)
+        elif self.listed and self.form.floor is not None:
             totals = self._walk_twice(totals, count)
         else:
             totals = self._walk(totals, count.like(0), count)
@@ -141,18 +145,17 @@ class _Block:
         assert form.maximum and form.floor is not None
         maximum, floor = form.maximum, form.floor
 
-        def walk(turn: Index, carried: list[Element]) -> list[Number]:
+        def walk(turn: Number, carried: list[Element]) -> list[Number]:
             so_far = dict(zip(totals, numbers_in(carried), strict=True))
             lowest = reduce(Number.min, [so_far[maximum, row, 0] for row in range(len(self.rows))])
-            is_first, goes_on = is_zero(self.builder, turn), tiles.any_in_block(~(_lanes(lowest)[0] > floor))
+            is_first, goes_on = turn.eq(0), tiles.any_in_block(~(_lanes(lowest)[0] > floor))
             start, end = where(is_first, 0, counted), where(goes_on & ~is_first, all_tiles, counted)
             with when(~is_first):
-                self._fetch(start, end, ZERO)
+                self._fetch(start, end, ZERO, is_rare=True)
             return list(self._walk(so_far, start, end).values())
 
-        return dict(
-            zip(totals, numbers_in(fold(self.builder, 2, list(totals.values()), walk, 2, unrolled=1)), strict=True)
-        )
+        final = loop(counted.like(2), list(totals.values()), walk, lanes=2, rolled=True)
+        return dict(zip(totals, numbers_in(final), strict=True))
 
     def _walk(self, totals: Pairs, start: Number, end: Number) -> Pairs:
         """Adds the tiles whose ranks lie between `start` and `end`. The first is on its way already."""
@@ -166,20 +169,24 @@ class _Block:
                 self._add_tile(dict(zip(totals, numbers_in(carried), strict=True)), start + turn, stage).values()
             )
 
-        return dict(zip(totals, numbers_in(loop(end - start, list(totals.values()), step, lanes=2)), strict=True))
+        final = loop(end - start, list(totals.values()), step, lanes=2, rolled=True)
+        return dict(zip(totals, numbers_in(final), strict=True))
 
     def _tile_at(self, rank: Number) -> tuple[Number, Number]:
         """Gives a tile's number, and whether it is unmasked and whole."""
         if self.listed:
             return self.listed.entry(rank)
-        last_column = variable(rank.value, self.layout.tile_count) * self.layout.columns + (self.layout.columns - 1)
+        last_column = self._first_column(rank, self.layout.tile_count) + (self.layout.columns - 1)
         return rank, lies_in(self.builder, last_column, self.form.columns)
 
-    def _fetch(self, rank: Number, end: Number, stage: Index) -> None:
+    def _first_column(self, number: Number, tile_count: int) -> Index:
+        return variable(number.value, tile_count) * self.layout.columns
+
+    def _fetch(self, rank: Number, end: Number, stage: Index, is_rare: bool = False) -> None:
         with when(rank < end):
-            first = variable(self._tile_at(rank)[0].value, self.layout.tile_count) * self.layout.columns
+            first = self._first_column(self._tile_at(rank)[0], self.layout.tile_count)
             for tile in dict.fromkeys(self.layout.streamed.values()):
-                tile.fetch(self.thread, self.buffers[tile], stage, self.batch, first, self.aligned)
+                tile.fetch(self.thread, self.buffers[tile], stage, self.batch, first, self.aligned, is_rare)
         tiles.commit_copies(self.builder)
 
     def _add_tile(self, totals: Pairs, rank: Number, stage: Index) -> Pairs:
@@ -192,7 +199,7 @@ class _Block:
         summands: Pairs = {}
 
         def weigh(tile_count: int, assumed: Sequence[Condition]) -> list[Number]:
-            summands.update(self._weigh(variable(number.value, tile_count) * layout.columns, sources, totals, assumed))
+            summands.update(self._weigh(self._first_column(number, tile_count), sources, totals, assumed))
             return list(summands.values())
 
         chosen = branch_all(is_unmasked, lambda: weigh(whole_tiles, assumed), lambda: weigh(layout.tile_count, ()), 2)
@@ -220,10 +227,11 @@ class _Block:
         return scores
 
     def _add_product(self, totals: Pairs, product: Instruction, summands: Pairs, stage: Index) -> None:
-        tile = self.layout.streamed[product]
+        tile, zero = self.layout.streamed[product], Number.of(self.builder, 0, product.operands[0].dtype)
         for k in range(0, tile.rows, FRAGMENT):
             corners = [(half, k // 8 + n) for n in (0, 1) for half in (0, 1)]
-            lefts = [[summands[product, row + half, n] for half, n in corners] for row in range(0, len(self.rows), 2)]
+            tops = range(0, len(self.rows), 2)
+            lefts = [[summands.get((product, top + half, n), zero) for half, n in corners] for top in tops]
             for feature in range(0, tile.width, FRAGMENT):
                 values = tile.fragments(self.thread, self.buffers[tile], (stage, ZERO + k, ZERO + feature), "values")
                 _multiply_add(totals, product, feature // 8, lefts, values)
@@ -287,7 +295,8 @@ class _Block:
             [_lanes(pairs[maximum, row, 0])[0] for row in range(len(self.rows))] for pairs in (totals, summands)
         )
         factors = [exp_of_difference(before.max(LOWEST), after) for before, after in zip(old, new, strict=True)]
-        return {key: new[key[1]] if key[0] is maximum else x * factors[key[1]] for key, x in totals.items()}
+        scaled = {key: x if x.constant == 0 else x * factors[key[1]] for key, x in totals.items()}
+        return scaled | {(maximum, row, 0): highest for row, highest in enumerate(new)}
 
     def _across_quad(self, pair: Number, combine: Callable[[Number, Number], Number]) -> Number:
         mine: list[Element] = [combine(*_lanes(pair))]
@@ -329,7 +338,13 @@ def _lanes(pair: Number) -> list[Number]:
 def _multiply_add(
     sums: Pairs, op: Instruction, first: int, lefts: Sequence[Sequence[Number]], rights: Sequence[Number]
 ) -> None:
-    """Adds the products of each strip's left operand with two right ones, to two neighbouring pairs of its rows."""
+    """Adds the products of each strip's left operand with two right ones, to two neighbouring pairs of its rows.
+
+    Where the strips have no lower half, that half of the product is dropped.
+    """
     for (strip, left), n in itertools.product(enumerate(lefts), (0, 1)):
         upper, lower = (op, 2 * strip, first + n), (op, 2 * strip + 1, first + n)
-        sums[upper], sums[lower] = tiles.mma(left, rights[2 * n : 2 * n + 2], [sums[upper], sums[lower]])
+        before = [sums[upper], sums.get(lower, sums[upper].like(0))]
+        sums[upper], below = tiles.mma(left, rights[2 * n : 2 * n + 2], before)
+        if lower in sums:
+            sums[lower] = below

@@ -17,15 +17,19 @@ _FRAGMENT_REGISTERS, _FRAGMENT_REGISTERS_IF_PLAIN = 160, 192
 class Layout:
     """Holds a block's share of the work, its registers and its shared memory under one config."""
 
-    def __init__(self, form: Form, config: Config) -> None:
+    def __init__(self, form: Form, config: Config, may_skip: bool = True) -> None:
         self.form, self.config, self.strips, self.columns = form, config, config.unroll, config.tile
         self.rows = config.threads // WARP * self.strips * FRAGMENT
         self.blocks = form.batch * ceil_div(form.rows, self.rows)
         self.tile_count = ceil_div(form.columns, self.columns)
         self.resident = {dot: Tile(dot.operands[0], self.rows, 1) for dot in form.sources}
-        self.streamed = {dot: Tile(dot.operands[1], self.columns, 2) for dot in (*form.sources, *form.products)}
+        stages = min(2, self.tile_count)
+        self.streamed = {dot: Tile(dot.operands[1], self.columns, stages) for dot in (*form.sources, *form.products)}
         self.tiles = list(dict.fromkeys([*self.resident.values(), *self.streamed.values()]))
-        self.lists_tiles = bool(form.conditions or form.usual_conditions) and self.tile_count <= TileList.MOST_TILES
+        is_masked = bool(form.conditions or form.usual_conditions)
+        self.lists_tiles = may_skip and is_masked and 1 < self.tile_count <= TileList.MOST_TILES
+        # A thread has a row in each half of a strip. The few queries of a decoding step are all in the upper one.
+        self.halves = (0, FRAGMENT // 2) if form.rows > FRAGMENT // 2 else (0,)
 
         # Sixteen rows of f32 take half a register of each thread for each column, and halves take a quarter.
         widths = sum(self.streamed[dot].width for dot in form.products) + len(form.sources) * self.columns

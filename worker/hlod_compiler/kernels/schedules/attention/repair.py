@@ -12,6 +12,7 @@ from hlod_compiler.kernels import tiles
 from hlod_compiler.kernels.numbers import when
 from hlod_compiler.kernels.schedules.attention.form import Form
 from hlod_compiler.kernels.schedules.attention.gpu import GpuAttention
+from hlod_compiler.kernels.schedules.attention.layout import Layout
 from hlod_compiler.kernels.schedules.config import Machine
 from hlod_compiler.kernels.schedules.grid import Thread
 
@@ -26,7 +27,8 @@ class Repair(GpuAttention):
         configs = GpuAttention(machine, form).alternatives()
         # It seldom has work, so it takes the config that compiles fastest.
         super().__init__(machine, form, min(configs, key=lambda config: config.unroll * config.tile))
-        self._statistics = statistics
+        self.layout = Layout(form, self.config, may_skip=False)  # in a row that is masked whole, every key counts
+        self.shared_bytes, self._statistics = self.layout.shared_bytes, statistics
 
     def emit(self, thread: Thread) -> None:
         block, rows = self.block(thread), self.form.rows

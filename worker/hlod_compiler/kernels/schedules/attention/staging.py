@@ -12,7 +12,7 @@ from hlod_compiler.kernels.buffers import Buffer
 from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, position_of
 from hlod_compiler.kernels.movement import stored_position
 from hlod_compiler.kernels.numbers import Number, when, where
-from hlod_compiler.kernels.positions import lies_in, repeat
+from hlod_compiler.kernels.positions import lies_in, repeat, repeat_in_groups
 from hlod_compiler.kernels.schedules.config import WARP
 from hlod_compiler.kernels.schedules.grid import Thread, ceil_div
 from hlod_compiler.passes.fusion.spaces import transposition_of
@@ -41,13 +41,25 @@ class Tile:
         """Says whether rows, and not features, seem to be neighbours in memory. The tile then lies so too."""
         return sum(transposition_of(op) is not None for op in postorder([self.op])) == 1
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         lines, length = self._oriented(self.rows, self.width)
         return Shape(self.op.dtype, (self.stages, lines, length + _RUN))
 
-    def fetch(self, thread: Thread, buffer: Buffer, stage: Index, batch: Index, first: Index, aligned: bool) -> None:
-        """Starts to fill a stage. What is not a plain copy of aligned bytes is computed here and now."""
+    def fetch(
+        self,
+        thread: Thread,
+        buffer: Buffer,
+        stage: Index,
+        batch: Index,
+        first: Index,
+        aligned: bool,
+        is_rare: bool = False,
+    ) -> None:
+        """Starts to fill a stage. What is not a plain copy of aligned bytes is computed here and now.
+
+        A fetch that is rare gets the shortest code, and not the fastest.
+        """
         builder, dims = thread.builder, self.op.dims
         lines, length = self._oriented(self.rows, self.width)
         lanes = math.gcd(_RUN, self._oriented(*dims[1:])[1]) if aligned else 1
@@ -68,18 +80,33 @@ class Tile:
                 else:
                     buffer.store(target, where(exists, thread.emitter.number(self.op, position), 0))
 
-        repeat(builder, ceil_div(count, thread.block_size), copy, _MOST_UNROLLED)
+        turns = ceil_div(count, thread.block_size)
+        if is_rare or turns > _MOST_UNROLLED:
+            repeat_in_groups(builder, turns, copy, 1 if is_rare else _MOST_UNROLLED // 2)
+        else:
+            repeat(builder, turns, copy, turns)
 
     def fragments(self, thread: Thread, buffer: Buffer, at: tuple[Index, Index, Index], role: str) -> list[Number]:
         """Reads the 16 x 16 elements from a stage, a row and a feature on, for one of three roles in `mma`.
 
         "left" gives a left operand. "keys" gives two right ones, summed over features, and "values" two over rows.
         """
-        slow, fast, line = coordinates(thread.number % WARP, (2, 2, 8))
-        down, across = (slow, fast) if role == "keys" else (fast, slow)
-        first, along = self._oriented(at[1] + down * 8, at[2] + across * 8)
-        position = position_of([at[0], first + line, along], self.shape.dims)
+        stage, row, feature = at
+        line, along = self._oriented(row, feature)
+        corner = position_of([stage, line, along], self.shape.dims)
+        position = corner + _place_of_thread(thread, self.shape.dims[2], (role == "keys") != self.is_transposed)
         return tiles.load_matrices(buffer, position, transposed=(role == "values") != self.is_transposed)
 
     def _oriented(self, row: T, feature: T) -> tuple[T, T]:
         return (feature, row) if self.is_transposed else (row, feature)
+
+
+def _place_of_thread(thread: Thread, pitch: int, along_first: bool) -> Index:
+    """Gives the eight halves that a thread names to `load_matrices`, from the corner of the four matrices."""
+    key = "place in a fragment", pitch, along_first
+    place: Index | None = thread.builder.known.get(key)
+    if place is None:
+        slow, fast, line = coordinates(thread.number % WARP, (2, 2, 8))
+        down, along = (slow, fast) if along_first else (fast, slow)
+        place = thread.builder.known[key] = (down * 8 + line) * pitch + along * 8
+    return place
