@@ -108,7 +108,7 @@ class Translator(ABC):
         attributes = self.kernel.attrs["arg_attrs"]
         for argument, pointer, attrs in zip(self.kernel.body.arguments, pointers, attributes, strict=True):
             unchanging = attrs.get("llvm.noalias", False) and argument not in written
-            self.memories[argument] = Memory(pointer, attrs["llvm.align"], unchanging)
+            self.values[argument], self.memories[argument] = pointer, Memory(pointer, attrs["llvm.align"], unchanging)
 
     def region(self, region: Region, arguments: Sequence[Operand] = ()) -> list[Operand]:
         """Translates a region's ops, and returns what it yields."""
@@ -345,18 +345,25 @@ class Translator(ABC):
             for part, *sources in zip(parts, *arms, strict=True)
         ]
         self.values.update(zip(op.results, self._join(op, phis), strict=True))
+        for result in (result for result in op.results if result.type.kind == "memref"):
+            _, aligns, constants = zip(*(self.memories[source] for source in _sources(result)), strict=True)
+            self.memories[result] = Memory(self.values[result], min(aligns), all(constants))
 
 
 def _written(kernel: Op) -> set[Value]:
     """Returns the arguments and buffers that the kernel may write."""
-    written = set()
-    for op in kernel.walk():
-        if (position := _WRITTEN_OPERAND.get(op.name)) is not None:
-            memref = op.operands[position]
-            while memref.op and memref.op.operands:
-                memref = memref.op.operands[0]
-            written.add(memref)
-    return written
+    written = {op.operands[n] for op in kernel.walk() if (n := _WRITTEN_OPERAND.get(op.name)) is not None}
+    return {source for memref in written for source in _sources(memref)}
+
+
+def _sources(memref: Value) -> list[Value]:
+    """Returns the arguments and buffers that a memref may be."""
+    if not (op := memref.op) or not op.operands:
+        return [memref]
+    if op.name != "scf.if":
+        return _sources(op.operands[0])
+    position = op.results.index(memref)
+    return [source for region in op.regions for source in _sources(region.ops[-1].operands[position])]
 
 
 _WRITTEN_OPERAND = {

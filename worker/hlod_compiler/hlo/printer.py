@@ -100,6 +100,9 @@ class Digests:
             self._known[computation] = hashlib.sha256(self._text(computation).encode()).hexdigest()
         return self._known[computation]
 
+    def of_attributes(self, op: Instruction) -> str:
+        return repr([*map(self._plain, op.attrs.values())])
+
     def _text(self, computation: Computation) -> str:
         """Writes a row for each instruction. Plans name kernels by these digests, so the text must keep its form."""
         order = computation.instructions()
@@ -108,7 +111,7 @@ class Digests:
         rows = []
         for op in order:
             if not (attrs := attributes.get(id(op.attrs)) if op.attrs else "[]"):
-                attrs = attributes[id(op.attrs)] = repr([*map(self._plain, op.attrs.values())])
+                attrs = attributes[id(op.attrs)] = self.of_attributes(op)
             rows.append(
                 f"('{op.opcode}', {_fields_text(op.shape)}, [{', '.join(map(number_of, op.operands))}], {attrs})"
             )

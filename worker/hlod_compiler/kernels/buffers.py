@@ -1,7 +1,8 @@
 """Reads and writes a kernel's arrays in memory, by their elements' row-major positions."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from hlod_compiler.hlo.shapes import REAL_PART, Shape
@@ -9,7 +10,7 @@ from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.conversions import wrapped
 from hlod_compiler.kernels.indices import Index, coordinates, weighted_sum
 from hlod_compiler.kernels.numbers import REGISTER_TYPES, Complex, Element, Number, numbers_in
-from hlod_compiler.kernels.positions import number_of
+from hlod_compiler.kernels.positions import lies_in, number_of
 from hlod_ir.core import Value
 from hlod_ir.types import I8, Type, memref, vector
 
@@ -31,7 +32,7 @@ class Buffer:
 
     @property
     def is_shared(self) -> bool:
-        return self.memref.op is not None  # a global one is an argument of the kernel
+        return self.memref.op is not None and self.memref.op.name == "memref.reinterpret_cast"
 
     def load(self, position: Index) -> Element:
         dtype = REAL_PART.get(self.shape.dtype, self.shape.dtype)
@@ -74,6 +75,29 @@ class Buffer:
         if first := offset.first_lane():
             return [number_of(self.builder, first + lane).value for lane in range(offset.lanes)]
         return [self.builder.lane(number_of(self.builder, offset).value, lane) for lane in range(offset.lanes)]
+
+
+def choose_buffers(number: Index, choices: Sequence[Sequence[Buffer]]) -> list[Buffer]:
+    """Gives the buffers of one of the choices, whose number is known only when the kernel runs.
+
+    It searches by halves, so a thread reads just the arguments that it takes. With selects it would read them all.
+    """
+    first = choices[0]
+    places = [n for n, buffer in enumerate(first) if any(other[n] is not buffer for other in choices)]
+    if not places:
+        return list(first)
+    builder = first[0].builder
+
+    def among(start: int, end: int) -> Sequence[Value]:
+        if end - start == 1:
+            return [choices[start][n].memref for n in places]
+        middle = (start + end) // 2
+        is_early = lies_in(builder, number, middle).value
+        sides = [builder.region((), partial(among, *half)) for half in ((start, middle), (middle, end))]
+        return builder.add("scf.if", [is_early], [first[n].memref.type for n in places], sides).results
+
+    chosen = dict(zip(places, among(0, len(choices)), strict=True))
+    return [replace(buffer, memref=chosen.get(n, buffer.memref)) for n, buffer in enumerate(first)]
 
 
 def shared_buffers(builder: Builder, dtypes: Iterable[str], size: int) -> list[Buffer]:

@@ -1,6 +1,6 @@
 """Writes a kernel's schedules as one `gpu.func`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,14 +8,15 @@ from typing import NamedTuple
 from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import folds, movement
-from hlod_compiler.kernels.buffers import Buffer, flat_memref
+from hlod_compiler.kernels.buffers import Buffer, choose_buffers, flat_memref
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.emitter import Emitter
-from hlod_compiler.kernels.indices import ZERO, variable
+from hlod_compiler.kernels.equivalence import flat, work_of
+from hlod_compiler.kernels.indices import ZERO, Index, variable
 from hlod_compiler.kernels.numbers import when
 from hlod_compiler.kernels.positions import lies_in, opaque
 from hlod_compiler.kernels.schedules.config import Machine
-from hlod_compiler.kernels.schedules.grid import Schedule, Thread
+from hlod_compiler.kernels.schedules.grid import Part, Schedule, Thread
 from hlod_ir import core
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import Fault, Faults, Location, require
@@ -30,6 +31,11 @@ class Argument(NamedTuple):
     shape: Shape
     alignment: int
     exclusive: bool  # whether no other argument overlaps it where either is written
+
+    @property
+    def key(self) -> Hashable:
+        """Gives all that a kernel's code can depend on."""
+        return flat(self.shape), self.alignment, self.exclusive
 
 
 @dataclass(frozen=True)
@@ -104,12 +110,36 @@ class Kernel:
     def _emit(self, builder: Builder, arguments: Sequence[Argument]) -> None:
         pairs = zip(builder.arguments, arguments, strict=True)
         buffers = [Buffer(builder, memref, argument.shape, self.machine.is_host) for memref, argument in pairs]
-        inputs, outputs = buffers[: len(self.inputs)], buffers[len(self.inputs) :]
-        emitter = Emitter(builder, _RULES, lambda number, position: inputs[number].load(position))
         block = variable(builder.pure("gpu.block_id", (), INDEX), self.blocks) if self.blocks > 1 else ZERO
         number = variable(builder.pure("gpu.thread_id", (), INDEX), self.threads) if self.threads > 1 else ZERO
+        for schedule, uses in self._distinct_schedules(arguments):
+            blocks = schedule.blocks * len(uses)
+            with when(lies_in(builder, block, blocks)):
+                use, own = divmod(opaque(builder, block, blocks, known=True), schedule.blocks)
+                chosen = dict(
+                    zip(uses[0], choose_buffers(use, [[buffers[n] for n in each] for each in uses]), strict=True)
+                )
+                own = opaque(builder, own, schedule.blocks, known=True)
+                schedule.emit(self._thread(builder, [chosen.get(n, x) for n, x in enumerate(buffers)], own, number))
+            block -= blocks
+
+    def _distinct_schedules(self, arguments: Sequence[Argument]) -> list[tuple[Schedule, list[list[int]]]]:
+        """Gives one of each set of schedules that differ only in their buffers, and the arguments of each in the set.
+
+        Such are the steps of an optimiser for many small weights. Their code is written once.
+        """
+        if len(self.schedules) == 1:
+            return [(self.schedules[0], [[]])]
+        found: dict[Hashable, tuple[Schedule, list[list[int]]]] = {}
         for schedule in self.schedules:
-            with when(lies_in(builder, block, schedule.blocks)):
-                own = opaque(builder, block, schedule.blocks, known=True)
-                schedule.emit(Thread(emitter, inputs, outputs, own, number, self.threads))
-            block -= schedule.blocks
+            assert isinstance(schedule, Part)
+            work = work_of([op for op, _ in schedule.results])
+            used = [*work.parameters, *(len(self.inputs) + output for _, output in schedule.results)]
+            key = schedule.name, schedule.config, schedule.blocks, work.key, *(arguments[n].key for n in used)
+            found.setdefault(key, (schedule, []))[1].append(used)
+        return list(found.values())
+
+    def _thread(self, builder: Builder, buffers: Sequence[Buffer], block: Index, number: Index) -> Thread:
+        inputs, outputs = buffers[: len(self.inputs)], buffers[len(self.inputs) :]
+        emitter = Emitter(builder, _RULES, lambda parameter, position: inputs[parameter].load(position))
+        return Thread(emitter, inputs, outputs, block, number, self.threads)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.printer import Digests
-from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape
+from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape, inverse, pick
 from hlod_compiler.kernels.cudnn_attention import Candidate, candidate_for
+from hlod_compiler.kernels.equivalence import work_of
 from hlod_compiler.kernels.function import Argument, Kernel
 from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT
@@ -16,7 +17,7 @@ from hlod_compiler.lowering.buffers_of import extent
 from hlod_compiler.lowering.regions import is_kernel, read_kernel
 from hlod_compiler.lowering.repeats import REPEAT
 from hlod_compiler.lowering.value_types import memref_of, shape_of_type
-from hlod_compiler.passes.fusion.in_place import updated_values
+from hlod_compiler.passes.fusion.in_place import results_of, updated_values
 from hlod_compiler.passes.fusion.spaces import is_relabelling
 from hlod_compiler.passes.kernel_form import to_kernel_form
 from hlod_ir.attributes import Symbol
@@ -39,9 +40,9 @@ def launch_kernels(functions: Iterable[Op], target: Target, configs: Configs) ->
     for function in functions:
         launcher.replace_in(function.body)
     launcher.faults.raise_any()
-    kernels = {kernel.name: kernel for _, kernels in launcher.planned.values() for kernel in kernels}
+    kernels = {kernel.name: kernel for planned in launcher.planned.values() for kernel in planned.kernels}
     kernels |= {kernel.name: kernel for each in launcher.candidates.values() for kernel in each.kernels.values()}
-    return [fusion for fusion, _ in launcher.planned.values()], list(kernels.values())
+    return [planned.fusion for planned in launcher.planned.values()], list(kernels.values())
 
 
 def add_gpu_module(module: Op, functions: Iterable[Op]) -> None:
@@ -61,10 +62,17 @@ class _Body(NamedTuple):
     updated: dict[int, "_Body"]  # what a result's buffer must hold before the kernel starts, by the result's number
 
 
+class _Planned(NamedTuple):
+    fusion: Fusion
+    kernels: list[Kernel]
+    order: list[int]  # of the fusion's inputs, as `work_of` has them
+
+
 class _Launcher:
     def __init__(self, target: Target, configs: Configs) -> None:
         self.target, self.configs, self.faults = target, configs, Faults()
-        self.planned: dict[Hashable, tuple[Fusion, list[Kernel]]] = {}
+        self.planned: dict[Hashable, _Planned] = {}  # the first of each set of equivalent fusions
+        self._launches: dict[Hashable, tuple[list[Kernel], list[int]]] = {}
         self.candidates: dict[str, Candidate] = {}  # by the names of the attention kernels that cuDNN can replace
         self._bodies: dict[Op, tuple[_Body, int]] = {}  # with their counts of inputs
 
@@ -104,22 +112,34 @@ class _Launcher:
             return plain
         for number, before in body.updated.items():
             ops += self._lower(before, inputs, [outputs[number]], location)
-        for kernel in self._kernels_for(body, inputs, outputs, location):
+        kernels, passed = self._kernels_for(body, inputs, outputs, location)
+        arguments = [*[inputs[number] for number in passed], *outputs]
+        for kernel in kernels:
             attrs = {"kernel": Symbol(kernel.name), "blocks": kernel.blocks, "threads": kernel.threads}
             attrs |= {"dynamic_shared_memory_size": kernel.shared_bytes} if kernel.shared_bytes else {}
             if candidate := self.candidates.get(kernel.name):
                 attrs["attention"] = candidate.attrs_beside(kernel)
-            ops.append(Op("gpu.launch_func", [*inputs, *outputs], attrs=attrs, location=location))
+            ops.append(Op("gpu.launch_func", list(arguments), attrs=attrs, location=location))
         return ops
 
-    def _kernels_for(self, body: _Body, inputs: list[Value], outputs: list[Value], location: Location) -> list[Kernel]:
+    def _kernels_for(
+        self, body: _Body, inputs: list[Value], outputs: list[Value], location: Location
+    ) -> tuple[list[Kernel], list[int]]:
+        """Gives the kernels, which may be an equivalent fusion's, and the order in which they take the inputs."""
         identity = body.structure, body.parts, body.schedule, *_arguments(inputs, outputs)
-        if (planned := self.planned.get(identity)) is None:
+        if identity not in self._launches:
             fusion = Fusion(self.target, body.computation, *identity, location)
-            planned = self.planned[identity] = fusion, fusion.kernels(self.configs.get(fusion.digest))
-            if candidate := candidate_for(fusion):
-                self.candidates[planned[1][0].name] = candidate
-        return planned[1]
+            work = work_of(results_of(body.computation))
+            order = list(dict.fromkeys([*work.parameters, *range(len(inputs))]))
+            arguments = [*[fusion.inputs[number] for number in order], *fusion.outputs]
+            key = work.key, body.parts, body.schedule, *[argument.key for argument in arguments]
+            if key not in self.planned:
+                self.planned[key] = _Planned(fusion, fusion.kernels(self.configs.get(fusion.digest)), order)
+                if candidate := candidate_for(fusion):
+                    self.candidates[self.planned[key].kernels[0].name] = candidate
+            planned = self.planned[key]
+            self._launches[identity] = planned.kernels, list(pick(order, inverse(planned.order)))
+        return self._launches[identity]
 
 
 def _body(computation: Computation, parts: tuple[int, ...] = (), schedule: str = "") -> _Body:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.kernels.buffers import Buffer
@@ -75,6 +75,14 @@ class Schedule(Protocol):
         """Other configs that are right for the same work, the likeliest to be faster first."""
 
     def emit(self, thread: Thread) -> None: ...
+
+
+@runtime_checkable
+class Part(Protocol):
+    """A schedule that can share a kernel with others."""
+
+    @property
+    def results(self) -> Results: ...
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

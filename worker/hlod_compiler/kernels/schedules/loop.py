@@ -64,6 +64,7 @@ class Update:
 
     def __init__(self, machine: Machine, op: Instruction, config: Config | None = None, output: int = 0) -> None:
         self.machine, self.op, self.update, self.output = machine, op, op.operands[1], output
+        self.results = [(op, output)]
         self.size, self.extent = self.update.shape.size, math.gcd(run_length([self.update]), *self.update.dims[-1:])
         self.config = config or Config(machine.threads, machine.lanes([self.update], self.size, self.extent))
         self.threads, self.blocks = self.config.threads, ceil_div(self.size // self.config.lanes, self.config.threads)

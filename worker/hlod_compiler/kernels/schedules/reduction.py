@@ -39,6 +39,7 @@ class TeamReduction:
             [op for op, _ in results],
             space.result_sizes,
         )
+        self.results = results
         self.full = [result for result in results if result[0].shape.size == total]
         self.reduced = [result for result in results if result[0].shape.size == kept]
         self.passes = _passes(space, self.roots, [op for op, _ in self.full])

@@ -43,6 +43,7 @@ define i1 @emulator_any(i64 %site, i1 %vote) {
 }
 
 define internal void @check(ptr %pointer, i64 %region, i64 %bytes, i64 %align, i64 %site) alwaysinline {
+  store i64 %region, ptr @checked_region
   %regions = load ptr, ptr @regions
   %start_at = getelementptr [2 x i64], ptr %regions, i64 %region, i64 0
   %size_at = getelementptr [2 x i64], ptr %regions, i64 %region, i64 1

@@ -100,11 +100,11 @@ class _Grid:
             raise DeviceFailure(f"in the kernel {self.kernel.name}, {reason}")
 
     def count_traffic(self) -> Traffic:
-        sizes = self.regions[: len(self.launch.arguments), 1].tolist()
+        addresses, sizes = self.regions[: len(self.launch.arguments)].T.tolist()
         traffic = Traffic(self.kernel.name, sizes, [0] * len(sizes))
         trace = np.empty((_MOST_TRACED_ACCESSES, 3), np.int64)
         start = trace.ctypes.data
         for turn in range(self.launch.grid[0]):
             self.run(first_turn=turn, end_turn=turn + 1, trace=start, trace_end=start + trace.nbytes)
-            traffic.add(self.kernel.code, trace[: (self.machine["trace"] - start) // trace.strides[0]])
+            traffic.add(self.kernel.code, trace[: (self.machine["trace"] - start) // trace.strides[0]], addresses)
         return traffic

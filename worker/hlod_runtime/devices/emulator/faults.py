@@ -57,8 +57,10 @@ def _argument_faults(code: Instrumented, buffers: Sequence[Buffer]) -> Iterator[
     for number, (parameter, buffer) in enumerate(zip(code.parameters, buffers, strict=True)):
         if buffer.size and buffer.address % parameter.align:
             yield f"argument {number} is not aligned to {parameter.align} bytes"
-    touched = sorted({access.region for access in code.accesses.values() if access.region < len(buffers)})
-    written = {access.region for access in code.accesses.values() if access.writes}
+    touched = sorted(
+        {region for access in code.accesses.values() for region in access.regions if region < len(buffers)}
+    )
+    written = {region for access in code.accesses.values() if access.writes for region in access.regions}
     for pair in itertools.combinations(touched, 2):
         if written.intersection(pair) and any(code.parameters[number].noalias for number in pair):
             one, other = (buffers[number] for number in pair)
@@ -74,12 +76,14 @@ def run_fault(code: Instrumented, machine: Machine, sizes: Sequence[int]) -> str
         return f"threads diverge: {who} stops at {_stop(code, site)}, and another at {_stop(code, detail)}"
     if kind == _TRACE_FULL:
         return "one block makes too many accesses to count"
-    access, shared = code.accesses[site], code.accesses[site].region - len(code.parameters)
-    region = f"argument {access.region}" if shared < 0 else f"shared buffer {shared}"
+    access = code.accesses[site]
+    number = access.regions[0] if len(access.regions) == 1 else machine["checked_region"]
+    shared = number - len(code.parameters)
+    region = f"argument {number}" if shared < 0 else f"shared buffer {shared}"
     what = f"{who} {'writes' if access.writes else 'reads'} {access.bytes} bytes"
     other = f"another thread {'read' if detail else 'wrote'}"
     reasons = {
-        _OUT_OF_BOUNDS: f"out of bounds: {what} at offset {detail} of {region}, which has {sizes[access.region]}",
+        _OUT_OF_BOUNDS: f"out of bounds: {what} at offset {detail} of {region}, which has {sizes[number]}",
         _MISALIGNED: f"misaligned: {what} at offset {detail} of {region}, which must be aligned to {access.align}",
         _RACE: f"a race: {what} of {region} that {other}, with no barrier between",
         _IN_FLIGHT: f"a copy is in flight: {what} of {region} before the wait for the copy on line {detail}",

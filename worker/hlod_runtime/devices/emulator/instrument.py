@@ -34,6 +34,8 @@ _HEADER = re.compile(r'define ptx_kernel void @[^(]+\((.*)\) [^(]*"nvvm.reqntid"
 _PARAMETER = re.compile(r"ptr addrspace\(1\)( noalias)?(?: readonly)? align (\d+) (%\w+)")
 _SHARED = re.compile(r"@(\w+) = (internal|external) addrspace\(3\) global \[(\d+) x i8\]")
 _OFFSET = re.compile(rf"  (%\w+) = getelementptr [^,]+, {_POINTER}")
+_CHOICE = re.compile(r"  (%\w+) = phi ptr addrspace\(1\) (.*)")
+_CHOSEN = re.compile(r"(?<=\[)%\w+")
 _OPCODE = re.compile(r"  (?:%\w+ = )?(load atomic|load|store|atomicrmw|cmpxchg) ")
 _VALUE_FIRST = re.compile(_TYPE)
 _VALUE_SECOND = re.compile(rf"[^,]*, {_TYPE}")
@@ -72,8 +74,15 @@ class Parameter(NamedTuple):
     align: int
 
 
+class Regions(NamedTuple):
+    """The regions of memory that a pointer may be for. Parameters come first, and then shared buffers."""
+
+    numbers: tuple[int, ...]
+    operand: str  # the one that it is for: a constant, or a register if a branch chooses among parameters
+
+
 class Access(NamedTuple):
-    region: int  # parameters come first, and then shared buffers
+    regions: tuple[int, ...]
     bytes: int
     align: int
     writes: bool
@@ -113,7 +122,7 @@ def instrument(name: str, text: str) -> Instrumented:
 
 
 def _rewrite(kernel: Instrumented, bases: list[str]) -> list[str]:
-    regions = {pointer: region for region, pointer in enumerate(bases)}
+    regions = {pointer: Regions((region,), str(region)) for region, pointer in enumerate(bases)}
     output = [f"declare {signature.format(name)}" for name, signature in BUILTINS.items()]
     for site, line in enumerate(kernel.lines, 1):
         if line.startswith("define"):
@@ -125,8 +134,17 @@ def _rewrite(kernel: Instrumented, bases: list[str]) -> list[str]:
         elif not line.startswith(("target", "@")):
             if offset := _OFFSET.match(line):
                 regions[offset[1]] = regions[offset[2]]
+            elif choice := _CHOICE.match(line):
+                output.append(_choose_region(regions, *choice.groups()))
             output.append(line)
     return output
+
+
+def _choose_region(regions: dict[str, Regions], pointer: str, arms: str) -> str:
+    """Gives a phi of regions, to go beside a phi of pointers."""
+    numbers = tuple(number for each in _CHOSEN.findall(arms) for number in regions[each].numbers)
+    regions[pointer] = Regions(numbers, f"{pointer}_region")
+    return f"  {pointer}_region = phi i64 {_CHOSEN.sub(lambda each: regions[each[0]].operand, arms)}"
 
 
 def _prologue(bases: list[str]) -> list[str]:
@@ -137,10 +155,10 @@ def _prologue(bases: list[str]) -> list[str]:
     return [*lines, "  br label %entry"]
 
 
-def _call_emulator(kernel: Instrumented, regions: dict[str, int], line: str, site: int) -> str:
+def _call_emulator(kernel: Instrumented, regions: dict[str, Regions], line: str, site: int) -> str:
     def place(key: int, pointer: str, writes: bool) -> str:
-        kernel.accesses[key] = Access(regions[pointer], 16, 16, writes)
-        return f"ptr {pointer}, i64 {regions[pointer]}"
+        kernel.accesses[key] = Access(regions[pointer].numbers, 16, 16, writes)
+        return f"ptr {pointer}, i64 {regions[pointer].operand}"
 
     if load := _LDMATRIX.search(line):
         return line.replace(
@@ -155,16 +173,16 @@ def _call_emulator(kernel: Instrumented, regions: dict[str, int], line: str, sit
     raise ValueError(line.strip())
 
 
-def _check(kernel: Instrumented, regions: dict[str, int], opcode: re.Match[str], site: int) -> str:
+def _check(kernel: Instrumented, regions: dict[str, Regions], opcode: re.Match[str], site: int) -> str:
     line = opcode.string
     value = (_VALUE_SECOND if opcode[1] in ("atomicrmw", "cmpxchg") else _VALUE_FIRST).match(line, opcode.end())
     place = _PLACE.search(line)
     if not value or not place:
         raise ValueError(line.strip())
-    size = int(value[1] or 1) * _BYTES[value[2]]
-    access = kernel.accesses[site] = Access(regions[place[1]], size, int(place[2]), not opcode[1].startswith("load"))
-    arguments = f"ptr {place[1]}, i64 {access.region}, i64 {size}, i64 {access.align}, i64 {site}"
-    if access.region < len(kernel.parameters):
+    size, (numbers, region) = int(value[1] or 1) * _BYTES[value[2]], regions[place[1]]
+    access = kernel.accesses[site] = Access(numbers, size, int(place[2]), not opcode[1].startswith("load"))
+    arguments = f"ptr {place[1]}, i64 {region}, i64 {size}, i64 {access.align}, i64 {site}"
+    if numbers[0] < len(kernel.parameters):
         return f"  call void @emulator_global({arguments})"
     is_plain_load = opcode[1] == "load"  # an atomic one counts as a write, since atomics do not race with each other
     return f"  call void @emulator_shared({arguments}, i64 {not is_plain_load:d})"

@@ -27,7 +27,7 @@ _CPU_FEATURES = ("f16c", "fma")
 _FUNCTIONS = (*BUILTINS, "emulator_rsqrt", "emulator_rsqrtf", "__truncsfbf2")
 _VARIABLES = (
     "kernel regions blocks threads first_turn end_turn cooperative shared_bytes stack_tops trace trace_end "
-    "fault fault_site fault_detail block thread shared shadow copies"
+    "fault fault_site fault_detail checked_region block thread shared shadow copies"
 )
 
 lock = threading.RLock()

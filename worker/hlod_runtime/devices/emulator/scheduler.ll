@@ -32,6 +32,7 @@ declare dso_local void @switch_fiber(ptr %save_here, ptr %resume)
 @fault = global i64 0              ; see faults.py
 @fault_site = global i64 0
 @fault_detail = global i64 0
+@checked_region = global i64 0  ; that of the latest access
 @block = global i64 0
 @thread = global i64 0
 

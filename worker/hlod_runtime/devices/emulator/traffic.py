@@ -5,6 +5,7 @@ shared memory in wavefronts.
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,25 +36,27 @@ class Traffic:
     def bank_conflicts(self) -> int:
         return self.conflicts_by_line.total()
 
-    def add(self, code: Instrumented, trace: Array) -> None:
+    def add(self, code: Instrumented, trace: Array, starts_of_arguments: Sequence[int]) -> None:
         """Counts one block's accesses. `trace` has a row of site, thread and address for each, in their order."""
         trace = trace[np.argsort(trace[:, 0], kind="stable")]
         sites, starts = np.unique(trace[:, 0], return_index=True)
         for site, rows in zip(sites.tolist(), np.split(trace, starts)[1:], strict=True):
             access, (_, threads, addresses) = code.accesses[site], rows.T
             requests = _occurrences(threads) * WARP + threads // WARP
-            if access.region >= len(code.parameters):
+            if access.regions[0] >= len(code.parameters):
                 self._add_shared(site, access, requests, threads % WARP, addresses)
             elif (made := addresses != 0).any():  # a copy that fills with zeros has no address
-                self._add_global(access, requests[made], addresses[made])
+                first = addresses[made][0]  # a whole block makes the same choice of arguments
+                argument = next(n for n in access.regions if 0 <= first - starts_of_arguments[n] < self.sizes[n])
+                self._add_global(access, argument, requests[made], addresses[made])
 
-    def _add_global(self, access: Access, requests: Array, addresses: Array) -> None:
+    def _add_global(self, access: Access, argument: int, requests: Array, addresses: Array) -> None:
         used = _distinct(requests, addresses) * access.bytes
         ends = np.unique([*range(0, access.bytes, SECTOR), access.bytes - 1])
         self.moved += _distinct(requests[:, None], (addresses[:, None] + ends) // SECTOR) * SECTOR
         self.used += used
         self.wide += used if access.align >= WIDE else 0
-        self.read[access.region] += 0 if access.writes else used
+        self.read[argument] += 0 if access.writes else used
 
     def _add_shared(self, line: int, access: Access, requests: Array, lanes: Array, addresses: Array) -> None:
         """A vector that is longer than its alignment takes several instructions, which all meet the same conflicts."""
