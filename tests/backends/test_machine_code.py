@@ -8,6 +8,7 @@ import pytest
 
 from hlod_compiler import backends
 from hlod_compiler.backends import ptxas
+from hlod_compiler.backends.translator import LIBRARY_FUNCTIONS
 from hlod_ir.types import SCALARS
 from hlod_targets import TARGETS, gpu_targets
 from tests.backends.kernels import Kernel, elementwise, row_sums, shaped
@@ -97,6 +98,23 @@ def test_bad_ptx_is_refused_with_the_assemblers_words():
     ptx = ptx_of(row_sums(1, 128)).replace("add.rn.f32", "sum.f32")
     with pytest.raises(ptxas.AssemblyError, match=r"(?s)kernel on sm_90.*sum"):
         ptxas.assemble({"kernel": ptx}, TARGETS["sm_90"])
+
+
+@pytest.mark.parametrize("function", ["sin", "cos", "tan"])
+def test_the_code_for_huge_angles_is_there_once_for_all_lanes(function):
+    ptx = ptx_of(elementwise(f"math.{function}", ["f32"], "f32", 128, 4, 32))
+    kernel, routine = ptx.partition(".entry")[2].split("\n.func")
+    assert "madc.hi" in routine and "madc.hi" not in kernel  # the long product with the digits of 2 / pi
+    assert len(re.findall(r"^\s+call", kernel, re.MULTILINE)) == 4
+
+
+@pytest.mark.parametrize("element", ["f32", "f64"])
+def test_no_maths_function_gives_other_ptx_the_second_time(element):
+    for name in LIBRARY_FUNCTIONS:
+        op = {"fmod": "arith.remf", "pow": "math.powf"}.get(name, f"math.{name}")
+        operands = [element] * (2 if name in ("fmod", "pow", "atan2", "hypot") else 1)
+        first, second = (ptx_of(elementwise(op, operands, element, 128, 2, 32)) for _ in range(2))
+        assert first == second, name
 
 
 def compile_last(names, target):

@@ -19,6 +19,28 @@ PREFIX = "__nv_"
 _FUNCTIONS = frozenset(f"{PREFIX}{name}{suffix}" for name in LIBRARY_FUNCTIONS for suffix in ("f", ""))
 _DECLARED = re.compile(rf"\ndeclare \w+ @({PREFIX}\w+)")
 _COMMON = ("expf", "logf", "log1pf", "tanhf", "rsqrtf", "erff", "powf", "sinf", "cosf")
+_PERIODIC = [PREFIX + name for name in ("sinf", "cosf", "tanf")]
+# Reducing a huge angle takes six times the code of all the rest, which a kernel would otherwise have for each lane. The
+# test is libdevice's own, so the optimiser drops that code from the first branch. Both give the same result.
+_WITH_A_CALL_FOR_HUGE_ANGLES = """
+define float @{name}(float %x) alwaysinline {{
+  %size = call float @llvm.nvvm.fabs.f32(float %x)
+  %is_usual = fcmp ult float %size, 105615.0
+  br i1 %is_usual, label %usual, label %huge
+usual:
+  %inlined = call float @{name}_inline(float %x)
+  ret float %inlined
+huge:
+  %called = call float @{name}_huge(float %x)
+  ret float %called
+}}
+define float @{name}_huge(float %x) noinline cold {{
+  %y = call float @{name}_inline(float %x)
+  ret float %y
+}}
+declare float @{name}_inline(float)
+declare float @llvm.nvvm.fabs.f32(float)
+"""
 
 
 def link(module: Any, context: Any, text: str) -> None:
@@ -40,7 +62,10 @@ def prepare_common_functions() -> None:
 @cache
 def _function(name: str) -> bytes:
     """Returns the bitcode of one function and of what it calls. It is optimised here, so that kernels need not be."""
-    with machine.parsed(_used_part()) as (module, _):
+    with machine.parsed(_used_part()) as (module, context):
+        if name in _PERIODIC:
+            module.get_function(name).name = f"{name}_inline"
+            module.link_in(llvm.parse_assembly(_WITH_A_CALL_FOR_HUGE_ANGLES.format(name=name), context))
         _keep_only(module, [name])
         machine.optimise(module, _oldest_target())
         return bytes(module.as_bitcode())

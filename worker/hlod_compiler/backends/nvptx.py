@@ -18,6 +18,7 @@ _NATIVE_FLOATS = narrow_weights.HALVES  # the f8 instructions of sm_89 saturate,
 _ALL_LANES, _LAST_LANE = constant(-1, "i32"), constant(31, "i32")
 _WHOLE_COPY = constant(16, "i32")
 _DYNAMIC_SIZE = re.compile(r"^@shared\d+ = external .* ; (\d+) bytes$", re.MULTILINE)
+_CALL_NUMBER = re.compile(r" // callseq .*")  # LLVM counts calls through all the kernels of a process
 # They take a quarter of LLVM's time to find sums that positions.py has already put in order.
 _NEEDLESS_PASSES = ("slsr", "nary-reassociate")
 
@@ -200,7 +201,7 @@ def dynamic_shared_bytes(text: str) -> int:
 def compile_ptx(text: str, target: str) -> str:
     with machine.parsed(text) as (module, context):
         libdevice.link(module, context, text)
-        return str(_target_machine(target).emit_assembly(module))
+        return _CALL_NUMBER.sub("", _target_machine(target).emit_assembly(module))
 
 
 @cache
