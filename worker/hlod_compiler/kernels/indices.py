@@ -6,6 +6,7 @@ that neighbouring lanes read neighbouring elements, and that two readers of a va
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from hlod_ir.core import Value
@@ -45,19 +46,19 @@ class Index:
 
     def __init__(self, terms: Sequence[Term] = (), constant: int = 0) -> None:
         """Makes the sum of the terms and the constant. The terms must come in falling order of their factors' sizes."""
-        self.terms, self.constant = tuple(terms), constant
-        self.low = self.high = constant
-        self.lanes = 1
+        low, high, lanes = constant, constant, 1
         for atom, factor in terms:
             if factor > 0:
-                self.high += atom.high * factor
+                high += atom.high * factor
             else:
-                self.low += atom.high * factor
+                low += atom.high * factor
             if atom.lanes > 1:
-                self.lanes = atom.lanes
-        self._hash = hash((self.terms, constant))
+                lanes = atom.lanes
+        self.terms, self.constant, self.low, self.high, self.lanes = tuple(terms), constant, low, high, lanes
+        self._hash = 0
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash((self.terms, self.constant))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -66,6 +67,8 @@ class Index:
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.terms, self.constant + other) if other else self
+        if not other.terms or not self.terms:
+            return other + self.constant if other.terms else self + other.constant
         return weighted_sum([(self, 1), (other, 1)])
 
     def __sub__(self, other: "Index | int") -> "Index":
@@ -133,6 +136,7 @@ class Index:
 ZERO = Index()
 
 
+@cache
 def lane(lanes: int) -> Index:
     return _index_of_atom(Variable(None, lanes - 1, lanes))
 
@@ -162,13 +166,14 @@ def weighted_sum(parts: Iterable[tuple[Index, int]]) -> Index:
         constant += index.constant * weight
         for atom, factor in index.terms:
             factors[atom] = factors.get(atom, 0) + factor * weight
-    digits = {(atom.base, atom.divisor, n): atom for atom, n in factors.items() if isinstance(atom, Digit) and n}
-    for (base, divisor, factor), low in digits.items() if len(digits) > 1 else ():
+    terms = [term for term in factors.items() if term[1]]
+    digits = {(atom.base, atom.divisor, n): atom for atom, n in terms if type(atom) is Digit} if len(terms) > 1 else {}
+    for (base, divisor, factor), low in digits.items():
         if low.modulus and (high := digits.get((base, divisor * low.modulus, factor * low.modulus))):
             del factors[low], factors[high]
             joined = _digit(base, divisor, high.modulus and high.modulus * low.modulus)
             return weighted_sum([(Index(list(factors.items()), constant), 1), (joined, factor)])
-    return Index(sorted([term for term in factors.items() if term[1]], key=lambda term: -abs(term[1])), constant)
+    return Index(sorted(terms, key=lambda term: -abs(term[1])), constant)
 
 
 def _index_of_atom(atom: Atom) -> Index:
