@@ -141,3 +141,16 @@ def test_the_call_gives_what_the_program_means_even_where_rows_are_masked_whole(
     outputs = Executable(bundle, device).run(args).outputs
     assert device.attention.calls == 1
     assert_close(outputs, [np.asarray(jax.jit(function)(*args), np.float32)], Q.dtype)
+
+
+def test_equivalent_attentions_share_one_problem_and_each_gets_its_own_arrays():
+    def twice(q, k, v, flat):
+        return attention(q, k, v, causal), attention(flat.reshape(Q.shape), v, k, causal)
+
+    args = [Q, K, V, -Q.reshape(-1)]
+    bundle, device = compile_bundle(hlo_of(twice, *args), "sm_90"), open_device("emulator")
+    (problem,) = (problem for problem in bundle.manifest.problems if problem["kind"] == "attention")
+    device.attention, device.known_engines[problem_key(problem)] = NumpyAttention(), CUDNN
+    outputs = Executable(bundle, device).run(args).outputs
+    assert device.attention.calls == 2
+    assert_close(outputs, [np.asarray(x, np.float32) for x in jax.jit(twice)(*args)], Q.dtype)

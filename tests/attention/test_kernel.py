@@ -160,3 +160,15 @@ def test_any_other_fusion_that_names_the_schedule_is_refused():
     named = text.replace("}) : () -> ()", '}) {schedule = "attention"} : () -> ()')
     with pytest.raises(InvalidModule, match="attention needs a product"):
         lower(named, "gpu", language="lmhlo")
+
+
+@pytest.mark.parametrize("size", [16, 192])
+@pytest.mark.parametrize("keys", [50, 64, 200])
+@pytest.mark.parametrize("queries", [2, 8, 9])
+def test_few_queries_and_few_keys_even_with_a_row_that_is_masked_whole(queries, keys, size):
+    def padded(q, k, v, lengths):
+        return attention(q, k, v, keeping(lambda _, j: j < lengths[:, None]))
+
+    args = *qkv(queries, keys, size), np.arange(queries, dtype=np.int32) * 11
+    assert "attention" in [schedule.name for schedule in launched(hlo_of(padded, *args))]
+    agrees(padded, *args, device="emulator")

@@ -83,5 +83,7 @@ PROGRAMS = [
     _attention("causal, with over 48 KiB of shared memory", "bf16", 200, 200, 128, 0),
     _attention("rows masked whole, and odd sizes", "f16", 70, 150, 20, -5),
     _attention("decoding in pieces", "bf16", 4, 1024, 64, 600),
+    _attention("one tile of keys", "bf16", 70, 64, 64, -5),
+    _attention("a few wide queries", "bf16", 4, 200, 192, -2),
     _attention("gradients", "bf16", 130, 130, 32, 0, gradients=True),
 ]

@@ -92,6 +92,15 @@ PROGRAMS = [
         for dtype in ("f32", "f64", "c64")
     ),
     Program(
+        "loop: sines of usual and of huge angles",
+        """
+        x = f32[1000] parameter(0)
+        out_sin = f32[1000] sine(x)
+        out_cos = f32[1000] cosine(x)""",
+        lambda x: (np.sin(x), np.cos(x)),
+        inputs=lambda run, x: (np.ldexp(x, np.arange(1000) % 40),),
+    ),
+    Program(
         "loop: integers that wrap",
         """
         x = s8[1003] parameter(0)
@@ -255,6 +264,11 @@ PROGRAMS = [
         out_y = f32[30] reduce(y, zero), dimensions={1}, to_apply=add_f32
         out_z = f32[50,40] transpose(z), dimensions={1,0}""",
         lambda x, y, z: (-x, y.sum(1), z.T),
+    ),
+    Program(
+        "equal parts that share their code",
+        "".join(f"\nx{n} = f32[700] parameter({n})\nout_{n} = f32[700] negate(x{n})" for n in range(5)),
+        lambda *arrays: tuple(-x for x in arrays),
     ),
     Program(
         "memory: fills and a constant",
