@@ -24,7 +24,7 @@ def kernels_of(text):
 
 def test_fusions_share_a_kernel_whatever_the_dimensions_of_their_elementwise_ops():
     def both(a, b, c, d):
-        return jnp.tanh(a) - b, jnp.tanh(d) - c
+        return jnp.tanh(a) * 2 - b, jnp.tanh(d) * 2 - c
 
     assert kernels_of(hlo_of(both, *arrays(2, 512, 2048), *arrays(2, 2048, 512))) == 1
     agrees_with_jax(both, *arrays(2, 512, 2048), *arrays(2, 2048, 512))
@@ -61,6 +61,7 @@ UNLIKE = {
     "direction": (lambda x: x < 0, lambda x: x > 0),
     "combiner": (lambda x: x.max(1), lambda x: x.min(1)),
     "rows": (lambda x: x.reshape(2, -1, 4).max(1), lambda x: x.reshape(4, -1, 2).max(1)),
+    "broadcast": (lambda x: x.reshape(-1, 8, 8) + x[0], lambda x: x.reshape(-1, 8, 8) + x[0][:, None]),
     "slice": (lambda x: x.reshape(-1, 8)[:4, :2], lambda x: x.reshape(-1, 16)[:4, :2]),
     "transpose": (lambda x: x.reshape(4, -1).T, lambda x: x.reshape(-1, 4).T),
     "result of an update": (

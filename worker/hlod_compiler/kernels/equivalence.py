@@ -12,6 +12,7 @@ from hlod_compiler.hlo.ops import ELEMENTWISE
 from hlod_compiler.hlo.printer import Digests
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.passes.fusion.in_place import UPDATERS
+from hlod_compiler.passes.fusion.spaces import Reduction, broadcast_space, merged_dimensions
 
 
 class Work(NamedTuple):
@@ -31,11 +32,22 @@ def work_of(results: Sequence[Instruction]) -> Work:
         if op.opcode == "parameter":
             parameters.append(op.attrs["number"])
             rows.append(flat(op.shape))
-        elif op.opcode in ELEMENTWISE:
-            rows.append((op.opcode, flat(op.shape), digests.of_attributes(op), *operands))
         else:
-            rows.append((op.opcode, op.shape, digests.of_attributes(op), *operands, *[x.shape for x in op.operands]))
+            rows.append((op.opcode, flat(op.shape), _details(op, digests), *operands))
     return Work((*rows, tuple(row_of[result] for result in results)), parameters)
+
+
+def _details(op: Instruction, digests: Digests) -> Hashable:
+    """Says what an op does with its operands. Where it can, it merges the dimensions that stay side by side."""
+    if op.opcode in ELEMENTWISE:
+        return digests.of_attributes(op)
+    if op.opcode == "broadcast" and (space := broadcast_space(op)):
+        return space
+    if op.opcode == "transpose":
+        return merged_dimensions(op)
+    if op.opcode == "reduce":
+        return Reduction.of(op.operands[0].dims, op.attrs["dimensions"]), digests.of(op.attrs["to_apply"])
+    return op.shape, digests.of_attributes(op), *[operand.shape for operand in op.operands]
 
 
 def flat(shape: Shape) -> Hashable:

@@ -132,7 +132,7 @@ class _Launcher:
             work = work_of(results_of(body.computation))
             order = list(dict.fromkeys([*work.parameters, *range(len(inputs))]))
             arguments = [*[fusion.inputs[number] for number in order], *fusion.outputs]
-            key = work.key, body.parts, body.schedule, *[argument.key for argument in arguments]
+            key = work.key, body.parts, body.schedule, fusion.grids, *[argument.key for argument in arguments]
             if key not in self.planned:
                 self.planned[key] = _Planned(fusion, fusion.kernels(self.configs.get(fusion.digest)), order)
                 if candidate := candidate_for(fusion):

@@ -52,6 +52,11 @@ class Fusion:
         return candidates(self._default) if self._default else []
 
     @property
+    def grids(self) -> tuple[tuple[str, Config, int], ...]:
+        """Gives the name, the default config and the blocks of each schedule."""
+        return tuple((each.name, each.config, each.blocks) for launch in self._default for each in launch)
+
+    @property
     def problem(self) -> dict[str, Any]:
         """Describes the kernel as a problem that can have a plan, in the API's spelling."""
         return {
