@@ -266,7 +266,7 @@ PROGRAMS = [
         lambda x, y, z: (-x, y.sum(1), z.T),
     ),
     Program(
-        "equal parts that share their code",
+        "equal parts in one kernel",
         "".join(f"\nx{n} = f32[700] parameter({n})\nout_{n} = f32[700] negate(x{n})" for n in range(5)),
         lambda *arrays: tuple(-x for x in arrays),
     ),
