@@ -172,3 +172,18 @@ def test_few_queries_and_few_keys_even_with_a_row_that_is_masked_whole(queries, 
     args = *qkv(queries, keys, size), np.arange(queries, dtype=np.int32) * 11
     assert "attention" in [schedule.name for schedule in launched(hlo_of(padded, *args))]
     agrees(padded, *args, device="emulator")
+
+
+def self_attention(x):
+    scores = jnp.einsum("bqd,bkd->bqk", x, x, preferred_element_type=jnp.float32) / 16
+    return jax.nn.softmax(scores).astype(x.dtype) @ x
+
+
+@pytest.mark.parametrize(
+    "function", [self_attention, jax.grad(lambda x: (self_attention(x).astype(jnp.float32) ** 2).sum())]
+)
+@pytest.mark.parametrize("tokens", [50, 64])
+def test_one_tile_that_is_both_queries_and_keys_is_copied_once(function, tokens):
+    text = agrees(function, normal(2, tokens, 16, dtype=jnp.bfloat16), device="emulator")
+    layouts = [schedule.layout for schedule in launched(text) if schedule.name == "attention"]
+    assert any(set(layout.resident.values()) & set(layout.streamed.values()) for layout in layouts)

@@ -185,7 +185,7 @@ class _Block:
     def _fetch(self, rank: Number, end: Number, stage: Index, is_rare: bool = False) -> None:
         with when(rank < end):
             first = self._first_column(self._tile_at(rank)[0], self.layout.tile_count)
-            for tile in dict.fromkeys(self.layout.streamed.values()):
+            for tile in self.layout.fetched_in_turns:
                 tile.fetch(self.thread, self.buffers[tile], stage, self.batch, first, self.aligned, is_rare)
         tiles.commit_copies(self.builder)
 

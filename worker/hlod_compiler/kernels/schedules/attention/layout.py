@@ -26,6 +26,8 @@ class Layout:
         stages = min(2, self.tile_count)
         self.streamed = {dot: Tile(dot.operands[1], self.columns, stages) for dot in (*form.sources, *form.products)}
         self.tiles = list(dict.fromkeys([*self.resident.values(), *self.streamed.values()]))
+        # With one tile of keys, self-attention's keys may be the very tile of its queries. It must be copied just once.
+        self.fetched_in_turns = [tile for tile in self.tiles if tile not in self.resident.values()]
         is_masked = bool(form.conditions or form.usual_conditions)
         self.lists_tiles = may_skip and is_masked and 1 < self.tile_count <= TileList.MOST_TILES
         # A thread has a row in each half of a strip. The few queries of a decoding step are all in the upper one.
