@@ -12,10 +12,10 @@ import llvmlite.binding as llvm
 
 from hlod_compiler.backends import machine, toolkit
 from hlod_compiler.backends.translator import LIBRARY_FUNCTIONS
-from hlod_targets import gpu_targets
 
 TRIPLE = "nvptx64-nvidia-cuda"
 PREFIX = "__nv_"
+_OLDEST = "sm_80"  # named here, since a cached kernel's key covers this source and not the list of targets
 _FUNCTIONS = frozenset(f"{PREFIX}{name}{suffix}" for name in LIBRARY_FUNCTIONS for suffix in ("f", ""))
 _DECLARED = re.compile(rf"\ndeclare \w+ @({PREFIX}\w+)")
 _COMMON = ("expf", "logf", "log1pf", "tanhf", "rsqrtf", "erff", "powf", "sinf", "cosf")
@@ -89,4 +89,4 @@ def _keep_only(module: Any, names: Collection[str]) -> None:
 
 @cache
 def _oldest_target() -> Any:
-    return machine.target(TRIPLE).create_target_machine(cpu=gpu_targets()[0].architecture)
+    return machine.target(TRIPLE).create_target_machine(cpu=_OLDEST)

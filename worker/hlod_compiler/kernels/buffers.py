@@ -77,27 +77,25 @@ class Buffer:
         return [self.builder.lane(number_of(self.builder, offset).value, lane) for lane in range(offset.lanes)]
 
 
-def choose_buffers(number: Index, choices: Sequence[Sequence[Buffer]]) -> list[Buffer]:
-    """Gives the buffers of one of the choices, whose number is known only when the kernel runs.
+def choose_buffers(buffers: Sequence[Buffer], choices: Sequence[Sequence[int]], chosen: Index) -> list[Buffer]:
+    """Gives the buffers, with those of the chosen list of numbers in place of those of the first list.
 
-    It searches by halves, so a thread reads just the arguments that it takes. With selects it would read them all.
+    The choice is made as the kernel runs, by halves, so a thread reads just its own arguments. Selects would read all.
     """
-    first = choices[0]
-    places = [n for n, buffer in enumerate(first) if any(other[n] is not buffer for other in choices)]
-    if not places:
-        return list(first)
-    builder = first[0].builder
+    if not (differing := [numbers for numbers in zip(*choices, strict=True) if len(set(numbers)) > 1]):
+        return list(buffers)
+    builder = buffers[0].builder
 
     def among(start: int, end: int) -> Sequence[Value]:
         if end - start == 1:
-            return [choices[start][n].memref for n in places]
+            return [buffers[numbers[start]].memref for numbers in differing]
         middle = (start + end) // 2
-        is_early = lies_in(builder, number, middle).value
+        is_early = lies_in(builder, chosen, middle).value
         sides = [builder.region((), partial(among, *half)) for half in ((start, middle), (middle, end))]
-        return builder.add("scf.if", [is_early], [first[n].memref.type for n in places], sides).results
+        return builder.add("scf.if", [is_early], [x.type for x in sides[0].ops[-1].operands], sides).results
 
-    chosen = dict(zip(places, among(0, len(choices)), strict=True))
-    return [replace(buffer, memref=chosen.get(n, buffer.memref)) for n, buffer in enumerate(first)]
+    memrefs = {numbers[0]: found for numbers, found in zip(differing, among(0, len(choices)), strict=True)}
+    return [replace(buffer, memref=memrefs.get(n, buffer.memref)) for n, buffer in enumerate(buffers)]
 
 
 def shared_buffers(builder: Builder, dtypes: Iterable[str], size: int) -> list[Buffer]:

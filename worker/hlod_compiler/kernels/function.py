@@ -112,24 +112,21 @@ class Kernel:
         buffers = [Buffer(builder, memref, argument.shape, self.machine.is_host) for memref, argument in pairs]
         block = variable(builder.pure("gpu.block_id", (), INDEX), self.blocks) if self.blocks > 1 else ZERO
         number = variable(builder.pure("gpu.thread_id", (), INDEX), self.threads) if self.threads > 1 else ZERO
-        for schedule, uses in self._distinct_schedules(arguments):
-            blocks = schedule.blocks * len(uses)
+        for schedule, parts in self._distinct_schedules(arguments):
+            blocks = schedule.blocks * len(parts)
             with when(lies_in(builder, block, blocks)):
-                use, own = divmod(opaque(builder, block, blocks, known=True), schedule.blocks)
-                chosen = dict(
-                    zip(uses[0], choose_buffers(use, [[buffers[n] for n in each] for each in uses]), strict=True)
-                )
-                own = opaque(builder, own, schedule.blocks, known=True)
-                schedule.emit(self._thread(builder, [chosen.get(n, x) for n, x in enumerate(buffers)], own, number))
+                part, own_block = divmod(opaque(builder, block, blocks, known=True), schedule.blocks)
+                own_block = opaque(builder, own_block, schedule.blocks, known=True)
+                schedule.emit(self._thread(builder, choose_buffers(buffers, parts, part), own_block, number))
             block -= blocks
 
     def _distinct_schedules(self, arguments: Sequence[Argument]) -> list[tuple[Schedule, list[list[int]]]]:
-        """Gives one of each set of schedules that differ only in their buffers, and the arguments of each in the set.
+        """Gives the first of each set of parts that differ only in their buffers, and the arguments that each takes.
 
         Such are the steps of an optimiser for many small weights. Their code is written once.
         """
         if len(self.schedules) == 1:
-            return [(self.schedules[0], [[]])]
+            return [(self.schedules[0], [list(range(len(arguments)))])]
         found: dict[Hashable, tuple[Schedule, list[list[int]]]] = {}
         for schedule in self.schedules:
             assert isinstance(schedule, Part)

@@ -90,17 +90,15 @@ class _Launcher:
     def _replacement(self, op: Op) -> list[Op]:
         if op.name != REPEAT:
             source = read_kernel(op)
-            body, inputs, outputs = (
-                _body(source.computation, source.parts, source.schedule),
-                source.inputs,
-                source.outputs,
-            )
+            body = _body(source.computation, source.parts, source.schedule)
+            inputs, outputs = source.inputs, source.outputs
             self._bodies[op] = body, len(inputs)
         elif op.attrs["of"] in self._bodies:
             body, count = self._bodies[op.attrs["of"]]
             inputs, outputs = list(op.operands[:count]), list(op.operands[count:])
         else:
-            return []  # the first one's fault has been reported
+            assert self.faults.found, "a repeat must follow its first op"
+            return []
         return self._lower(body, inputs, outputs, op.location)
 
     def _lower(self, body: _Body, inputs: list[Value], outputs: list[Value], location: Location) -> list[Op]:
