@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from hlod_ir.parser import parse_module
 from hlod_ir.printer import print_module
 from hlod_ir.verifier import verify_forms
 from tests.library.stages import arrays
-from tests.support import hlo_of, lower, run
+from tests.support import hlo_of, lower, run, spec
 
 CASES = sorted((Path(__file__).parent / "cases").glob("*.mlir"))
 
@@ -76,3 +77,16 @@ def test_the_random_state_advances_through_a_loop_and_carries(device):
     }"""
     first, last = (int.from_bytes(state.tobytes(), "little") for state in run(text, [], device))
     assert last - first == 7 + 29 * 9 * 10**17
+
+
+def test_a_later_call_shares_an_earlier_ones_constants():
+    def program(*scales):
+        def layers(x, w):
+            return functools.reduce(lambda x, scale: x @ w * scale, scales, x)
+
+        return lower(hlo_of(layers, spec(64, 64), spec(64, 64)), "tfrt_gpu")
+
+    one, three = program(2.0), program(2.0, 2.0, 2.0)
+    assert three.count("blas.gemm ") == 3
+    for op in ("constant.i32", "constant.f32", "blas.create", "gemm.algo"):
+        assert three.count(op) == one.count(op) > 0

@@ -177,7 +177,7 @@ def _bundle(prepared: Prepared) -> Bundle:
         **compilation.signature._asdict(),
     )
     files = {path: data for kernel in kernels for path, data in kernel.files.items()}
-    return Bundle(manifest, print_module(compilation.program.module), compilation.program.files | files)
+    return Bundle(manifest, compilation.program.text, compilation.program.files | files)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def _write_program(compilation: Compilation) -> None:
 
 def _show_program(compilation: Compilation) -> str:
     assert compilation.program
-    return print_module(compilation.program.module)
+    return compilation.program.text
 
 
 def _estimate(compilation: Compilation) -> None:

@@ -18,6 +18,7 @@ from hlod_compiler.lowering.to_tfrt import (
 from hlod_compiler.lowering.to_tfrt.builder import FunctionBuilder, Lowering, ProgramBuilder
 from hlod_ir import core
 from hlod_ir.core import Op
+from hlod_ir.printer import print_module
 from hlod_runtime.bundle import CONSTANTS
 from hlod_runtime.problems import ATTENTION_OP, CONVOLUTION_KINDS, problems_in
 from hlod_targets import HOST
@@ -44,6 +45,7 @@ _LIBRARY_CALLS = (
 
 class Program(NamedTuple):
     module: Op
+    text: str
     files: dict[str, bytes]
     launches: int
     library_calls: int
@@ -65,6 +67,7 @@ def to_tfrt(module: Op, target: str, entry: str | None, tf32: bool = True) -> Pr
     names = [op.name for op in program.module.walk()]
     return Program(
         program.module,
+        print_module(program.module),
         {CONSTANTS: bytes(program.constants)} if program.constant_offsets else {},
         launches=names.count("tfrt_gpu.function.launch") + names.count(ATTENTION_OP),
         library_calls=sum(map(names.count, _LIBRARY_CALLS)),

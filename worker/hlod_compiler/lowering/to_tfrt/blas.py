@@ -1,6 +1,6 @@
 """Lowers products and triangular solves to cuBLAS. It reads columns, so it sees a row-major matrix as its transpose.
 
-The specification fixes the order of the constants and the handle, and wants no two constants merged.
+The specification fixes the order of the constants and the handle, and wants no two of a call's constants merged.
 """
 
 from hlod_compiler.hlo.conventions import TRIANGULAR_SOLVE
@@ -47,7 +47,7 @@ def _gemm(f: FunctionBuilder, op: Op) -> None:
         name, last = "tfrt_gpu.blas.gemm.epilogue", f.buffer(gemm.bias)
         attrs["epilogue"] = keyword(op, "activation_mode", _EPILOGUES)
     else:
-        name, last = "tfrt_gpu.blas.gemm", f.value("tfrt_gpu.blas.gemm.algo", name=_algorithm(op))
+        name, last = "tfrt_gpu.blas.gemm", f.reused("tfrt_gpu.blas.gemm.algo", name=_algorithm(op))
     handle = _handle(f)
     if gemm.batch != 1 and not gemm.bias:
         name = "tfrt_gpu.blas.gemm.batch"
@@ -127,7 +127,7 @@ def fill_mode(lower: bool) -> str:
 
 
 def _handle(f: FunctionBuilder) -> Value:
-    return f.value("tfrt_gpu.blas.create", f.stream)
+    return f.reused("tfrt_gpu.blas.create", f.stream)
 
 
 def _cublas_type(buffer: Value) -> str:

@@ -65,12 +65,24 @@ class Emitter:
     def __init__(self, body: Region) -> None:
         self.body = body
         self._shared_constants: dict[tuple[str, complex], Value] = {}
+        self._of_earlier_ops: dict[Hashable, Value] = {}
+        self._of_this_op: dict[Hashable, Value] = {}
 
     def value(self, op_name: str, /, *operands: Value, **attrs: Any) -> Value:
         return self.body.add(op_name, operands, tfrt.FORMS[op_name].results or (), attrs).result
 
+    def reused(self, op_name: str, /, *operands: Value, **attrs: Any) -> Value:
+        """Works like `value`, but takes an equal one that an earlier op of the source has left.
+
+        The specification has each of a call's constants on a line of its own, even where two are equal.
+        """
+        key = op_name, operands, repr(attrs)
+        if (found := self._of_earlier_ops.get(key)) is None:
+            found = self._of_this_op[key] = self.value(op_name, *operands, **attrs)
+        return found
+
     def constant(self, type_name: str, number: complex) -> Value:
-        return self.value(f"tfrt.constant.{type_name}", value=number)
+        return self.reused(f"tfrt.constant.{type_name}", value=number)
 
     def shared_constant(self, type_name: str, number: complex) -> Value:
         if (type_name, number) not in self._shared_constants:
@@ -96,6 +108,8 @@ class FunctionBuilder(Emitter):
 
     def lower(self, region: Region) -> None:
         for op in region.ops:
+            self._of_earlier_ops |= self._of_this_op
+            self._of_this_op = {}
             try:
                 require(op.name in self.program.lowerings, f"{op.name} cannot stand here")
                 start = len(self.body.ops)
