@@ -14,7 +14,7 @@ from hlod_compiler.backends.compiled import CompiledKernel
 from hlod_runtime.bundle import KernelInfo
 from hlod_targets import Target
 
-_BATCH_BYTES = 160 << 10  # of PTX; ptxas then spends some twenty times as long on it as on starting
+_BATCH_BYTES = 96 << 10  # of PTX: some thirty times the work of starting ptxas
 _MOST_ASSEMBLERS = 4  # LLVM cannot feed more
 
 
@@ -42,7 +42,7 @@ class CodeGenerator:
 
     def close_batch(self) -> None:
         """Has the last kernels assembled, however few they are."""
-        self._generating.append(self._llvm.submit(self._start_batch))
+        self._generating.append(self._llvm.submit(self._start_last_batches))
 
     def wait_for_llvm(self) -> None:
         for generating in self._generating:
@@ -63,8 +63,18 @@ class CodeGenerator:
             self._assembling.append(self._assemblers.submit(self._assemble, {name: (text, ptx)}))
             return
         self._batch[name] = text, ptx
-        if sum(len(ptx) for _, ptx in self._batch.values()) >= _BATCH_BYTES:
+        if self._batch_bytes() >= _BATCH_BYTES:
             self._start_batch()
+
+    def _batch_bytes(self) -> int:
+        return sum(len(ptx) for _, ptx in self._batch.values())
+
+    def _start_last_batches(self) -> None:
+        """Halves what is left if that is worth a second process, since nothing else would keep a second core busy."""
+        if self._batch_bytes() >= _BATCH_BYTES // 2 and len(self._batch) > 1:
+            half = {name: self._batch.pop(name) for name in list(self._batch)[::2]}
+            self._assembling.append(self._assemblers.submit(self._assemble, half))
+        self._start_batch()
 
     def _start_batch(self) -> None:
         batch, self._batch = self._batch, {}
