@@ -1,13 +1,12 @@
 """Compiling for an H100: the time it takes, and the launches and the memory of what comes out."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from benchmarks import corpus, peer
-from benchmarks.compiling import KernelCache, timed_compile
+from benchmarks.compiling import KernelCache, profile, timed_compile
 from benchmarks.corpus import Program
 from benchmarks.figures import Section, at_least, at_most, mean_ratio, table
 from hlod_runtime.bundle import Manifest
@@ -20,7 +19,7 @@ _EPSILON = re.compile(r"(constant\([{ ]*)([\d.]+e-0[56])")  # a normalisation's,
 class Row(NamedTuple):
     name: str
     seconds: float
-    stages_ms: dict[str, float]
+    cpu_shares: dict[str, float]
     manifest: Manifest
     xla: dict[str, Any]
 
@@ -57,22 +56,25 @@ def cold() -> Section:
     ]
     header = ["Program", "CPU s", "XLA", "Faster by", "Launches + calls", "XLA", "Temporary MB", "XLA"]
     lines = [(r.name, r.seconds, r.xla_seconds, r.xla_seconds / r.seconds, *r.work, *r.temp_mb) for r in everything]
-    return Section(figures, f"{table(header, lines)}\n\n{_stages(models, networks)}")
+    shares = {"all the models": [row.cpu_shares for row in models], **{row.name: [row.cpu_shares] for row in networks}}
+    return Section(figures, f"{table(header, lines)}\n\n{profile(shares)}")
 
 
 def after_an_edit() -> Section:
-    networks, lines = corpus.networks(), []
+    networks, lines, shares = corpus.networks(), [], {}
     edited = [replace(network, text=edit(network.text)) for network in networks]
     by_xla = zip(*(peer.compile_for_gpu(edited) for _ in range(_TRIES)), strict=True)
     for network, changed, xla in zip(networks, edited, by_xla, strict=True):
         timed_compile(network.text, cache=(known := KernelCache()))
         caches = [KernelCache(known) for _ in range(_TRIES)]
-        ours = min(timed_compile(changed.text, cache=cache).cpu_seconds for cache in caches)
+        best = min((timed_compile(changed.text, cache=cache) for cache in caches), key=lambda each: each.cpu_seconds)
+        ours, shares[network.name] = best.cpu_seconds, [best.cpu_shares]
         theirs = min(each["compile_cpu_seconds"] for each in xla)
         lines.append((network.name, len(known), len(caches[0]) - len(known), ours, theirs, theirs / ours))
     what = "Compile of {} after one edit, XLA:GPU's CPU time over ours"
     header = ["Network", "Distinct kernels", "Compiled again", "CPU s", "XLA", "Faster by"]
-    return Section([at_least(what.format(line[0]), 12, line[-1]) for line in lines], table(header, lines))
+    figures = [at_least(what.format(line[0]), 12, line[-1]) for line in lines]
+    return Section(figures, f"{table(header, lines)}\n\n{profile(shares)}")
 
 
 def edit(text: str) -> str:
@@ -86,15 +88,5 @@ def _rows(programs: Sequence[Program]) -> list[Row]:
     rows = []
     for program, xla in zip(programs, peer.compile_for_gpu(programs), strict=True):
         ours = timed_compile(program.text)
-        rows.append(Row(program.name, ours.cpu_seconds, ours.timings_ms, ours.bundle.manifest, xla))
+        rows.append(Row(program.name, ours.cpu_seconds, ours.cpu_shares, ours.bundle.manifest, xla))
     return rows
-
-
-def _stages(models: Sequence[Row], networks: Sequence[Row]) -> str:
-    groups = {f"all {len(models)} models": models, **{row.name: [row] for row in networks}}
-    lines, stages = [], list(dict.fromkeys(stage for row in networks for stage in row.stages_ms))
-    for name, rows in groups.items():
-        ours: Counter[str] = sum((Counter(row.stages_ms) for row in rows), Counter())
-        xla = sum(row.xla["compile_seconds"] for row in rows) * 1e3
-        lines.append((name, *(round(ours[stage]) for stage in stages), round(ours.total()), round(xla)))
-    return table(["Elapsed ms by stage", *stages, "All", "XLA"], lines)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks import chart, corpus, peer
-from benchmarks.compiling import timed_compile
+from benchmarks.compiling import profile, timed_compile
 from benchmarks.corpus import Program
 from benchmarks.figures import Figure, Section, at_least, at_most, mean_ratio, table
 
 CHART = "compile-time.svg"
+_LEAST_GAIN = 2
 _LARGE_SECONDS = 2  # of CPU time
 _LONGEST_NAME = 30
 
@@ -22,6 +23,7 @@ class Row(NamedTuple):
     is_within_bound: bool
     xla_seconds: float  # 0, like the next, where XLA refuses the dump
     xla_temp_bytes: int
+    cpu_shares: dict[str, float]
 
 
 def beside_xla() -> Section:
@@ -32,7 +34,9 @@ def beside_xla() -> Section:
     rows = [_measure(program, program.name in taken_by_xla) for program in programs]
     header = ["Dump", "CPU s", "XLA", "Faster by", "Elapsed over CPU", "Temporary MB", "XLA", "Ratio"]
     picture = chart.paired_dots([(row.name, row.seconds, row.xla_seconds) for row in rows if row.xla_seconds])
-    return Section(_figures(rows), table(header, map(_cells, rows)), {CHART: picture})
+    slow = {row.name: [row.cpu_shares] for row in rows if 0 < row.xla_seconds < _LEAST_GAIN * row.seconds}
+    shares = profile({"all the dumps": [row.cpu_shares for row in rows], **slow})
+    return Section(_figures(rows), f"{table(header, map(_cells, rows))}\n\n{shares}", {CHART: picture})
 
 
 def _measure(program: Program, is_taken_by_xla: bool) -> Row:
@@ -43,7 +47,7 @@ def _measure(program: Program, is_taken_by_xla: bool) -> Row:
     is_within_bound = temp_bytes <= program.case.get("most_temp_bytes", temp_bytes)
     theirs = xla.get("compile_cpu_seconds", 0), xla.get("temp_bytes", 0)
     name = program.name[:_LONGEST_NAME]
-    return Row(name, ours.cpu_seconds, ours.elapsed_seconds, temp_bytes, is_within_bound, *theirs)
+    return Row(name, ours.cpu_seconds, ours.elapsed_seconds, temp_bytes, is_within_bound, *theirs, ours.cpu_shares)
 
 
 def _figures(rows: Sequence[Row]) -> list[Figure]:
@@ -55,7 +59,7 @@ def _figures(rows: Sequence[Row]) -> list[Figure]:
     within = sum(row.is_within_bound for row in rows)
     return [
         at_least("Cold compile of the dumps, XLA:GPU's CPU time over ours", 4, speed),
-        at_least("The same, for the dump that gains least", 2, least, f" ({worst})"),
+        at_least("The same, for the dump that gains least", _LEAST_GAIN, least, f" ({worst})"),
         at_most("Elapsed time of a large compile on two cores, over its CPU time", 0.65, overlap),
         Figure("Dumps that compile within their memory bound", "all", f"{within} of {len(rows)}", within == len(rows)),
         at_most("Temporary memory of the dumps, over XLA:GPU's", 1, memory),

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import chart, compile_time, gpu_check, growth, page, report
-from benchmarks.compiling import timed_compile
+from benchmarks.compiling import profile, timed_compile
 from benchmarks.figures import Section, at_least, at_most
 
 
@@ -57,3 +57,9 @@ def test_gpu_check_stops_at_once_without_ptxas(capsys, monkeypatch):
     gpu_check.backends.versions.cache_clear()
     assert gpu_check.main(["corpus", "--device", "emulator"]) == 1
     assert "no-such-toolkit" in capsys.readouterr().err
+
+
+def test_a_profile_gives_each_groups_mean_shares():
+    shares = [{"LLVM": 0.25, "ptxas": 0.75}, {"LLVM": 0.75, "ptxas": 0.25}]
+    *_, both, first = profile({"both": shares, "first": shares[:1]}).replace(" ", "").splitlines()
+    assert (both, first) == ("|both|50|50|", "|first|25|75|")
