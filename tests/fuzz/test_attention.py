@@ -5,11 +5,14 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
 from tests.attention.support import agrees
 from tests.fuzz.settings import examples
+
+pytestmark = pytest.mark.slow
 
 LENGTHS = (1, 3, 16, 33, 48, 64, 70, 128, 131, 200, 256)
 CACHES = (384, 390, 512, 1024)

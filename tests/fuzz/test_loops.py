@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 from jax import lax
@@ -10,6 +11,8 @@ from jax import lax
 from tests.fuzz.settings import examples
 from tests.ops.xla import assert_equal, whole_numbers
 from tests.support import hlo_of, run
+
+pytestmark = pytest.mark.slow
 
 SIDE = 4  # of every dimension, so that any transpose fits anywhere
 ARRAYS = 3

@@ -7,6 +7,8 @@ from tests.fuzz.settings import examples
 from tests.ops.xla import assert_equal, run_on_xla
 from tests.support import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("optimize", [True, False])
 @examples(quick=12)

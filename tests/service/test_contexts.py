@@ -18,6 +18,8 @@ from tests.service.counters import COUNTER, Counter, events_of, number
 from tests.service.processes import LOOPBACK, PATIENCE, free_port, temporary_site, until
 from tests.service.programs import ASYNC, compiled, ok, outputs, refusal, scale, tensor
 
+pytestmark = pytest.mark.slow
+
 MiB = 2**20
 SAFETENSORS = {"Content-Type": "application/x-safetensors"}
 

@@ -29,6 +29,8 @@ from tests.service.programs import (
     tensor,
 )
 
+pytestmark = pytest.mark.slow
+
 OTHER_KEY = {"Authorization": "Bearer other"}
 
 
