@@ -23,6 +23,7 @@ from hlod_compiler.stages import STAGES, stages_for
 from hlod_compiler.tunable import TunableKernel, Variant
 from hlod_compiler.versions import backend_fingerprint, compiler_version, fingerprint
 from hlod_ir.diagnostics import NOWHERE, Diagnostic, InvalidModule, Location
+from hlod_ir.garbage import without_garbage_collection
 from hlod_ir.printer import print_module
 from hlod_runtime.bundle import Bundle, Manifest, executable_id
 from hlod_targets import HOST
@@ -182,18 +183,13 @@ def _bundle(prepared: Prepared) -> Bundle:
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    """Pauses the garbage collector, raises the recursion limit, and lets the threads take turns more often.
-
-    A compile makes millions of objects that live to its end, so looking for garbage among them is time lost.
-    """
-    was_collecting, depth, interval = gc.isenabled(), sys.getrecursionlimit(), sys.getswitchinterval()
-    gc.disable()
+    """Pauses the garbage collector, raises the recursion limit, and lets the threads take turns more often."""
+    depth, interval = sys.getrecursionlimit(), sys.getswitchinterval()
     sys.setrecursionlimit(max(depth, _DEEPEST_FUSION))
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
-        yield
+        with without_garbage_collection():
+            yield
     finally:
         sys.setswitchinterval(interval)
         sys.setrecursionlimit(depth)
-        if was_collecting:
-            gc.enable()

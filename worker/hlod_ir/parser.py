@@ -19,6 +19,7 @@ from hlod_ir.verifier import verify_form
 _VALUE_NAME = r"(%[0-9A-Za-z_$.\-]++)"
 _VALUE = token(_VALUE_NAME + r"(?:#(\d{1,9}))?")
 _RESULT = token(_VALUE_NAME + r"(?::(\d{1,9}))?")
+_PLAIN_ARGUMENT = re.compile(rf"{_VALUE_NAME}: (![\w$.]++)(?=[,)])", re.ASCII)  # a network has hundreds
 _ALIAS = token(r"#([\w.$]+)\s*=")
 _BLOCK = token(r"\^\w+")
 _VISIBILITY = token(r'"?(?:private|public)"?')
@@ -242,6 +243,9 @@ class _Parser(AttributeParser):
         return region
 
     def argument(self) -> tuple[str, Type, dict[str, Any]]:
+        if (plain := _PLAIN_ARGUMENT.match(self.text, self.position)) and plain[2] in self._types:
+            self.position = plain.end()
+            return plain[1], self._types[plain[2]], {}
         label = self.take(_VALUE, "an argument")[1]
         self.expect(":")
         return label, self.type(), self.dictionary() if self.peek("{") else {}

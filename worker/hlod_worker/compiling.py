@@ -1,15 +1,14 @@
 """Compiles into the store, unless the executable is there already."""
 
-import gc
 import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 
 import hlod_compiler as compiler
+from hlod_ir.garbage import without_garbage_collection
 from hlod_runtime.bundle import Bundle, Manifest
 from hlod_schemas.executables import CompileOptions, Executable, Origin, SourceNotes, Stage
 from hlod_schemas.jobs import Counts
@@ -52,7 +51,7 @@ class CachingCompiler:
         if known := self._executables.cached_response(request, [this_compiler]):
             executable = Executable.model_validate_json(known)
         else:
-            with _without_garbage_collection():
+            with without_garbage_collection():  # until the compile's objects are all garbage, and are walked once
                 executable = self._from_source(source, options)
             self._executables.cache_response(request, this_compiler, executable)
         self._counts["compiles/hit" if executable.cached else "compiles/miss"] += 1
@@ -144,18 +143,6 @@ class _KernelCache:
             self._artifacts.put_many({_KERNELS + key: kernel for key, kernel in kernels.items()})
         except Failure as failure:
             log.warning("the kernel cache cannot be written", extra={"reason": str(failure)})
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pauses the collector until a compile's objects are all garbage, so that it walks them once and not thrice."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _options(options: CompileOptions, verify: bool = True) -> compiler.Options:

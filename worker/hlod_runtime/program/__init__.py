@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hlod_ir.core import Op
 from hlod_ir.diagnostics import InvalidModule
+from hlod_ir.garbage import without_garbage_collection
 from hlod_ir.parser import parse_module
 from hlod_runtime.bundle import BadBundle, Bundle
 from hlod_runtime.devices.calls import Buffer
@@ -32,7 +33,8 @@ HANDLERS: dict[str, Handler] = {
 
 def parse(bundle: Bundle) -> Op:
     try:
-        return parse_module(bundle.program, verify=True)
+        with without_garbage_collection():
+            return parse_module(bundle.program, verify=True)
     except InvalidModule as error:
         raise BadBundle(f"the program cannot be read: {error}") from error
 
