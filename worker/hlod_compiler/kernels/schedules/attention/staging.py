@@ -9,11 +9,11 @@ from hlod_compiler.hlo.graph import Instruction, postorder
 from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import tiles
 from hlod_compiler.kernels.buffers import Buffer
-from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, position_of
+from hlod_compiler.kernels.indices import ZERO, Index, lane, position_of
 from hlod_compiler.kernels.movement import stored_position
 from hlod_compiler.kernels.numbers import Number, when, where
 from hlod_compiler.kernels.positions import lies_in, repeat, repeat_in_groups
-from hlod_compiler.kernels.schedules.config import WARP
+from hlod_compiler.kernels.schedules.fragments import load_fragments
 from hlod_compiler.kernels.schedules.grid import Thread, ceil_div
 from hlod_compiler.passes.fusion.spaces import transposition_of
 
@@ -92,21 +92,9 @@ class Tile:
         "left" gives a left operand. "keys" gives two right ones, summed over features, and "values" two over rows.
         """
         stage, row, feature = at
-        line, along = self._oriented(row, feature)
-        corner = position_of([stage, line, along], self.shape.dims)
-        position = corner + _place_of_thread(thread, self.shape.dims[2], (role == "keys") != self.is_transposed)
-        return tiles.load_matrices(buffer, position, transposed=(role == "values") != self.is_transposed)
+        along_first, transposed = (role == "keys") != self.is_transposed, (role == "values") != self.is_transposed
+        corner = stage, *self._oriented(row, feature)
+        return load_fragments(thread, buffer, corner, along_first=along_first, transposed=transposed)
 
     def _oriented(self, row: T, feature: T) -> tuple[T, T]:
         return (feature, row) if self.is_transposed else (row, feature)
-
-
-def _place_of_thread(thread: Thread, pitch: int, along_first: bool) -> Index:
-    """Gives the eight halves that a thread names to `load_matrices`, from the corner of the four matrices."""
-    key = "place in a fragment", pitch, along_first
-    place: Index | None = thread.builder.known.get(key)
-    if place is None:
-        slow, fast, line = coordinates(thread.number % WARP, (2, 2, 8))
-        down, along = (slow, fast) if along_first else (fast, slow)
-        place = thread.builder.known[key] = (down * 8 + line) * pitch + along * 8
-    return place

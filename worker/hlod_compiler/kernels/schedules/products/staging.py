@@ -9,11 +9,11 @@ from hlod_compiler.hlo.shapes import Shape
 from hlod_compiler.kernels import tiles
 from hlod_compiler.kernels.buffers import Buffer
 from hlod_compiler.kernels.conversions import convert_number
-from hlod_compiler.kernels.indices import ZERO, Index, coordinates, lane, position_of
+from hlod_compiler.kernels.indices import ZERO, Index, lane, position_of
 from hlod_compiler.kernels.movement import stored_position
 from hlod_compiler.kernels.numbers import Number, when, where
 from hlod_compiler.kernels.positions import lies_in, number_of, repeat
-from hlod_compiler.kernels.schedules.config import WARP
+from hlod_compiler.kernels.schedules.fragments import load_fragments
 from hlod_compiler.kernels.schedules.grid import Thread, ceil_div
 from hlod_compiler.kernels.schedules.products.operands import Operand, position_in
 
@@ -75,11 +75,9 @@ class Staged:
 
     def fragments(self, thread: Thread, buffer: Buffer, stage: Index, k: int, first: Index) -> list[Number]:
         """Reads 16 x 16 elements, as the fragments of one left operand of `mma` or of two right ones."""
-        slow, fast, line = coordinates(thread.number % WARP, (2, 2, 8))
-        deeper, further = (slow, fast) if self.is_left else (fast, slow)
-        top, along = self._oriented(deeper * 8 + k, first + further * 8)
-        position = position_of([stage, top + line, along], self.shape.dims)
-        return tiles.load_matrices(buffer, position, transposed=self.operand.storage.along_rows)
+        corner, along_rows = (stage, *self._oriented(ZERO + k, first)), self.operand.storage.along_rows
+        along_first = self.is_left == along_rows
+        return load_fragments(thread, buffer, corner, along_first=along_first, transposed=along_rows)
 
     def _oriented(self, down: T, across: T) -> tuple[T, T]:
         return (down, across) if self.operand.storage.along_rows else (across, down)
