@@ -34,8 +34,8 @@ class Operand:
 class _Repacked(Operand):
     """The bits of some `scalars` as a vector, or of a `source` as another type.
 
-    Its instructions are written only once its name is wanted. Most readers take it apart again, and with those
-    instructions a kernel for the tensor cores would have three times as many.
+    Its instructions are written only once its name is wanted. In a kernel for the tensor cores, most readers only
+    take it apart again.
     """
 
     __slots__ = ("_write", "scalars", "source")

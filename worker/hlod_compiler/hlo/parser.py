@@ -39,7 +39,7 @@ _NUMBER = token(r"\(\s*(\d{1,9})\s*\)")
 _SCALAR = token(r"((?:[\w.+\-]|\((?:[\w.+\-,\s]|\(\w*\))*+\))++)")
 _NO_VALUES = token(r"\{\s*\.\.\.\s*\}")
 _NOT_DEFINED = "the operand {!r:.82} is not defined above this line, in this computation"
-_MOST_UNWRITTEN = 1 << 14
+_MOST_UNWRITTEN = 1 << 14  # parts of a tuple whose shape the text leaves out
 _BROKEN = "broken"  # the opcode of an instruction with a fault, which its users are not blamed for
 
 

@@ -15,12 +15,13 @@ from hlod_compiler.passes.fusion.in_place import UPDATERS
 from hlod_compiler.passes.fusion.spaces import Reduction, broadcast_space, merged_dimensions
 
 
-class Work(NamedTuple):
+class CanonicalForm(NamedTuple):
     key: Hashable  # equal for computations that give the same results, from the parameters in the order below
     parameters: list[int]  # the numbers of those that are read
 
 
-def work_of(results: Sequence[Instruction]) -> Work:
+def canonical_form(results: Sequence[Instruction]) -> CanonicalForm:
+    """Describes how the results are computed, without the reshapes, and with the parameters in the order of reading."""
     rows: list[Hashable] = []
     row_of: dict[Instruction, int] = {}
     parameters, digests = [], Digests()
@@ -31,10 +32,10 @@ def work_of(results: Sequence[Instruction]) -> Work:
         row_of[op], operands = len(rows), [row_of[operand] for operand in op.operands]
         if op.opcode == "parameter":
             parameters.append(op.attrs["number"])
-            rows.append(flat(op.shape))
+            rows.append(flat_shape(op.shape))
         else:
-            rows.append((op.opcode, flat(op.shape), _details(op, digests), *operands))
-    return Work((*rows, tuple(row_of[result] for result in results)), parameters)
+            rows.append((op.opcode, flat_shape(op.shape), _details(op, digests), *operands))
+    return CanonicalForm((*rows, tuple(row_of[result] for result in results)), parameters)
 
 
 def _details(op: Instruction, digests: Digests) -> Hashable:
@@ -50,6 +51,6 @@ def _details(op: Instruction, digests: Digests) -> Hashable:
     return op.shape, digests.of_attributes(op), *[operand.shape for operand in op.operands]
 
 
-def flat(shape: Shape) -> Hashable:
+def flat_shape(shape: Shape) -> Hashable:
     """Gives what code that takes an array by row-major position knows of its shape."""
     return shape if shape.layout else (shape.dtype, shape.size)

@@ -11,7 +11,7 @@ from hlod_compiler.kernels import folds, movement
 from hlod_compiler.kernels.buffers import Buffer, choose_buffers, flat_memref
 from hlod_compiler.kernels.builder import Builder
 from hlod_compiler.kernels.emitter import Emitter
-from hlod_compiler.kernels.equivalence import flat, work_of
+from hlod_compiler.kernels.equivalence import canonical_form, flat_shape
 from hlod_compiler.kernels.indices import ZERO, Index, variable
 from hlod_compiler.kernels.numbers import when
 from hlod_compiler.kernels.positions import lies_in, opaque
@@ -35,7 +35,7 @@ class Argument(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Gives all that a kernel's code can depend on."""
-        return flat(self.shape), self.alignment, self.exclusive
+        return flat_shape(self.shape), self.alignment, self.exclusive
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,9 @@ class Kernel:
         found: dict[Hashable, tuple[Schedule, list[list[int]]]] = {}
         for schedule in self.schedules:
             assert isinstance(schedule, Part)
-            work = work_of([op for op, _ in schedule.results])
-            used = [*work.parameters, *(len(self.inputs) + output for _, output in schedule.results)]
-            key = schedule.name, schedule.config, schedule.blocks, work.key, *(arguments[n].key for n in used)
+            form = canonical_form([op for op, _ in schedule.results])
+            used = [*form.parameters, *(len(self.inputs) + output for _, output in schedule.results)]
+            key = schedule.name, schedule.config, schedule.blocks, form.key, *(arguments[n].key for n in used)
             found.setdefault(key, (schedule, []))[1].append(used)
         return list(found.values())
 

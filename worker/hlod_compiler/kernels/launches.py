@@ -9,7 +9,7 @@ from hlod_compiler.hlo.graph import Computation
 from hlod_compiler.hlo.printer import Digests
 from hlod_compiler.hlo.shapes import ELEMENT_TYPES, Shape, inverse, pick
 from hlod_compiler.kernels.cudnn_attention import Candidate, candidate_for
-from hlod_compiler.kernels.equivalence import work_of
+from hlod_compiler.kernels.equivalence import canonical_form
 from hlod_compiler.kernels.function import Argument, Kernel
 from hlod_compiler.kernels.planning import Fusion
 from hlod_compiler.kernels.schedules.config import BUFFER_ALIGNMENT
@@ -65,7 +65,7 @@ class _Body(NamedTuple):
 class _Planned(NamedTuple):
     fusion: Fusion
     kernels: list[Kernel]
-    order: list[int]  # of the fusion's inputs, as `work_of` has them
+    order: list[int]  # of the fusion's inputs, as `canonical_form` has them
 
 
 class _Launcher:
@@ -127,10 +127,10 @@ class _Launcher:
         identity = body.structure, body.parts, body.schedule, *_arguments(inputs, outputs)
         if identity not in self._launches:
             fusion = Fusion(self.target, body.computation, *identity, location)
-            work = work_of(results_of(body.computation))
-            order = list(dict.fromkeys([*work.parameters, *range(len(inputs))]))
+            form = canonical_form(results_of(body.computation))
+            order = list(dict.fromkeys([*form.parameters, *range(len(inputs))]))
             arguments = [*[fusion.inputs[number] for number in order], *fusion.outputs]
-            key = work.key, body.parts, body.schedule, fusion.grids, *[argument.key for argument in arguments]
+            key = form.key, body.parts, body.schedule, fusion.grids, *[argument.key for argument in arguments]
             if key not in self.planned:
                 self.planned[key] = _Planned(fusion, fusion.kernels(self.configs.get(fusion.digest)), order)
                 if candidate := candidate_for(fusion):

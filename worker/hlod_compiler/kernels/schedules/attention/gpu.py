@@ -240,8 +240,8 @@ class _Block:
         """Gives each row's new maximum, and what each sink adds for it. A sum's pairs are added up already."""
         form, found = self.form, Pairs()
         is_whole = lies_in(self.builder, left + (self.layout.columns - 1), form.columns).constant
-        is_worth_a_branch = is_whole and len(self.rows) > 1
-        scale = form.scale_where(assumed) if form.maximum and is_worth_a_branch else None
+        # With one row, a thread has too few scores to pay for the branch in the scaled softmax.
+        scale = form.scale_where(assumed) if form.maximum and is_whole and len(self.rows) > 1 else None
         scaled = self._scaled_softmax(sources, totals, scale) if scale else None
         for row in range(len(self.rows)):
             pairs = self._row_of_scores(row, left, sources, assumed)
